@@ -1,0 +1,101 @@
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include <vector>
+
+#include "bridge/bindings.hpp"
+#include "bridge/driver.hpp"
+
+namespace fastenv {
+namespace {
+
+void bind_enums(py::module_& module) {
+  py::native_enum<Autoreset>(module, "Autoreset", "enum.Enum")
+      .value("NEXT_STEP", Autoreset::kNextStep)
+      .value("SAME_STEP", Autoreset::kSameStep)
+      .value("DISABLED", Autoreset::kDisabled)
+      .finalize();
+  py::native_enum<Order>(module, "Order", "enum.Enum")
+      .value("KEEP", Order::kKeep)
+      .value("RESET", Order::kReset)
+      .value("ABORT", Order::kAbort)
+      .finalize();
+}
+
+std::size_t checked_row(const Ledger& ledger, std::size_t row) {
+  if (row >= ledger.lengths.size()) {
+    throw py::index_error("no such row");
+  }
+  return row;
+}
+
+// Every array is a copy.
+void bind_ledger(py::module_& module) {
+  py::class_<Ledger>(module, "Ledger")
+      .def("returns", [](const Ledger& ledger) { return reward_array(ledger.returns, NPY_DOUBLE); })
+      .def("lengths", [](const Ledger& ledger) { return copied_vector(NPY_INT64, ledger.lengths); })
+      .def("counts", [](const Ledger& ledger) { return copied_vector(NPY_INT64, ledger.counts); })
+      .def("finished",
+           [](const Ledger& ledger) { return copied_vector(NPY_BOOL, ledger.finished); })
+      .def("finished_rows",
+           [](const Ledger& ledger) {
+             py::list rows;
+             for (std::size_t row = 0; row < ledger.finished.size(); ++row) {
+               if (ledger.finished[row] != 0) {
+                 rows.append(row);
+               }
+             }
+             return rows;
+           })
+      .def("next_index", [](const Ledger& ledger,
+                            std::size_t row) { return ledger.next_index(checked_row(ledger, row)); })
+      .def("restart", [](Ledger& ledger,
+                         std::size_t row) { ledger.restart(checked_row(ledger, row), seconds_now()); })
+      .def_readwrite("total_steps", &Ledger::total_steps);
+}
+
+}  // namespace
+
+void bind_driver(py::module_& module) {
+  py::register_local_exception<BusyError>(module, "BusyError", PyExc_RuntimeError);
+  bind_enums(module);
+  bind_ledger(module);
+  py::class_<Driver>(module, "Driver")
+      .def(py::init([](std::size_t rows, Autoreset autoreset, std::int64_t max_episode_steps,
+                       std::size_t max_busy, std::shared_ptr<Codec> codec, py::object merge_infos) {
+        const Rules rules{.autoreset = autoreset, .max_episode_steps = max_episode_steps};
+        return std::make_unique<Driver>(rows, rules, max_busy, std::move(codec),
+                                        std::move(merge_infos));
+      }))
+      .def("connect", &Driver::connect)
+      .def("disconnect", &Driver::disconnect)
+      .def("assign", &Driver::assign)
+      .def("attach", &Driver::attach)
+      .def("close", &Driver::close)
+      .def("is_action_array", &Driver::is_action_array)
+      .def("try_step", &Driver::try_step)
+      .def("step", &Driver::step)
+      .def("reset", &Driver::reset)
+      .def("amend", &Driver::amend)
+      .def("call", &Driver::call)
+      .def("wait", &Driver::wait)
+      .def("is_busy", &Driver::is_busy)
+      // Plain ints, as making an enum member would be a good part of a fast step.
+      .def("pending", [](const Driver& driver) { return static_cast<int>(driver.pending()); })
+      .def("open_batch", [](const Driver& driver) { return static_cast<int>(driver.open_batch()); })
+      .def("busy_lanes", &Driver::busy_lanes)
+      .def("lost_lanes", &Driver::lost_lanes)
+      .def("take_troubles", &Driver::take_troubles)
+      .def("take_episodes", &Driver::take_episodes)
+      .def("copy_leaves", &Driver::copy_leaves)
+      .def("collect_gymnasium", &Driver::collect_gymnasium)
+      .def("collect_sb3", &Driver::collect_sb3)
+      .def("collect_call", &Driver::collect_call)
+      .def("drop", &Driver::drop)
+      .def("defer_resets", [](Driver& driver) { driver.batch().rules.defer_resets = true; })
+      .def("watch_episodes", [](Driver& driver) { driver.watches_episodes = true; })
+      .def_property_readonly("ledger",
+                             [](Driver& driver) -> Ledger& { return driver.batch().ledger; });
+}
+
+}  // namespace fastenv

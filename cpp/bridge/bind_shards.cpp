@@ -1,0 +1,87 @@
+#include <pybind11/native_enum.h>
+
+#include <exception>
+#include <string_view>
+#include <system_error>
+
+#include "bridge/bindings.hpp"
+#include "bridge/serving.hpp"
+#include "core/platform.hpp"
+
+namespace fastenv {
+namespace {
+
+void translate_system_error(std::exception_ptr error) {  // NOLINT(*-value-param): pybind11's type.
+  try {
+    std::rethrow_exception(std::move(error));
+  } catch (const std::system_error& failure) {
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(failure.code().value(), failure.what()).ptr());
+  }
+}
+
+void bind_codec(py::module_& module) {
+  py::class_<Codec, std::shared_ptr<Codec>>(module, "Codec")
+      .def_static("between_processes", &Codec::between_processes)
+      .def_static("within_process", &Codec::within_process)
+      .def("encode",
+           [](Codec& codec, py::handle value) {
+             Writer writer;
+             codec.encode(writer, value);
+             return py::bytes(reinterpret_cast<const char*>(writer.bytes().data()), writer.size());
+           })
+      .def("decode", [](Codec& codec, const py::bytes& encoded) {
+        const Bytes bytes = std::as_bytes(std::span(std::string_view(encoded)));
+        Reader reader(bytes);
+        return codec.decode(skip_value(reader));
+      });
+}
+
+void bind_channel(py::module_& module) {
+  py::class_<Channel, Shard, std::shared_ptr<Channel>>(module, "Channel")
+      .def(py::init([](bool in_worker, int file, int socket) {
+        Descriptor own_file = Descriptor::duplicate(file);
+        return std::make_shared<Channel>(in_worker ? Channel::End::kWorker : Channel::End::kCaller,
+                                         std::move(own_file), Descriptor::duplicate(socket));
+      }))
+      .def("hang_up", &Channel::hang_up)
+      .def("progress", [](const Channel& channel) {
+        const Progress now = channel.progress().load(std::memory_order_relaxed);
+        return py::make_tuple(now.ticket, std::uint32_t{now.env},
+                              static_cast<Activity>(now.activity));
+      });
+}
+
+}  // namespace
+
+void bind_shards(py::module_& module) {
+  py::register_local_exception_translator(translate_system_error);
+  py::native_enum<Activity>(module, "Activity", "enum.Enum")
+      .value("IDLE", Activity::kIdle)
+      .value("STEP", Activity::kStep)
+      .value("RESET", Activity::kReset)
+      .value("CALL", Activity::kCall)
+      .finalize();
+
+  bind_codec(module);
+
+  py::class_<Observations, std::shared_ptr<Observations>>(module, "Observations")
+      .def(py::init<const py::list&, std::size_t, int>());
+
+  py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
+      .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
+      .def("seat", &Stepper::seat)
+      .def("attach", &Stepper::attach)
+      .def("last_observation", &Stepper::last_observation);
+
+  const py::class_<Shard, std::shared_ptr<Shard>> shard(module, "Shard");
+  py::class_<LocalShard, Shard, std::shared_ptr<LocalShard>>(module, "LocalShard")
+      .def(py::init<std::shared_ptr<Stepper>>());
+  bind_channel(module);
+
+  module.def("serve", &serve);
+  module.def("anonymous_file", [] { return Descriptor::anonymous_file().release(); });
+  module.def("die_with_parent", &platform::die_with_parent);
+  module.def("adopt_orphans", &platform::adopt_orphans);
+}
+
+}  // namespace fastenv

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "bridge/python.hpp"
+
+namespace fastenv {
+
+void bind_shards(py::module_& module);
+void bind_driver(py::module_& module);
+
+}  // namespace fastenv

@@ -1,0 +1,61 @@
+// Python values to bytes and back, for actions, infos and calls.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "bridge/python.hpp"
+#include "bridge/value_format.hpp"
+#include "core/wire.hpp"
+
+namespace fastenv {
+
+// Exact built-in and NumPy types are written directly. Between processes the rest is pickled;
+// within one it is held aside, so that it need not be picklable. No message depends on an earlier
+// one, so a lost or discarded message does no harm.
+class Codec {
+ public:
+  static std::shared_ptr<Codec> between_processes(py::object dumps, py::object loads);
+  static std::shared_ptr<Codec> within_process(py::object copy);
+
+  // Writes the value as it is now: later changes to it do not show.
+  void encode(Writer& writer, py::handle value);
+  // As encode(), for any kind of dict. It is decoded as a plain one.
+  void encode_dict(Writer& writer, py::handle dict);
+  // Within a process, passes on the object itself.
+  void share(Writer& writer, py::handle value);
+
+  py::object decode(Reader& reader, int depth = 0);
+  py::object decode(Bytes bytes) {
+    Reader reader(bytes);
+    return decode(reader);
+  }
+
+  // Held objects last until they are dropped.
+  [[nodiscard]] std::size_t held() const { return held_.size(); }
+  void drop_held(std::size_t keep = 0);
+
+ private:
+  static constexpr std::size_t kCachedKeys = 256;
+
+  [[nodiscard]] bool write(Writer& writer, py::handle value, int depth);
+  [[nodiscard]] bool write_sequence(Writer& writer, py::handle sequence, Tag tag, int depth);
+  template <typename WriteItem>
+  [[nodiscard]] bool write_dict(Writer& writer, py::handle dict, const WriteItem& write_item);
+  void write_other(Writer& writer, py::handle value);
+  void hold(Writer& writer, py::object value);
+
+  py::object decode_key(Bytes text);
+  py::object decode_sequence(Reader& reader, Tag tag, int depth);
+  py::object decode_dict(Reader& reader, int depth);
+
+  py::object dumps_;
+  py::object loads_;
+  py::object copy_;
+  std::vector<py::object> held_;
+  std::array<py::object, kCachedKeys> keys_;  // Interned and hashed once, not on every step.
+};
+
+}  // namespace fastenv

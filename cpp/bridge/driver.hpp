@@ -1,0 +1,125 @@
+// The caller's hot path: it writes requests, waits, and turns replies into what the faces return.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <vector>
+
+#include "bridge/codec.hpp"
+#include "bridge/infos.hpp"
+#include "bridge/observations.hpp"
+#include "bridge/python.hpp"
+#include "core/batch.hpp"
+#include "core/exchange.hpp"
+
+namespace fastenv {
+
+class BusyError : public std::runtime_error {
+ public:
+  BusyError()
+      : std::runtime_error(
+            "the batch is in the middle of another call; use it from one thread at a time") {}
+};
+
+enum class Pending : std::uint8_t { kNothing, kStep, kReset, kCall };
+
+// Policy is the engine's, in Python. What is pending is kept here, where it changes together with
+// the sending or the collecting, so that no Ctrl-C can come between the two.
+//
+// A batch is opened by a step or a reset, may take more rounds (amendments and calls), and ends
+// when it is collected or dropped. Use by a second thread is refused, except for close().
+class Driver {
+ public:
+  Driver(std::size_t rows, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
+         py::object merge_infos);
+
+  void connect(std::size_t lane, std::shared_ptr<Shard> shard);
+  void disconnect(std::size_t lane);
+  void assign(std::size_t env_id, std::size_t lane);
+  // `assemble` makes an observation of its leaves; None if there is one leaf and it is the whole.
+  // `action_shape` is that of one action, if actions are plain arrays.
+  void attach(std::shared_ptr<Observations> observations, py::object assemble,
+              std::optional<std::vector<npy_intp>> action_shape);
+  void close();
+
+  // Whether this is a plain array of the right shape.
+  [[nodiscard]] bool is_action_array(py::handle actions) const;
+  // Starts a step if nothing is pending and `actions` is such an array.
+  bool try_step(py::handle actions);
+  // `actions` is such an array, or a list. `orders` maps an env to an (Order, value) pair that
+  // replaces its step.
+  void step(py::handle actions, const py::dict& orders);
+  // Envs with no order keep their observation.
+  void reset(const py::dict& orders);
+  void amend(const py::dict& orders);
+  // `arguments` is a tuple for all, or a list with a tuple for each.
+  void call(const py::str& method, const py::object& env_ids, const py::object& arguments);
+
+  // Waits up to `seconds`, or until a signal. Returns whether the engine has to attend to
+  // anything: shards still busy or lost, troubles, or ended episodes that it watches.
+  bool wait(double seconds);
+
+  [[nodiscard]] bool is_busy() const { return !exchange_.round_is_over(); }
+  [[nodiscard]] Pending pending() const { return call_is_open_ ? Pending::kCall : open_batch_; }
+  [[nodiscard]] Pending open_batch() const { return open_batch_; }
+  [[nodiscard]] py::list busy_lanes();
+  [[nodiscard]] py::list lost_lanes();
+
+  // Each returns what is new: (failures, notices), and tuples that describe ended episodes.
+  py::tuple take_troubles();
+  py::list take_episodes();
+
+  py::list copy_leaves();
+  py::tuple collect_gymnasium();
+  py::object collect_sb3(const py::object& reset_infos);
+  // Returns (results, failures, notices). A call that failed or was lost has the result None.
+  py::tuple collect_call();
+  // Forgets the open call or, if there is none, the open batch.
+  void drop();
+
+  [[nodiscard]] Batch& batch() { return batch_; }
+
+  bool watches_episodes = false;
+
+ private:
+  class Guard;
+
+  void begin_advance();
+  Writer& order_for(std::size_t env_id, Plan plan);
+  void write_order(std::size_t env_id, py::handle order);
+  void start_step(py::handle actions, PyObject* orders);
+  void open(Pending kind);
+  void expect_collectable() const;
+  py::object load_observations();
+  void release();
+
+  Batch batch_;
+  Exchange exchange_;
+  std::vector<std::size_t> lanes_;  // Of each env.
+  std::shared_ptr<Codec> codec_;
+  std::shared_ptr<Observations> observations_;
+  py::object assemble_;
+  std::optional<std::vector<npy_intp>> action_shape_;
+  InfoRows info_rows_;
+  InfoColumns info_columns_;
+
+  std::uint32_t slot_ = 0;
+  Pending open_batch_ = Pending::kNothing;
+  bool replies_are_due_ = false;  // To be absorbed into the batch.
+  bool call_is_open_ = false;
+  std::vector<std::uint32_t> called_envs_;
+  std::size_t held_before_call_ = 0;
+  std::size_t episodes_taken_ = 0;
+  bool is_in_use_ = false;
+  bool is_closed_ = false;
+};
+
+// The rewards of all rows: shape (rows,), or (rows, width) for vectors.
+py::object reward_array(const Rewards& rewards, int type);
+
+// In seconds, on the clock of Ledger::starts.
+double seconds_now();
+
+}  // namespace fastenv

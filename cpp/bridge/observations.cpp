@@ -1,0 +1,159 @@
+#include "bridge/observations.hpp"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/doorbell.hpp"
+
+namespace fastenv {
+
+Observations::Observations(const py::list& leaves, std::size_t rows, int descriptor) : rows_(rows) {
+  std::size_t slot_bytes = 0;
+  for (const py::handle description : leaves) {
+    Leaf& leaf = leaves_.emplace_back();
+    leaf.description = py::reinterpret_borrow<py::object>(description);
+    leaf.path = description.attr("path");
+    const py::object dtype = description.attr("dtype");
+    if (dtype.is_none()) {
+      ++objects_;
+      continue;
+    }
+    leaf.type = dtype.attr("num").cast<int>();
+    leaf.row_bytes = dtype.attr("itemsize").cast<std::size_t>();
+    leaf.batch_shape.push_back(static_cast<npy_intp>(rows));
+    for (const py::handle extent : description.attr("shape")) {
+      leaf.batch_shape.push_back(extent.cast<npy_intp>());
+      leaf.row_bytes *= extent.cast<std::size_t>();
+    }
+    leaf.is_large = leaf.row_bytes * rows >= kLeaseBytes;
+    leaf.offset = slot_bytes;
+    slot_bytes += ((leaf.row_bytes * rows) + kCacheLine - 1) / kCacheLine * kCacheLine;
+  }
+  slots_ = std::make_unique<Slots>(
+      descriptor < 0 ? Descriptor() : Descriptor::duplicate(descriptor), slot_bytes,
+      std::ranges::any_of(leaves_, &Leaf::is_large) ? 1 + kLeasableSlots : 1);
+}
+
+py::object Observations::Leaf::find(py::handle observation, py::handle host) const {
+  auto value = py::reinterpret_borrow<py::object>(observation);
+  for (const py::handle key : path) {
+    PyObject* child = PyObject_GetItem(value.ptr(), key.ptr());
+    if (child == nullptr) {
+      if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
+        throw py::error_already_set();
+      }
+      PyErr_Clear();  // The host looks again, and says what is missing.
+      return host.attr("find_leaf")(description, observation);
+    }
+    value = owned(child);
+  }
+  return value;
+}
+
+bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
+  const Shape row_shape = Shape(batch_shape).subspan(1);
+  if (PyArray_CheckExact(value.ptr())) {
+    PyArrayObject* array = as_array(value);
+    if (!std::ranges::equal(shape_of(value), row_shape)) {
+      return false;
+    }
+    const int own_type = PyArray_TYPE(array);
+    if (own_type == type && PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
+      std::memcpy(target, data_of(value), row_bytes);
+      return true;
+    }
+    const bool is_real =
+        PyTypeNum_ISBOOL(own_type) || PyTypeNum_ISINTEGER(own_type) || PyTypeNum_ISFLOAT(own_type);
+    if (own_type != type && !(is_real && PyTypeNum_ISFLOAT(type))) {
+      return false;  // The cast could lose value.
+    }
+    const py::object row = owned(PyArray_SimpleNewFromData(static_cast<int>(row_shape.size()),
+                                                           row_shape.data(), type, target));
+    checked(PyArray_CopyInto(as_array(row), array));
+    return true;
+  }
+  if (!row_shape.empty()) {
+    return false;
+  }
+  if (plain_scalar_type(value) == type) {
+    std::memcpy(target, scalar_data(value), row_bytes);
+    return true;
+  }
+  if (type == NPY_INT64 && PyLong_CheckExact(value.ptr())) {
+    int overflow = 0;
+    const std::int64_t number = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+    std::memcpy(target, &number, sizeof(number));
+    return overflow == 0;
+  }
+  return false;
+}
+
+void Observations::store(std::uint32_t slot, std::size_t row, py::handle observation,
+                         py::handle host) const {
+  if (row >= rows_) {
+    throw MalformedMessage();
+  }
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.type == NPY_NOTYPE) {
+      continue;
+    }
+    const py::object value = leaf.find(observation, host);
+    std::byte* target = slots_->data(slot) + leaf.offset + (row * leaf.row_bytes);
+    if (!leaf.try_store(value, target) &&
+        !leaf.try_store(host.attr("fit_leaf")(leaf.description, value), target)) {
+      throw std::logic_error("a cast observation still does not fit its space");
+    }
+  }
+}
+
+py::tuple Observations::objects(py::handle observation, py::handle host) const {
+  py::tuple found(objects_);
+  std::size_t position = 0;
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.type == NPY_NOTYPE) {
+      found[position++] = leaf.find(observation, host);
+    }
+  }
+  return found;
+}
+
+// The owner is not an ndarray, so every view of the array keeps the lease alive.
+py::object Observations::leased_array(const Leaf& leaf, std::uint32_t slot) {
+  auto lease = std::make_unique<Slots::Lease>(slots_->lease(slot));
+  std::byte* data = (*lease)->data() + leaf.offset;
+  py::object owner = owned(PyCapsule_New(lease.get(), nullptr, [](PyObject* capsule) {
+    delete static_cast<Slots::Lease*>(PyCapsule_GetPointer(capsule, nullptr));
+  }));
+  static_cast<void>(lease.release());  // NOLINT(*-unused-return-value): the capsule owns it now.
+  py::object array = owned(PyArray_SimpleNewFromData(static_cast<int>(leaf.batch_shape.size()),
+                                                     leaf.batch_shape.data(), leaf.type, data));
+  checked(PyArray_SetBaseObject(as_array(array), owner.release().ptr()));
+  return array;
+}
+
+py::list Observations::load(std::uint32_t slot, const Batch& batch, Codec& codec, bool may_lease) {
+  std::vector<py::tuple> rows_of_objects;
+  for (std::size_t row = 0; has_objects() && row < rows_; ++row) {
+    rows_of_objects.emplace_back(codec.decode(batch.values[row].objects));
+  }
+  py::list loaded(leaves_.size());
+  std::size_t position = 0;
+  for (std::size_t index = 0; index < leaves_.size(); ++index) {
+    const Leaf& leaf = leaves_[index];
+    if (leaf.type == NPY_NOTYPE) {
+      py::list column;
+      for (const py::tuple& row : rows_of_objects) {
+        column.append(row[position]);
+      }
+      loaded[index] = column;
+      ++position;
+    } else if (may_lease && slot != 0 && leaf.is_large) {
+      loaded[index] = leased_array(leaf, slot);
+    } else {
+      loaded[index] = copied_array(leaf.type, leaf.batch_shape, slots_->data(slot) + leaf.offset);
+    }
+  }
+  return loaded;
+}
+
+}  // namespace fastenv

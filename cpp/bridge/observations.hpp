@@ -1,0 +1,59 @@
+// Observations into a batch's slot, in a shard, and out of it, in the caller.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bridge/codec.hpp"
+#include "bridge/python.hpp"
+#include "core/batch.hpp"
+#include "core/slots.hpp"
+
+namespace fastenv {
+
+// An observation is a tree of leaves. Array leaves have a block each in every slot; the rest
+// travel in the reply. Each end builds its own Observations from the same list of leaves.
+class Observations {
+ public:
+  // Below this size, a leaf's batch is cheaper to copy than to lease.
+  static constexpr std::size_t kLeaseBytes = std::size_t{32} << 10U;
+  static constexpr std::uint32_t kLeasableSlots = 4;
+
+  // `leaves` are fastenv.layout.Leaf objects. A negative descriptor means private memory.
+  Observations(const py::list& leaves, std::size_t rows, int descriptor);
+
+  [[nodiscard]] bool has_objects() const { return objects_ != 0; }
+  std::uint32_t choose_slot() { return slots_->choose(); }
+
+  // Writes one row's array leaves. `host` checks and casts what does not fit as it is.
+  void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle host) const;
+
+  // One row's other leaves.
+  [[nodiscard]] py::tuple objects(py::handle observation, py::handle host) const;
+
+  // One item a leaf: an array, or a list with one object a row. It all belongs to the caller.
+  py::list load(std::uint32_t slot, const Batch& batch, Codec& codec, bool may_lease);
+
+ private:
+  struct Leaf {
+    py::object description;
+    py::tuple path;
+    int type = NPY_NOTYPE;  // NPY_NOTYPE unless it is an array leaf.
+    std::vector<npy_intp> batch_shape;
+    std::size_t row_bytes = 0;
+    std::size_t offset = 0;
+    bool is_large = false;
+
+    [[nodiscard]] py::object find(py::handle observation, py::handle host) const;
+    [[nodiscard]] bool try_store(py::handle value, std::byte* target) const;
+  };
+
+  py::object leased_array(const Leaf& leaf, std::uint32_t slot);
+
+  std::vector<Leaf> leaves_;
+  std::size_t rows_;
+  std::size_t objects_ = 0;
+  std::unique_ptr<Slots> slots_;
+};
+
+}  // namespace fastenv

@@ -1,0 +1,99 @@
+// How a Python value is laid out in a message: a tag, and then what the tag calls for.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "bridge/python.hpp"
+#include "core/wire.hpp"
+
+namespace fastenv {
+
+enum class Tag : std::uint8_t {
+  kNone,
+  kFalse,
+  kTrue,
+  kInt,      // i64
+  kFloat,    // f64
+  kKey,      // size:u8 ASCII
+  kText,     // size:u32 UTF-8
+  kBytes,    // size:u32 bytes
+  kTuple,    // count:u32 values
+  kList,     // count:u32 values
+  kDict,     // count:u32 (key value)s
+  kScalar,   // type:u8 bytes
+  kArray,    // type:u8 rank:u8 extent:i64s bytes
+  kPickled,  // size:u32 bytes
+  kHeld,     // index:u32, of an object that never left this process
+};
+
+// A value that nests deeper than this, or contains itself, is pickled whole.
+inline constexpr int kMaxDepth = 32;
+// Readers allow for the tuple of leaves or the info dict that is written around values.
+inline constexpr int kMaxReadDepth = kMaxDepth + 2;
+inline constexpr std::size_t kMaxRank = 32;
+
+// The size of one element of a NumPy type that travels as raw bytes; 0 for any other type.
+constexpr std::size_t item_size(int type) {
+  switch (type) {
+    case NPY_BOOL:
+    case NPY_BYTE:
+    case NPY_UBYTE:
+      return 1;
+    case NPY_SHORT:
+    case NPY_USHORT:
+    case NPY_HALF:
+      return 2;
+    case NPY_INT:
+    case NPY_UINT:
+    case NPY_FLOAT:
+      return 4;
+    case NPY_LONG:
+    case NPY_ULONG:
+      return sizeof(long);
+    case NPY_LONGLONG:
+    case NPY_ULONGLONG:
+    case NPY_DOUBLE:
+    case NPY_CFLOAT:
+      return 8;
+    case NPY_CDOUBLE:
+      return 16;
+    default:
+      return 0;
+  }
+}
+
+// Whether this is exactly an ndarray, of a type that travels as raw bytes.
+inline bool is_plain_array(py::handle object) {
+  if (!PyArray_CheckExact(object.ptr())) {
+    return false;
+  }
+  PyArrayObject* array = as_array(object);
+  return item_size(PyArray_TYPE(array)) != 0 && PyArray_ISNOTSWAPPED(array) &&
+         PyDataType_METADATA(PyArray_DESCR(array)) == nullptr &&
+         shape_of(object).size() <= kMaxRank;
+}
+
+// The NumPy type of what is exactly a plain NumPy scalar; otherwise NPY_NOTYPE.
+int plain_scalar_type(py::handle object);
+
+// Every plain scalar keeps its value in the same place.
+inline const void* scalar_data(py::handle scalar) { return &PyArrayScalar_VAL(scalar.ptr(), Byte); }
+
+// What follows a kScalar or a kArray tag.
+struct Numbers {
+  static Numbers read(Reader& reader, Tag tag);
+  static void write(Writer& writer, Tag tag, int type, Shape shape, const void* data);
+
+  [[nodiscard]] Shape shape() const { return {extents.data(), rank}; }
+
+  int type;
+  std::size_t rank;
+  std::array<npy_intp, kMaxRank> extents;
+  Bytes data;
+};
+
+// Reads past one value, and returns its bytes.
+Bytes skip_value(Reader& reader, int depth = 0);
+
+}  // namespace fastenv

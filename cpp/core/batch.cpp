@@ -1,0 +1,108 @@
+#include "core/batch.hpp"
+
+#include <algorithm>
+
+namespace fastenv {
+
+Record Record::read(Reader& reply) {
+  const auto row = reply.get<std::uint32_t>();
+  const auto flags = reply.get<std::uint16_t>();
+  const auto field = [&](std::uint16_t bit) {
+    return (flags & bit) != 0 ? reply.sized() : Bytes();
+  };
+  // Braces evaluate in order, which is the order on the wire.
+  return {.row = row,
+          .flags = flags,
+          .reward = field(flag::kStepped),
+          .own_reward = field(flag::kOwnReward),
+          .step_info = field(flag::kStepInfo),
+          .final_observation = field(flag::kFinalObservation),
+          .reset_info = field(flag::kResetInfo),
+          .objects = field(flag::kObjects),
+          .result = field(flag::kResult),
+          .failure = field(flag::kFailure),
+          .notices = field(flag::kNotices)};
+}
+
+Batch::Batch(std::size_t rows, Rules batch_rules)
+    : rules(batch_rules),
+      ledger(rows),
+      rewards(rows),
+      terminated(rows),
+      truncated(rows),
+      was_reset(rows),
+      values(rows) {}
+
+void Batch::clear() {
+  rewards.clear();
+  std::ranges::fill(terminated, 0);
+  std::ranges::fill(truncated, 0);
+  std::ranges::fill(was_reset, 0);
+  if (has_values) {
+    std::ranges::fill(values, RowValues());
+    has_values = false;
+  }
+  ended.clear();
+  ended_rewards.clear();
+  troubles.clear();
+  replies_used_ = 0;
+}
+
+void Batch::absorb(Bytes reply, double now) {
+  if (replies_used_ == replies_.size()) {
+    replies_.emplace_back();
+  }
+  Writer& copy = replies_[replies_used_++];
+  copy.rewind();
+  copy.append(reply.data(), reply.size());
+  for (Reader records(copy.bytes()); !records.done();) {
+    apply(Record::read(records), now);
+  }
+}
+
+void Batch::apply(const Record& record, double now) {
+  const std::uint32_t row = record.row;
+  if (row >= rows()) {
+    throw MalformedMessage();
+  }
+  const auto has = [&](unsigned bits) { return (record.flags & bits) != 0; };
+  if (has(flag::kStepped)) {
+    if (!record.reward.empty()) {
+      rewards.set(row, record.reward);
+    }
+    ledger.step(row, has(flag::kOwnReward) ? record.own_reward : record.reward);
+    if (has(flag::kTerminated | flag::kTruncated)) {
+      terminated[row] = has(flag::kTerminated) ? 1 : 0;
+      truncated[row] = has(flag::kTruncated) ? 1 : 0;
+      end_episode(row, now);
+    }
+  }
+  if (has(flag::kReset)) {
+    was_reset[row] = 1;
+    ledger.restart(row, now);
+  }
+  if (has(flag::kStepInfo | flag::kFinalObservation | flag::kResetInfo | flag::kObjects)) {
+    const auto keep = [](Bytes& kept, Bytes sent) { kept = sent.empty() ? kept : sent; };
+    keep(values[row].step_info, record.step_info);
+    keep(values[row].final_observation, record.final_observation);
+    keep(values[row].reset_info, record.reset_info);
+    keep(values[row].objects, record.objects);
+    has_values = true;
+  }
+  if (has(flag::kFailure | flag::kNotices)) {
+    troubles.push_back(record);
+  }
+}
+
+void Batch::end_episode(std::uint32_t row, double now) {
+  ledger.finish(row);
+  ended.push_back({.row = row,
+                   .length = ledger.lengths[row],
+                   .seconds = now - ledger.starts[row],
+                   .reward_at = ended_rewards.size(),
+                   .reward_width = ledger.returns.width()});
+  const auto total = ledger.returns.of(row);
+  ended_rewards.insert(ended_rewards.end(), total.begin(), total.end());
+}
+
+}  // namespace fastenv

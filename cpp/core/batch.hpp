@@ -1,0 +1,97 @@
+// The rewards, flags and encoded values of one step or reset, and the rules of autoreset.
+// Not thread safe.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "core/ledger.hpp"
+#include "core/protocol.hpp"
+#include "core/rewards.hpp"
+#include "core/wire.hpp"
+
+namespace fastenv {
+
+// One row's part of a reply. A field that was not sent is empty.
+struct Record {
+  static Record read(Reader& reply);
+
+  std::uint32_t row = 0;
+  std::uint16_t flags = 0;
+  Bytes reward, own_reward, step_info, final_observation, reset_info, objects, result, failure,
+      notices;
+};
+
+struct Rules {
+  Autoreset autoreset = Autoreset::kNextStep;
+  std::int64_t max_episode_steps = 0;  // 0 means no limit.
+  bool defer_resets = false;           // The caller orders same-step resets itself.
+};
+
+struct Plan {
+  Order order;
+  std::uint8_t modifiers;
+};
+
+struct EndedEpisode {
+  std::uint32_t row;
+  std::int64_t length;
+  double seconds;
+  std::size_t reward_at;  // In Batch::ended_rewards.
+  std::size_t reward_width;
+};
+
+// Values stay encoded until a face decodes them into its own form.
+struct RowValues {
+  Bytes step_info, final_observation, reset_info, objects;
+};
+
+class Batch {
+ public:
+  Batch(std::size_t rows, Rules batch_rules);
+
+  // What a batch step means for this row.
+  [[nodiscard]] Plan plan_step(std::size_t row) const {
+    if (ledger.finished[row] != 0) {
+      return {.order = rules.autoreset == Autoreset::kDisabled ? Order::kKeep : Order::kReset,
+              .modifiers = 0};
+    }
+    unsigned modifiers = 0;
+    if (rules.max_episode_steps != 0 && ledger.lengths[row] + 1 >= rules.max_episode_steps) {
+      modifiers |= modifier::kTruncate;
+    }
+    if (rules.autoreset == Autoreset::kSameStep) {
+      modifiers |= modifier::kSendFinal | (rules.defer_resets ? 0U : modifier::kThenReset);
+    }
+    return {.order = Order::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};
+  }
+
+  void clear();
+
+  // Copies a shard's reply into the batch and the ledger. A later reply may add to the same rows.
+  void absorb(Bytes reply, double now);
+
+  [[nodiscard]] std::size_t rows() const { return values.size(); }
+
+  Rules rules;
+  Ledger ledger;
+  Rewards rewards;
+  std::vector<std::uint8_t> terminated;
+  std::vector<std::uint8_t> truncated;
+  std::vector<std::uint8_t> was_reset;
+  std::vector<RowValues> values;
+  bool has_values = false;  // Whether any row has one.
+  std::vector<EndedEpisode> ended;
+  std::vector<double> ended_rewards;
+  std::vector<Record> troubles;  // Records with a failure or notices.
+
+ private:
+  void apply(const Record& record, double now);
+  void end_episode(std::uint32_t row, double now);
+
+  std::deque<Writer> replies_;  // What `values` and `troubles` point into.
+  std::size_t replies_used_ = 0;
+};
+
+}  // namespace fastenv

@@ -1,0 +1,43 @@
+// All that is particular to Linux. FASTENV_PORTABLE selects plain POSIX instead.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <vector>
+
+namespace fastenv::platform {
+
+// A file with no name, closed on exec. Returns -1 and sets errno on failure.
+int create_anonymous_file();
+
+// Has the kernel kill this process when its parent dies, where it can.
+void die_with_parent();
+
+// Makes this process the parent of its descendants' orphans, where it can.
+void adopt_orphans();
+
+struct ThreadUsage {
+  std::chrono::microseconds cpu_time{};
+  std::int64_t waits = 0;  // Times that the thread blocked, as opposed to being preempted.
+};
+
+ThreadUsage thread_usage();
+
+// Keeps a thread near one CPU without confining what it runs: the thread is pinned only while it
+// waits, so the threads and processes that an env starts inherit the whole affinity mask.
+// For use by one thread.
+class HomeCpu {
+ public:
+  // A negative number means that there is no home.
+  explicit HomeCpu(int cpu) : cpu_(cpu) {}
+
+  void pin();
+  void unpin();
+  void return_home();
+
+ private:
+  int cpu_;
+  std::vector<unsigned char> saved_mask_;  // Empty unless pinned.
+};
+
+}  // namespace fastenv::platform

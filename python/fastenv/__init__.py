@@ -1,0 +1,12 @@
+"""A fast batch stepper for reinforcement-learning envs.
+
+``fastenv.VectorEnv`` stands in for Gymnasium's vector envs, and ``fastenv.sb3.VecEnv`` for SB3's.
+"""
+
+from fastenv.episode import Episode
+from fastenv.errors import EnvTimeoutError, WorkerError
+from fastenv.make import make_vec
+from fastenv.options import Options
+from fastenv.vector import VectorEnv
+
+__all__ = ["EnvTimeoutError", "Episode", "Options", "VectorEnv", "WorkerError", "make_vec"]

@@ -1,0 +1,1 @@
+"""Placement, call order, failure policy and episode events: all that the faces have in common."""

@@ -1,0 +1,312 @@
+"""The order of calls on a batch, and what is left after one fails or is interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from gymnasium.error import (
+    AlreadyPendingCallError,
+    ClosedEnvironmentError,
+    NoAsyncCallError,
+    ResetNeeded,
+)
+
+from fastenv._core import BusyError
+from fastenv.engine.episodes import Episodes
+from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, Fleet, LocalFleet, raise_first
+from fastenv.engine.orders import Orders, Planner
+from fastenv.engine.setup import Manners, build_envs, checked_factories, make_fleet
+from fastenv.errors import WorkerError, summary_of
+from fastenv.options import SECONDS, Options
+
+Result = TypeVar("Result")
+
+# What Driver.pending() returns.
+NOTHING, STEP, RESET, CALL = range(4)
+_NAMES = {STEP: "step", RESET: "reset", CALL: "call"}
+
+CLOSE_SECONDS = 3.0
+_URGENT_CLOSE_SECONDS = 0.5
+
+
+class Engine:
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        options: Options,
+        start_method: str | None,
+        manners: Manners,
+    ) -> None:
+        self.env_fns = checked_factories(env_fns)
+        self.count = len(self.env_fns)
+        self.fleet = fleet = make_fleet(self.env_fns, options, start_method, manners)
+        self.driver = fleet.driver
+        self.ledger = fleet.driver.ledger
+        self._finalizer = weakref.finalize(self, _close_dropped, fleet, os.getpid())
+        with self.closing_on_error():
+            built = build_envs(fleet, manners)
+        self.descriptions, self.observation_space, self.layout, self._actions = built
+        self.action_space = built.descriptions[0].action_space
+        self.episodes = Episodes(self.driver, self.count, options)
+        self.planner = Planner(
+            fleet,
+            self.layout,
+            self.episodes,
+            options,
+            manners.autoreset,
+            skips_finished=manners.skips_finished,
+        )
+        self._recovery = self.planner.recovery
+        self._reset_reason: str | None = "it has not been reset yet"
+        self._steps_directly = False
+        self._may_abandon = False  # Whether a new call may discard the pending one.
+        self._timed_out = False
+        self._is_between_rounds = False  # Hooks run then.
+        self._call: Call | None = None
+
+    # Steps and resets
+
+    def start_step(self, actions: Any, may_abandon: bool = False) -> None:
+        """``may_abandon`` is for a blocking call, which can only be left pending by Ctrl-C."""
+        if self._steps_directly and self.driver.try_step(actions):
+            self._may_abandon = may_abandon
+            return
+        self._make_way("step")
+        self.require_reset_done("step")
+        if not self.driver.is_action_array(actions):
+            actions = self._actions.split(actions)
+        orders = self._planned(self.planner.step_orders)
+        self._may_abandon = may_abandon
+        self.driver.step(actions, orders)
+
+    def start_reset(
+        self,
+        keywords: Mapping[int, Mapping[str, Any]],
+        *,
+        may_abandon: bool,
+        abandons: bool = False,
+    ) -> None:
+        """Resets the envs in ``keywords``. With ``abandons``, whatever is pending is discarded."""
+        self._may_abandon |= abandons or self._timed_out
+        self._make_way("reset")
+        if len(keywords) < self.count:
+            self.require_reset_done("reset only some envs")
+        self.start_orders(lambda: self.planner.reset_orders(keywords), may_abandon=may_abandon)
+        self.episodes.clear_variables(keywords)
+
+    def start_orders(self, plan: Callable[[], Orders], *, may_abandon: bool) -> None:
+        orders = self._planned(plan)
+        self._may_abandon = may_abandon
+        self.driver.reset(orders)
+        self._set_reset_reason(None)
+
+    def _planned(self, plan: Callable[[], Result]) -> Result:
+        self._is_between_rounds = True
+        try:
+            return plan()
+        finally:
+            self._is_between_rounds = False
+            self._may_abandon = True
+
+    def finish(
+        self, kind: int, collect: Callable[[], Result], timeout: float | None = None
+    ) -> Result:
+        driver = self.driver
+        if driver.pending() != kind or self._reset_reason or self._is_between_rounds:
+            self._refuse_wait(kind)
+        if timeout is not None:
+            SECONDS.check("timeout", timeout)
+        try:
+            if timeout is not None or driver.wait(SLICE_SECONDS) or self._recovery:
+                self._complete(timeout)
+            return collect()
+        except BaseException as error:
+            self._after_exception(error)
+            raise
+
+    def _complete(self, timeout: float | None) -> None:
+        self._timed_out = False
+        while True:
+            losses = self.fleet.wait(timeout)
+            self._is_between_rounds = True
+            if orders := self.planner.next_orders(losses):
+                self.driver.amend(orders)
+            self._is_between_rounds = False
+            if not orders:
+                return
+
+    def _after_exception(self, error: BaseException) -> None:
+        """A wait on workers can be resumed. Anything else has lost the batch's results."""
+        was_between_rounds, self._is_between_rounds = self._is_between_rounds, False
+        if self.fleet.is_closed:
+            if isinstance(error, Exception):
+                self.require_open()
+            return
+        if isinstance(error, BusyError):
+            return
+        was_waiting = self.driver.is_busy() or not isinstance(error, Exception)
+        is_local = isinstance(self.fleet, LocalFleet)
+        self._timed_out = type(error) is multiprocessing.TimeoutError and was_waiting
+        self._may_abandon |= not self._timed_out
+        if self.fleet.fatal_error is not None:
+            self._steps_directly = False
+        elif self.driver.open_batch() and (was_between_rounds or is_local or not was_waiting):
+            self._may_abandon = True
+            self.episodes.recorded.clear()
+            self._set_reset_reason(
+                f"its last {_NAMES[self.driver.open_batch()]} ended in {summary_of(error):.200}"
+            )
+
+    def _set_reset_reason(self, reason: str | None) -> None:
+        self._reset_reason = reason
+        self._steps_directly = reason is None and not self.planner.plans_steps
+
+    # Calls
+
+    def start_call(self, call: Call, *, may_abandon: bool) -> None:
+        if not self._is_between_rounds:
+            self._make_way("call")
+            self._may_abandon = may_abandon
+        self._call = call
+        self.fleet.start_call(call)
+
+    def finish_call(self, timeout: float | None = None) -> list[Any]:
+        call = self._call
+        if call is None or self.driver.pending() != CALL or self.fleet.fatal_error:
+            self._refuse_wait(CALL)
+        assert call is not None
+        if timeout is not None:
+            SECONDS.check("timeout", timeout)
+        try:
+            is_plain = timeout is None and not self.driver.wait(SLICE_SECONDS)
+            losses = [] if is_plain else self.fleet.wait(timeout)
+            self._call, self._timed_out = None, False
+            results, faults = self.fleet.collect_call()
+            if losses:
+                self._repeat_for_lost(call, losses, results)
+        except BaseException as error:
+            if not self._is_between_rounds:
+                self._after_exception(error)
+            raise
+        raise_first(faults)
+        if self._recovery is not None and call.method in ("set_outer", "set_inner"):
+            self._recovery.note_setter(call)
+        return results
+
+    def _repeat_for_lost(self, call: Call, losses: list[Fault], results: list[Any]) -> None:
+        assert self._recovery is not None
+        self._recovery.repair(losses)
+        lost = {env_id for loss in losses for env_id in loss.env_ids}
+        positions = [at for at, env_id in enumerate(call.env_ids) if env_id in lost]
+        for position, result in zip(positions, self.call(call.only(positions)), strict=True):
+            results[position] = result
+
+    def call(self, call: Call) -> list[Any]:
+        self.start_call(call, may_abandon=True)
+        return self.finish_call()
+
+    def note_own_resets(self, env_ids: Iterable[int]) -> None:
+        """Starts new accounts for envs that a call has reset."""
+        for env_id in env_ids:
+            self.ledger.restart(env_id)
+            self.episodes.clear_variables([env_id])
+
+    # Call order
+
+    def require_open(self) -> None:
+        if self.fleet.is_closed:
+            if getattr(self.fleet, "is_foreign", False):
+                raise ClosedEnvironmentError(
+                    "the batch belongs to the process that this one was forked from; "
+                    "create a batch in this process"
+                )
+            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+
+    def _require_usable(self) -> None:
+        self.require_open()
+        if (error := self.fleet.fatal_error) is not None:
+            raise WorkerError(
+                "the batch has lost a worker; close it and create a new one. "
+                f"The cause was {summary_of(error)}",
+                **{name: value for name, value in vars(error).items() if not name.startswith("_")},
+            ) from error
+
+    def require_reset_done(self, action: str) -> None:
+        if self._reset_reason is not None:
+            raise ResetNeeded(
+                f"the batch cannot {action} because {self._reset_reason}; "
+                "call reset() for all envs first"
+            )
+
+    def _refuse_wait(self, kind: int) -> None:
+        self._require_usable()
+        name = _NAMES[kind]
+        if kind != CALL and self._reset_reason and self.driver.open_batch() == kind:
+            self.require_reset_done(f"finish its {name}")
+        raise NoAsyncCallError(
+            f"{name}_wait() has nothing to wait for; call {name}_async() first", name
+        )
+
+    def _make_way(self, name: str) -> None:
+        self._require_usable()
+        if self._is_between_rounds:
+            raise AlreadyPendingCallError(
+                f"a hook or a schedule cannot {name} the batch that is calling it; "
+                "do that once step() has returned",
+                "step",
+            )
+        if pending := self.driver.pending():
+            if not self._may_abandon:
+                raise AlreadyPendingCallError(
+                    f"cannot start a {name} while a {_NAMES[pending]} is pending; "
+                    f"call {_NAMES[pending]}_wait() first",
+                    _NAMES[pending],
+                )
+            self._abandon()
+        if self._recovery is not None:
+            self._planned(self._recovery.mend)
+
+    def _abandon(self) -> None:
+        """Lets what is pending run to its end, with its episodes counted, and drops the results."""
+        while pending := self.driver.pending():
+            if pending == CALL or self._reset_reason:
+                # A worker that is lost here is found again by the next request.
+                self.fleet.wait(None)
+                self.driver.drop()
+            else:
+                self.finish(pending, self.driver.drop)
+        self._call, self._timed_out = None, False
+        self.episodes.recorded.clear()
+
+    @contextlib.contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            # Workers that are still building would only delay the news.
+            is_urgent = self.driver.is_busy() or not isinstance(error, Exception)
+            self.close(_URGENT_CLOSE_SECONDS if is_urgent else CLOSE_SECONDS, warns=False)
+            raise
+
+    def close(self, timeout: float, *, warns: bool = True) -> None:
+        SECONDS.check("timeout", timeout)
+        self._steps_directly = False
+        self._finalizer.detach()
+        if not self.fleet.close(timeout) and warns and timeout > 0:
+            warnings.warn(
+                f"some envs had not closed after {timeout:g} s, so their workers were killed; "
+                "pass close(timeout=...) if they need longer",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+def _close_dropped(fleet: Fleet, owner: int) -> None:
+    if os.getpid() == owner:
+        fleet.close(CLOSE_SECONDS)

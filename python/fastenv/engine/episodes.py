@@ -1,0 +1,133 @@
+"""Episode events in the caller: hooks, users' variables, and the schedule of resets."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fastenv import _core
+from fastenv.episode import Episode
+from fastenv.errors import mark
+from fastenv.options import Hook, Options
+
+FAILURE_KEY = "env_failure"
+
+
+def check_seed(seed: Any) -> int | None:
+    if seed is None:
+        return None
+    try:
+        number = operator.index(seed)
+    except TypeError:
+        raise TypeError(f"the seed {seed!r} is not valid; give a whole number or None") from None
+    if number < 0:
+        raise ValueError(f"the seed {number} is negative; give 0 or more")
+    return number
+
+
+class Episodes:
+    def __init__(self, driver: _core.Driver, count: int, options: Options) -> None:
+        hooks = options.get("on_episode_end", [])
+        self._hooks: list[Hook] = [hooks] if callable(hooks) else list(hooks or ())
+        self._schedule = options.get("reset_schedule")
+        self._driver = driver
+        self._ledger = driver.ledger
+        self._count = count
+        self._variables: list[dict[str, Any]] | None = None
+        self.records = bool(options.get("record_episodes"))
+        self.recorded: list[Episode] = []
+        self.finished = 0
+        self.began_at = time.monotonic()
+        self.is_scheduled = self._schedule is not None
+        if self._hooks or self.records or self.is_scheduled:
+            driver.watch_episodes()
+
+    @property
+    def variables(self) -> list[dict[str, Any]]:
+        if self._variables is None:
+            self._variables = [{} for _ in range(self._count)]
+            self._driver.watch_episodes()
+        return self._variables
+
+    def clear_variables(self, env_ids: Iterable[int]) -> None:
+        if self._variables is not None:
+            for env_id in env_ids:
+                self._variables[env_id] = {}
+
+    def take_ended(self, causes: Mapping[int, str]) -> list[Episode]:
+        """The episodes that the open batch has ended, in the order of their envs."""
+        ended = []
+        variables, total_steps = self._variables, self._ledger.total_steps
+        for (
+            env_id,
+            reward,
+            length,
+            terminated,
+            truncated,
+            seconds,
+            info,
+        ) in self._driver.take_episodes():
+            own: dict[str, Any] = {}
+            if variables is not None:
+                own, variables[env_id] = variables[env_id], own
+            self.finished += 1
+            ended.append(
+                Episode(
+                    env_id,
+                    self.finished,
+                    reward,
+                    length,
+                    terminated,
+                    truncated,
+                    seconds,
+                    total_steps,
+                    info,
+                    own,
+                    causes.get(env_id),
+                )
+            )
+        if self.records:
+            self.recorded += ended
+        return ended
+
+    def take_recorded(self) -> list[Episode]:
+        recorded, self.recorded = self.recorded, []
+        return recorded
+
+    def announce(self, ended: list[Episode]) -> None:
+        """Every hook gets every episode, even after one has raised; the first error is raised."""
+        first_error = None
+        for episode in ended:
+            for hook in self._hooks:
+                try:
+                    hook(episode)
+                except Exception as error:
+                    if first_error is None:
+                        first_error = error
+                        name = getattr(hook, "__qualname__", type(hook).__qualname__)
+                        mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
+        if first_error is not None:
+            raise first_error
+
+    def scheduled(self, env_id: int) -> dict[str, Any]:
+        """The schedule's keywords for an env's next reset."""
+        if self._schedule is None:
+            return {}
+        episode = self._ledger.next_index(env_id)
+        try:
+            keywords = self._schedule(env_id, episode)
+            if keywords is None:
+                return {}
+            if not isinstance(keywords, Mapping) or not keywords.keys() <= {"seed", "options"}:
+                raise TypeError(
+                    f'it returned {keywords!r:.80}; return None or a dict of "seed" and "options"'
+                )
+            return {
+                name: check_seed(value) if name == "seed" else value
+                for name, value in keywords.items()
+            }
+        except Exception as error:
+            mark(error, f"reset_schedule, for env {env_id}, episode {episode}")
+            raise

@@ -1,0 +1,191 @@
+"""A batch's shards behind one driver: building envs, calling them, waiting and closing."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from fastenv import _core
+from fastenv.errors import add_note, name_envs
+from fastenv.infos import merge_column
+from fastenv.layout import Layout
+from fastenv.shards.failure import Failure
+from fastenv.shards.host import Host
+from fastenv.shards.pickling import copy_if_possible
+from fastenv.shards.recipe import Recipe
+
+Arguments = tuple[Any, ...] | list[tuple[Any, ...]]
+
+# A wait returns to Python this often, to look at deadlines and at what other threads did.
+SLICE_SECONDS = 0.05
+
+
+class Rules(NamedTuple):
+    autoreset: _core.Autoreset
+    max_episode_steps: int
+    max_busy: int
+
+
+class Call(NamedTuple):
+    """A method of the Host, with one tuple of arguments for all envs or a list with one each."""
+
+    method: str
+    env_ids: Sequence[int]
+    arguments: Arguments
+    name: str  # For messages.
+
+    def arguments_at(self, position: int) -> tuple[Any, ...]:
+        return self.arguments[position] if isinstance(self.arguments, list) else self.arguments
+
+    def only(self, positions: list[int]) -> Call:
+        return self._replace(
+            env_ids=[self.env_ids[position] for position in positions],
+            arguments=[self.arguments_at(position) for position in positions],
+        )
+
+
+class Fault(NamedTuple):
+    env_ids: Sequence[int]
+    error: BaseException
+    lane: int | None = None  # Set if the envs' whole worker is gone.
+
+
+class Fleet(ABC):
+    def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
+        self.count = count
+        self.driver = _core.Driver(count, *rules, codec, merge_column)
+        self.call_name = "a call"
+        self.is_closed = False
+        self.tolerates_losses = False
+        self.fatal_error: BaseException | None = None
+        self._attachment: tuple[Any, ...] = ()
+        self._notices_given: set[str] = set()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Starts the shards, with no envs yet. ``close`` cleans up after a failure here."""
+
+    @abstractmethod
+    def build_call(self, env_ids: Sequence[int]) -> Call: ...
+
+    @abstractmethod
+    def _share_observations(self, layout: Layout) -> _core.Observations: ...
+
+    @abstractmethod
+    def _close_shards(self, timeout: float) -> bool: ...
+
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def _losses(self) -> list[Fault]:
+        """The workers that this round has lost so far."""
+        return []
+
+    def _look_at_deadlines(self) -> None:
+        return
+
+    def attach(
+        self,
+        layout: Layout,
+        mapping: type[dict[Any, Any]],
+        action_shape: tuple[int, ...] | None,
+        *,
+        allows_lossy_casts: bool,
+    ) -> None:
+        assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
+        self.driver.attach(self._share_observations(layout), assemble, action_shape)
+        self._attachment = (layout.leaves, self.count, allows_lossy_casts)
+        self.call(self.attach_call(range(self.count)))
+
+    def attach_call(self, env_ids: Sequence[int]) -> Call:
+        return Call("attach", env_ids, self._attachment, "construction")
+
+    def wait(self, timeout: float | None) -> list[Fault]:
+        """Waits until no shard is busy. Returns the workers lost, if it may; else raises at once."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
+            self.driver.wait(min(max(left, 0.0), SLICE_SECONDS))
+            is_over = not self.driver.is_busy()
+            if not is_over:
+                self._look_at_deadlines()
+            losses = self._losses()
+            if losses and not self.tolerates_losses:
+                self.fatal_error = losses[0].error
+                raise_first(losses)
+            if is_over:
+                return losses
+            if left <= 0 and self.driver.is_busy():
+                raise multiprocessing.TimeoutError(
+                    f"the envs did not answer within {timeout} s; "
+                    "wait again, or reset or close the batch"
+                )
+
+    def start_call(self, call: Call) -> None:
+        self.call_name = call.name
+        self.driver.call(call.method, call.env_ids, call.arguments)
+
+    def collect_call(self) -> tuple[list[Any], list[Fault]]:
+        results, failures, notices = self.driver.collect_call()
+        return results, self.report(failures, notices) if failures or notices else []
+
+    def call(self, call: Call) -> list[Any]:
+        """Makes a call, and raises at any fault."""
+        self.start_call(call)
+        self.wait(None)
+        results, faults = self.collect_call()
+        raise_first(faults)
+        return results
+
+    def report(self, failures: list[Failure], notices: list[str]) -> list[Fault]:
+        for notice in notices:
+            if notice not in self._notices_given:
+                self._notices_given.add(notice)
+                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+        failures.sort(key=lambda failure: failure.env_id)
+        return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
+
+    def close(self, timeout: float) -> bool:
+        """Returns whether every env had the time to close."""
+        was_closed, self.is_closed = self.is_closed, True
+        return was_closed or self._close_shards(timeout)
+
+
+def raise_first(faults: list[Fault]) -> None:
+    if not faults:
+        return
+    first, *others = faults
+    if others:
+        failed = name_envs(env_id for fault in others for env_id in fault.env_ids)
+        add_note(first.error, f"The same call also failed for {failed}.")
+    raise first.error
+
+
+class LocalFleet(Fleet):
+    """One shard, in the caller."""
+
+    def __init__(self, recipes: Sequence[Recipe], rules: Rules) -> None:
+        codec = _core.Codec.within_process(copy_if_possible)
+        super().__init__(len(recipes), rules, codec)
+        self.host = Host(codec, range(self.count), in_worker=False, recipes=recipes)
+
+    def start(self) -> None:
+        self.driver.connect(0, _core.LocalShard(self.host.stepper))
+
+    def build_call(self, env_ids: Sequence[int]) -> Call:
+        return Call("build", env_ids, (None,), "construction")
+
+    def _share_observations(self, layout: Layout) -> _core.Observations:
+        observations = _core.Observations(layout.leaves, self.count, -1)
+        self.host.stepper.attach(observations)
+        return observations
+
+    def _close_shards(self, timeout: float) -> bool:
+        self.driver.close()
+        self.host.close()
+        return True

@@ -1,0 +1,183 @@
+"""What each env is told to do when a plain step will not serve, round by round."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gymnasium.error import ResetNeeded
+
+from fastenv._core import Autoreset, Order
+from fastenv.engine.episodes import Episodes
+from fastenv.engine.fleet import Fault, Fleet, raise_first
+from fastenv.engine.recovery import Recovery
+from fastenv.engine.recycling import Recycling
+from fastenv.engine.workers import WorkerFleet
+from fastenv.errors import name_envs
+from fastenv.layout import Layout
+from fastenv.options import Options
+
+Orders = dict[int, tuple[Order, Any]]
+
+
+class Planner:
+    """The core plans ordinary steps and autoresets. This adds schedules, restarts and recycling.
+
+    A batch takes one round of requests, unless failed envs need another to fill their rows, or
+    same-step resets have to wait for something that only the caller can do.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        layout: Layout,
+        episodes: Episodes,
+        options: Options,
+        autoreset: Autoreset,
+        *,
+        skips_finished: bool,
+    ) -> None:
+        self._fleet = fleet
+        self._ledger = fleet.driver.ledger
+        self._episodes = episodes
+        self._autoreset = autoreset
+        self._skips_finished = skips_finished
+        recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
+        rebuilds = recycles or options.get("on_failure") == "restart"
+        self.recovery = Recovery(fleet, layout, options) if rebuilds else None
+        self._recycling = None
+        if recycles and self.recovery is not None and isinstance(fleet, WorkerFleet):
+            self._recycling = Recycling(fleet, self.recovery, options)
+        self._orders_resets = recycles or episodes.is_scheduled
+        self.plans_steps = rebuilds or self._orders_resets or autoreset is Autoreset.DISABLED
+        if self._orders_resets:
+            fleet.driver.defer_resets()
+        if rebuilds:
+            fleet.driver.watch_episodes()
+            fleet.tolerates_losses = options.get("on_failure") == "restart"
+        self._is_step = False
+        self._round: Orders = {}
+        self._is_first_round = True
+        self._renewed: set[int] = set()
+
+    def step_orders(self) -> Orders:
+        if not self.plans_steps:
+            return {}
+        finished = self._ledger.finished_rows()
+        orders: Orders = {}
+        if self._autoreset is not Autoreset.DISABLED:
+            orders = self._resets(dict.fromkeys(finished, {})) if self._orders_resets else {}
+        elif finished and not self._skips_finished:
+            raise ResetNeeded(
+                f"{name_envs(finished)} finished, and autoreset is disabled; call "
+                'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
+            )
+        self._is_step = True
+        return self._begin(orders)
+
+    def reset_orders(self, keywords: Mapping[int, Mapping[str, Any]]) -> Orders:
+        orders = self._resets(keywords)
+        self._is_step = False
+        return self._begin(orders)
+
+    def given_orders(self, orders: Orders) -> Orders:
+        """For a reset whose orders put whole episodes in place."""
+        self._is_step = False
+        self._begin(orders)
+        self._renewed.update(orders)
+        return self._round
+
+    def next_orders(self, losses: list[Fault]) -> Orders:
+        """Deals with a finished round. No orders means that the batch is complete."""
+        faults = losses + self._fleet.report(*self._fleet.driver.take_troubles())
+        if faults and self.recovery is not None and self.recovery.restarts:
+            self.recovery.repair(faults)
+            failed = [env_id for fault in faults for env_id in fault.env_ids]
+            unfilled = [each for each in failed if self._is_first_round or each in self._round]
+            if unfilled:
+                retries = {each: self._round[each] for each in unfilled if each in self._round}
+                return self._continue(self._for_rebuilt(unfilled) | retries)
+        elif faults:
+            try:
+                self._end_episodes()
+            finally:
+                raise_first(faults)
+        self._end_episodes()
+        if self._orders_resets and self._autoreset is Autoreset.SAME_STEP:
+            if finished := self._ledger.finished_rows():
+                return self._continue(self._resets(dict.fromkeys(finished, {})))
+        if self.recovery is not None:
+            self.recovery.note_batch(self._renewed, was_step=self._is_step)
+        return {}
+
+    def _end_episodes(self) -> None:
+        recovery = self.recovery
+        aborted = (
+            {each: recovery.causes[each] for each in self._renewed if each in recovery.causes}
+            if recovery
+            else {}
+        )
+        ended = self._episodes.take_ended(aborted)
+        if recovery is not None:
+            for episode in ended:
+                if episode.failure is None:
+                    recovery.note_healthy(episode.env_id)
+        self._episodes.announce(ended)
+
+    def _begin(self, orders: Orders) -> Orders:
+        self._renewed = set()
+        if self.recovery is not None and self.recovery.causes:
+            orders = self._for_rebuilt(self.recovery.causes) | orders
+        self._continue(orders)
+        self._is_first_round = True
+        return orders
+
+    def _continue(self, orders: Orders) -> Orders:
+        self._round, self._is_first_round = orders, False
+        if self.recovery is not None:
+            self._renewed.update(
+                each for each, (order, _) in orders.items() if order is not Order.KEEP
+            )
+        return orders
+
+    def _for_rebuilt(self, env_ids: Iterable[int]) -> Orders:
+        assert self.recovery is not None
+        finished = self._ledger.finished()
+        orders: Orders = {}
+        for env_id in env_ids:
+            if self._is_step and not finished[env_id]:
+                orders[env_id] = self.recovery.abort(env_id)
+            elif self._is_step and self._autoreset is not Autoreset.DISABLED:
+                orders[env_id] = (Order.RESET, None)
+            else:
+                orders[env_id] = self.recovery.keep(env_id)
+        return orders
+
+    def _resets(self, given: Mapping[int, Mapping[str, Any]]) -> Orders:
+        """What is given overrides the schedule, unless it is None."""
+        keywords = {}
+        for env_id, own in given.items():
+            scheduled = self._episodes.scheduled(env_id)
+            keywords[env_id] = merged = dict(own) | {
+                name: value for name, value in scheduled.items() if _is_unset(own, name)
+            }
+            if isinstance(merged.get("seed"), DrawnSeed):
+                merged["seed"] = int(merged["seed"])
+            if self.recovery is not None:
+                self.recovery.note_reset(env_id, merged.get("seed"), scheduled.get("options"))
+        if self._recycling is not None and self.recovery is not None and keywords:
+            lengths = self._ledger.lengths()
+            self._recycling.note_episodes(each for each in keywords if lengths[each] > 0)
+            for env_id in self._recycling.move(keywords):
+                if keywords[env_id].get("seed") is None:
+                    keywords[env_id]["seed"] = self.recovery.fresh_seed(env_id)
+        return {env_id: (Order.RESET, own or None) for env_id, own in keywords.items()}
+
+
+def _is_unset(keywords: Mapping[str, Any], name: str) -> bool:
+    value = keywords.get(name)
+    return value is None or isinstance(value, DrawnSeed) or (name == "options" and value == {})
+
+
+class DrawnSeed(int):
+    """A seed that a face drew at random for want of one, so a schedule's comes first."""

@@ -1,0 +1,204 @@
+"""Rebuilding envs: after a failure, and to leave a worker that has done enough."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fastenv._core import Order
+from fastenv.engine.episodes import FAILURE_KEY
+from fastenv.engine.fleet import Call, Fault, Fleet, raise_first
+from fastenv.engine.workers import WorkerFleet
+from fastenv.errors import WorkerError, name_envs, summary_of
+from fastenv.layout import Layout
+from fastenv.options import Options
+from fastenv.shards.pickling import copy_if_possible
+
+logger = logging.getLogger("fastenv")
+
+DEFAULT_MAX_RESTARTS = 5
+DEFAULT_BACKOFF_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30.0
+# An env that lasts this many steps, or finishes an episode, has its restarts forgiven.
+HEALTHY_STEPS = 100
+
+
+@dataclass
+class _History:
+    """What a rebuilt env inherits."""
+
+    setters: dict[tuple[str, str], Any] = field(default_factory=dict)
+    seed: int | None = None
+    rebuilds: int = 0
+    scheduled_options: Any = None
+    failures_in_a_row: int = 0
+    failed_at_step: int = 0
+
+
+class Recovery:
+    def __init__(self, fleet: Fleet, layout: Layout, options: Options) -> None:
+        self.restarts = options.get("on_failure") == "restart"
+        self._fleet = fleet
+        self._layout = layout
+        self._max_restarts = options.get("max_restarts") or DEFAULT_MAX_RESTARTS
+        backoff = options.get("restart_backoff")
+        self._backoff = DEFAULT_BACKOFF_SECONDS if backoff is None else backoff
+        self._histories = [_History() for _ in range(fleet.count)]
+        self._steps = 0
+        self._last_leaves: list[Any] = []
+        # These two last until the work is done, so that Ctrl-C cannot leave an env half built.
+        self._dead_lanes: set[int] = set()
+        self._unbuilt: dict[int, bool] = {}  # To whether it needs a reset of its own.
+        # Envs that were rebuilt, while their rows still show the old episode.
+        self.causes: dict[int, str] = {}
+
+    # What is remembered
+
+    def note_setter(self, call: Call) -> None:
+        for position, env_id in enumerate(call.env_ids):
+            name, value = call.arguments_at(position)
+            setters = self._histories[env_id].setters
+            setters.pop((call.method, name), None)
+            setters[call.method, name] = copy_if_possible(value)
+
+    def note_reset(self, env_id: int, seed: int | None, scheduled_options: Any) -> None:
+        history = self._histories[env_id]
+        history.scheduled_options = scheduled_options
+        if seed is not None and seed != history.seed:
+            history.seed, history.rebuilds = seed, 0
+
+    def note_batch(self, renewed: Iterable[int], *, was_step: bool) -> None:
+        self._steps += was_step
+        for env_id in renewed:
+            self.causes.pop(env_id, None)
+        if self.restarts:
+            self._last_leaves = self._fleet.driver.copy_leaves()
+
+    def note_healthy(self, env_id: int) -> None:
+        self._histories[env_id].failures_in_a_row = 0
+
+    def fresh_seed(self, env_id: int) -> int:
+        history = self._histories[env_id]
+        history.rebuilds += 1
+        sequence = np.random.SeedSequence(history.seed, spawn_key=(env_id, history.rebuilds))
+        return int(sequence.generate_state(1)[0]) >> 1
+
+    # Orders for the rows in `causes`
+
+    def keep(self, env_id: int) -> tuple[Order, Any]:
+        return Order.KEEP, (self._last_observation(env_id),)
+
+    def abort(self, env_id: int) -> tuple[Order, Any]:
+        return Order.ABORT, (self._last_observation(env_id), {FAILURE_KEY: self.causes[env_id]})
+
+    def _last_observation(self, env_id: int) -> Any:
+        return self._layout.row(self._last_leaves, env_id)
+
+    # Rebuilding
+
+    def repair(self, faults: list[Fault]) -> None:
+        self._admit(faults)
+        self.mend()
+
+    def rebuild_later(self, env_id: int) -> None:
+        self._unbuilt.setdefault(env_id, False)
+
+    def try_call(self, call: Call) -> bool:
+        """Returns whether the call went through with nothing to repair."""
+        faults = self._faults_of(call)
+        if faults:
+            self.repair(faults)
+        return not faults
+
+    def mend(self) -> None:
+        while self._unbuilt:
+            self._admit(self._replace_workers() or self._rebuild(sorted(self._unbuilt)))
+
+    def _admit(self, faults: list[Fault]) -> None:
+        """Books the faults, and waits out the back-off."""
+        if not faults:
+            return
+        if not self.restarts:
+            raise_first(faults)
+        for fault in faults:
+            if fault.lane is not None:
+                self._dead_lanes.add(fault.lane)
+            for env_id in fault.env_ids:
+                self._unbuilt[env_id] = True
+                self.causes.setdefault(env_id, summary_of(fault.error).partition("\n\n")[0])
+        worst = max(self._charge(fault) for fault in faults)
+        if worst > 1:
+            time.sleep(min(self._backoff * 2 ** min(worst - 2, 32), _MAX_BACKOFF_SECONDS))
+
+    def _charge(self, fault: Fault) -> int:
+        histories = [self._histories[env_id] for env_id in fault.env_ids]
+        for history in histories:
+            if self._steps - history.failed_at_step >= HEALTHY_STEPS:
+                history.failures_in_a_row = 0
+            history.failures_in_a_row += 1
+            history.failed_at_step = self._steps
+        count = max((history.failures_in_a_row for history in histories), default=0)
+        envs = name_envs(fault.env_ids)
+        if count > self._max_restarts:
+            for history in histories:
+                history.failures_in_a_row = 0
+            raise WorkerError(
+                f"{envs} failed again after {self._max_restarts} restarts in a row, so restarting "
+                f"does not help; mend the cause, or raise max_restarts. The last failure was "
+                f"{summary_of(fault.error)}",
+                env_ids=fault.env_ids,
+            ) from fault.error
+        logger.warning(
+            "restarting %s (%d of %d in a row) after a failure",
+            envs,
+            count,
+            self._max_restarts,
+            exc_info=fault.error,
+        )
+        return count
+
+    def _replace_workers(self) -> list[Fault]:
+        fleet = self._fleet
+        for lane in sorted(self._dead_lanes):
+            assert isinstance(fleet, WorkerFleet)
+            try:
+                fleet.add_worker(fleet.lanes[lane].place, lane)
+            except (OSError, WorkerError) as error:
+                return [Fault(fleet.envs_of(lane), error, lane)]
+            self._dead_lanes.discard(lane)
+        return []
+
+    def _rebuild(self, env_ids: list[int]) -> list[Fault]:
+        faults: list[Fault] = []
+        stages = (self._fleet.attach_call, self._fleet.build_call, self._set_call, self._prime_call)
+        for stage in stages:
+            faults += self._faults_of(stage(env_ids))
+            failed = {env_id for fault in faults for env_id in fault.env_ids}
+            env_ids = [env_id for env_id in env_ids if env_id not in failed]
+        for env_id in env_ids:
+            del self._unbuilt[env_id]
+        return faults
+
+    def _faults_of(self, call: Call) -> list[Fault]:
+        self._fleet.start_call(call)
+        losses = self._fleet.wait(None)
+        return losses + self._fleet.collect_call()[1]
+
+    def _set_call(self, env_ids: Sequence[int]) -> Call:
+        setters = [(copy_if_possible(self._histories[env_id].setters),) for env_id in env_ids]
+        return Call("set_all", env_ids, setters, "set_attr")
+
+    def _prime_call(self, env_ids: Sequence[int]) -> Call:
+        """A restarted env is reset at once, since calls may reach it before its row is reset."""
+        primed = [env_id for env_id in env_ids if self._unbuilt[env_id]]
+        keywords: list[tuple[Any, ...]] = []
+        for env_id in primed:
+            options = self._histories[env_id].scheduled_options
+            extra = {} if options is None else {"options": options}
+            keywords.append(({"seed": self.fresh_seed(env_id), **extra},))
+        return Call("prime", primed, keywords, "reset")

@@ -1,0 +1,75 @@
+"""Replacing workers whose simulators leak, one env at a time as episodes end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterable
+
+import psutil
+
+from fastenv.engine.fleet import Call
+from fastenv.engine.recovery import Recovery
+from fastenv.engine.workers import WorkerFleet
+from fastenv.errors import name_envs
+from fastenv.options import Options
+
+logger = logging.getLogger("fastenv")
+
+
+class Recycling:
+    """A worn worker's envs move to its successor at their next reset. It leaves after the last."""
+
+    def __init__(self, fleet: WorkerFleet, recovery: Recovery, options: Options) -> None:
+        self._fleet = fleet
+        self._recovery = recovery
+        self._max_episodes = options.get("recycle_after_episodes")
+        self._max_bytes = options.get("recycle_above_bytes")
+
+    def note_episodes(self, env_ids: Iterable[int]) -> None:
+        """Episodes count whether they ended or were cut short by a reset."""
+        fleet = self._fleet
+        for index, count in Counter(fleet.lane_of[env_id] for env_id in env_ids).items():
+            lane = fleet.lanes[index]
+            lane.episodes += count
+            if not lane.is_worn and (reason := self._wear(lane.episodes, lane.worker.pid)):
+                lane.is_worn = True
+                logger.info(
+                    "recycling the worker of %s %s", name_envs(fleet.envs_of(index)), reason
+                )
+
+    def _wear(self, episodes: int, pid: int) -> str | None:
+        if self._max_episodes is not None and episodes >= self._max_episodes:
+            return f"after {episodes} episodes"
+        if self._max_bytes is not None:
+            with contextlib.suppress(psutil.Error):  # A death is noticed at the next request.
+                if (resident := psutil.Process(pid).memory_info().rss) > self._max_bytes:
+                    return f"at {resident:,} bytes"
+        return None
+
+    def move(self, env_ids: Iterable[int]) -> list[int]:
+        """Moves those of these envs, all about to be reset, whose worker is worn."""
+        fleet = self._fleet
+        moving = [env_id for env_id in env_ids if fleet.lanes[fleet.lane_of[env_id]].is_worn]
+        if not moving:
+            return []
+        for env_id in moving:
+            self._recovery.rebuild_later(env_id)
+        # Closed first, as the new env may need the old one's port.
+        if not self._recovery.try_call(Call("remove", moving, (), "close")):
+            return []
+        for env_id in moving:
+            old = fleet.lane_of[env_id]
+            fleet.assign(env_id, self._successor(old))
+            if not fleet.envs_of(old):
+                fleet.retire_worker(old)
+        self._recovery.mend()
+        return moving
+
+    def _successor(self, old: int) -> int:
+        place = self._fleet.lanes[old].place
+        for index, lane in self._fleet.lanes.items():
+            if lane.place is place and not lane.is_worn:
+                return index
+        return self._fleet.add_worker(place)

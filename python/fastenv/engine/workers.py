@@ -1,0 +1,175 @@
+"""A fleet whose shards are worker processes."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fastenv import _core
+from fastenv.engine import diagnosis
+from fastenv.engine.fleet import Call, Fault, Fleet, Rules
+from fastenv.engine.placement import Place
+from fastenv.errors import EnvTimeoutError
+from fastenv.layout import Layout
+from fastenv.shards.inheritance import Inheritance
+from fastenv.shards.pickling import dumps_for_worker
+from fastenv.shards.process import Crew, Worker
+from fastenv.shards.recipe import Recipe
+
+# Starting Python and importing are not an env's doing, so env_timeout is stretched to this for them.
+_START_SECONDS = 60.0
+# A longer gap between two looks means that the caller was away, or that the whole job was suspended.
+_LONGEST_COUNTED_GAP = 0.25
+_RETIREMENT_SECONDS = 10.0
+
+_fleets: weakref.WeakSet[WorkerFleet] = weakref.WeakSet()
+
+
+@dataclass
+class Lane:
+    worker: Worker
+    place: Place
+    error: BaseException | None = None  # Why the worker is gone.
+    ticket: int = -1
+    looked_at: float = 0.0
+    stalled_for: float = 0.0
+    episodes: int = 0
+    is_worn: bool = False
+
+
+class WorkerFleet(Fleet):
+    def __init__(
+        self,
+        recipes: Sequence[Recipe],
+        rules: Rules,
+        places: list[Place],
+        start_method: str | None,
+        env_timeout: float | None,
+    ) -> None:
+        codec = _core.Codec.between_processes(dumps_for_worker, pickle.loads)
+        super().__init__(len(recipes), rules, codec)
+        self.lanes: dict[int, Lane] = {}
+        self.lane_of = [0] * self.count
+        self.is_foreign = False
+        self._places = places
+        self._start_method = start_method
+        self._env_timeout = env_timeout
+        self._recipes = recipes if start_method == "fork" else ()
+        self._inheritance = None if start_method == "fork" else Inheritance()
+        self._pickles = self._inheritance.pickle_recipes(recipes) if self._inheritance else None
+        self._slots_file = _core.anonymous_file()
+        self._crew = Crew(self._slots_file)
+        _fleets.add(self)
+
+    def start(self) -> None:
+        for place in self._places:
+            lane = self.add_worker(place)
+            for env_id in place.env_ids:
+                self.assign(env_id, lane)
+
+    def _launch_crew(self) -> None:
+        self._crew.close(0)
+        self._crew = Crew(self._slots_file)
+        if self._inheritance is None:
+            self._crew.launch_by_fork(self._recipes)
+        else:
+            # Workers whose variables differ cannot share their imports.
+            first = self._places[0].environ
+            alike = all(place.environ == first for place in self._places)
+            forks = alike and self._start_method != "spawn"
+            self._crew.launch(self._inheritance, first if alike else {}, forks=forks)
+        limit = None if self._env_timeout is None else max(self._env_timeout, _START_SECONDS)
+        if not self._crew.await_ready(limit):
+            raise EnvTimeoutError(
+                f"importing the envs' modules took over {limit:g} s; raise env_timeout above that",
+                env_ids=range(self.count),
+                call="construction",
+            )
+
+    def add_worker(self, place: Place, lane: int | None = None) -> int:
+        """Starts a worker with no envs, in ``lane`` or in a free one."""
+        if not self._crew.is_alive:
+            self._launch_crew()
+        if lane is None:
+            lane = next(index for index in itertools.count() if index not in self.lanes)
+        worker = self._crew.start_worker(*place)
+        self.lanes[lane] = Lane(worker, place)
+        self.driver.connect(lane, worker.channel)
+        return lane
+
+    def retire_worker(self, lane: int) -> None:
+        self.driver.disconnect(lane)
+        self.lanes.pop(lane).worker.retire(_RETIREMENT_SECONDS)
+
+    def assign(self, env_id: int, lane: int) -> None:
+        self.lane_of[env_id] = lane
+        self.driver.assign(env_id, lane)
+
+    def worker_pids(self) -> list[int]:
+        return [lane.worker.pid for _, lane in sorted(self.lanes.items())]
+
+    def envs_of(self, lane: int) -> list[int]:
+        return [env_id for env_id in self.lanes[lane].place.env_ids if self.lane_of[env_id] == lane]
+
+    def build_call(self, env_ids: Sequence[int]) -> Call:
+        pickles = self._pickles
+        arguments = [(pickles[env_id] if pickles else None,) for env_id in env_ids]
+        return Call("build", env_ids, arguments, "construction")
+
+    def _share_observations(self, layout: Layout) -> _core.Observations:
+        return _core.Observations(layout.leaves, self.count, self._slots_file)
+
+    def _losses(self) -> list[Fault]:
+        faults = []
+        for index in self.driver.lost_lanes():
+            if lane := self.lanes.get(index):
+                env_ids = self.envs_of(index)
+                lane.error = lane.error or diagnosis.death_of(lane.worker, env_ids, self.call_name)
+                faults.append(Fault(env_ids, lane.error, index))
+        return faults
+
+    def _look_at_deadlines(self) -> None:
+        if self._env_timeout is None:
+            return
+        for index in self.driver.busy_lanes():
+            lane = self.lanes[index]
+            ticket, now = lane.worker.channel.progress()[0], time.monotonic()
+            gap = min(now - lane.looked_at, _LONGEST_COUNTED_GAP, self._env_timeout / 2)
+            lane.stalled_for = lane.stalled_for + gap if ticket == lane.ticket else 0.0
+            lane.ticket, lane.looked_at = ticket, now
+            limit = self._env_timeout if ticket else max(self._env_timeout, _START_SECONDS)
+            if lane.stalled_for > limit:
+                envs = self.envs_of(index)
+                lane.error = diagnosis.stall_of(lane.worker, envs, self.call_name, limit)
+                self.driver.disconnect(index)
+
+    def _close_shards(self, timeout: float) -> bool:
+        for lane in self.lanes.values():
+            lane.worker.channel.hang_up()
+        self._release()
+        return self._crew.close(timeout)
+
+    def _release(self) -> None:
+        self.driver.close()
+        self.lanes.clear()
+        os.close(self._slots_file)
+
+    def disown(self) -> None:
+        """Lets go, in a forked child, of what belongs to its parent."""
+        self._crew.forget()
+        if not self.is_closed:
+            self.is_closed = self.is_foreign = True
+            self._release()
+
+
+def _disown_all() -> None:
+    for fleet in list(_fleets):
+        fleet.disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,38 @@
+"""The account of one finished episode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Episode:
+    """What ``on_episode_end`` hooks receive.
+
+    Attributes:
+        env_id: Which env of the batch played it.
+        number: Its place among the batch's finished episodes, from 1.
+        reward: The sum of the env's own rewards, before any ``transform_reward``: a float, or
+            an array for vector rewards.
+        length: Its steps.
+        terminated: Whether the env ended it.
+        truncated: Whether a time limit or a failure ended it.
+        seconds: Wall-clock time from its reset to its end.
+        total_steps: Env steps that the whole batch had taken by then.
+        info: The info of its last step.
+        variables: What was put in ``envs.variables[env_id]`` while it ran.
+        failure: Why it was cut short under ``on_failure="restart"``; otherwise None.
+    """
+
+    env_id: int
+    number: int
+    reward: Any
+    length: int
+    terminated: bool
+    truncated: bool
+    seconds: float
+    total_steps: int
+    info: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, Any] = field(default_factory=dict)
+    failure: str | None = None

@@ -1,0 +1,96 @@
+"""What the Gymnasium face and the SB3 face both offer beyond their base classes."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from fastenv.engine.engine import Engine
+from fastenv.engine.fleet import LocalFleet
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Indices = SupportsIndex | Iterable[SupportsIndex] | None
+
+
+class Face:
+    _engine: Engine
+    close: Callable[..., None]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a batch cannot be pickled or copied; create another from the same factories, and "
+            "carry its state over with snapshot() and restore()"
+        )
+
+    @property
+    def episode_returns(self) -> NDArray[np.float64]:
+        """Each row's sum of its env's own rewards since its last reset. A copy."""
+        return self._engine.ledger.returns()
+
+    @property
+    def episode_lengths(self) -> NDArray[np.int64]:
+        """Each row's steps since its last reset. A copy."""
+        return self._engine.ledger.lengths()
+
+    @property
+    def episode_counts(self) -> NDArray[np.int64]:
+        """The episodes that each row has finished. One cut short by ``reset`` is not counted."""
+        return self._engine.ledger.counts()
+
+    @property
+    def total_steps(self) -> int:
+        """Steps taken, over all envs. A next-step autoreset is not a step."""
+        return self._engine.ledger.total_steps
+
+    @property
+    def variables(self) -> list[dict[str, Any]]:
+        """A dict of your own for each env's running episode. It ends up in the ``Episode``."""
+        return self._engine.episodes.variables
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process ids of the workers; empty with ``workers=0`` or once closed."""
+        return self._engine.fleet.worker_pids()
+
+    @property
+    def envs(self) -> list[gym.Env[Any, Any]]:
+        """The envs themselves. They exist in this process only with ``workers=0``."""
+        fleet = self._engine.fleet
+        if not isinstance(fleet, LocalFleet):
+            raise AttributeError(
+                "the envs live in worker processes, so the batch has no .envs; "
+                "reach them with get_attr and set_attr, or pass workers=0"
+            )
+        return [env for _, env in sorted(fleet.host.envs.items())]
+
+    def _chosen(self, indices: Indices) -> Sequence[int]:
+        """Env ids in the order given. Negative ones count from the end."""
+        count = self._engine.count
+        if indices is None:
+            return range(count)
+        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) != 0
+        chosen = []
+        given: Any = indices if is_many else [indices]
+        for index in given:
+            if isinstance(index, (bool, np.bool_)) or not isinstance(index, SupportsIndex):
+                raise TypeError(
+                    f"the env index {index!r} is not valid; give whole numbers "
+                    "(np.flatnonzero makes them from a mask)"
+                )
+            if not -count <= operator.index(index) < count:
+                raise IndexError(f"there is no env {index}; the batch has envs 0 to {count - 1}")
+            chosen.append(operator.index(index) % count)
+        return chosen

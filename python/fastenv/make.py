@@ -1,0 +1,88 @@
+"""``make_vec``: a batch from an env's id."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs import registration
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
+
+from fastenv.limits import check_env_count
+from fastenv.options import whole_number
+from fastenv.vector import VectorEnv
+
+Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Wrap] | None = None,
+    **kwargs: Any,
+) -> VectorEnv:
+    """Stands in for ``gymnasium.make_vec``.
+
+    Args:
+        id: An id, ``module:id``, or a spec, such as that of another batch.
+        num_envs: How many envs.
+        vectorization_mode: None for a worker per CPU, "sync" for no workers, or "async" for a
+            worker per env.
+        vector_kwargs: Keywords for ``fastenv.VectorEnv``, fastenv's options among them.
+        wrappers: Applied to each env, in order.
+        kwargs: Keywords for ``gymnasium.make``.
+    """
+    if not isinstance(id, (str, EnvSpec)):
+        raise TypeError(f"the id {id!r} is not valid; give text or an EnvSpec")
+    # The public gymnasium.spec() does not import "module:" or find the newest version.
+    spec = copy.deepcopy(id if isinstance(id, EnvSpec) else registration._find_spec(id))
+    kwargs, spec.kwargs = spec.kwargs | kwargs, {}
+    num_envs = kwargs.pop("num_envs", num_envs)
+    mode = kwargs.pop("vectorization_mode", vectorization_mode)
+    vector_kwargs = kwargs.pop("vector_kwargs", vector_kwargs) or {}
+    wrappers = kwargs.pop("wrappers", wrappers) or []
+    whole_number(1).check("num_envs", num_envs)
+    check_env_count(num_envs)
+    mode = mode.value if isinstance(mode, VectorizeMode) else mode
+
+    factory = partial(_make_env, spec, kwargs, wrappers)
+    envs = VectorEnv([factory] * num_envs, **_with_workers(vector_kwargs, mode, num_envs))
+
+    batch_kwargs = {
+        "num_envs": num_envs if num_envs != 1 else None,
+        "vectorization_mode": mode,
+        "vector_kwargs": vector_kwargs,
+        "wrappers": wrappers,
+    }
+    envs.spec = copy.copy(spec)
+    envs.spec.kwargs = kwargs | {name: value for name, value in batch_kwargs.items() if value}
+    return envs
+
+
+def _with_workers(vector_kwargs: dict[str, Any], mode: str | None, count: int) -> dict[str, Any]:
+    if mode is None:
+        return vector_kwargs
+    if mode not in ("sync", "async"):
+        raise ValueError(
+            f'vectorization_mode={mode!r} is not valid: give None, "sync" or "async". '
+            "For an env's own vector implementation, use gymnasium.make_vec"
+        )
+    workers = 0 if mode == "sync" else count
+    if vector_kwargs.get("workers", workers) not in (workers, None):
+        raise ValueError(
+            f"vectorization_mode={mode!r} means workers={workers}, but vector_kwargs has "
+            f"workers={vector_kwargs['workers']!r}; give only one of the two"
+        )
+    return vector_kwargs | {"workers": workers}
+
+
+def _make_env(spec: EnvSpec, kwargs: dict[str, Any], wrappers: Sequence[Wrap]) -> gym.Env[Any, Any]:
+    env = gym.make(spec, **kwargs)
+    for wrap in wrappers:
+        env = wrap(env)
+    return env

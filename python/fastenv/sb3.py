@@ -1,0 +1,156 @@
+"""The Stable-Baselines3 face. No other module imports SB3 or torch."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+from numpy.typing import NDArray
+
+from fastenv._core import Autoreset
+from fastenv.engine.engine import CLOSE_SECONDS, RESET, STEP, Engine
+from fastenv.engine.episodes import check_seed
+from fastenv.engine.fleet import Call
+from fastenv.engine.orders import DrawnSeed
+from fastenv.engine.setup import Manners
+from fastenv.face import Face, Indices
+from fastenv.options import Options, StartMethod, check_options
+
+try:
+    from stable_baselines3.common.vec_env import base_vec_env
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"fastenv.sb3 needs the sb3 extra ({error}); run: pip install stable-baselines3",
+        name=error.name,
+    ) from error
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["VecEnv"]
+
+_MANNERS = Manners(
+    Autoreset.SAME_STEP,
+    observation_strictness="bounds",
+    action_strictness="bounds",
+    mapping=OrderedDict,
+    takes_action_rows=True,
+    allows_lossy_casts=True,
+)
+
+
+class VecEnv(Face, base_vec_env.VecEnv):
+    """Stands in for ``DummyVecEnv`` and ``SubprocVecEnv``, and returns what the first does.
+
+    Whatever is returned belongs to the caller: it is writable, and no later call changes it.
+    After Ctrl-C in a wait on workers, the wait can be resumed, or the batch reset or closed.
+    After an env raises in a step or a reset, the batch must be reset. Use a batch from one thread
+    at a time.
+
+    Args:
+        env_fns: One factory an env. Each is called in the process that steps its env.
+        start_method: How workers start: "forkserver" (the default), "spawn" or "fork".
+        options: See ``fastenv.Options``.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        start_method: StartMethod | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        checked = check_options(options, start_method)
+        self._engine = engine = Engine(env_fns, checked, start_method, _MANNERS)
+        with engine.closing_on_error():
+            super().__init__(engine.count, engine.observation_space, engine.action_space)
+        self.metadata = engine.descriptions[0].metadata
+        self._seeds_were_drawn = False
+
+    def seed(self, seed: int | None = None) -> Sequence[int | None]:
+        self._seeds_were_drawn = seed is None
+        return super().seed(check_seed(seed))
+
+    def reset(self) -> base_vec_env.VecEnvObs:
+        if len(self._options) != self.num_envs:
+            raise ValueError(
+                f"set_options got {len(self._options)} dicts for {self.num_envs} envs; "
+                "call it again with one each, or with one dict for all"
+            )
+        keywords: dict[int, dict[str, Any]] = {}
+        for env_id, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+            is_drawn = self._seeds_were_drawn and seed is not None
+            keywords[env_id] = {"seed": DrawnSeed(seed or 0) if is_drawn else check_seed(seed)}
+            if options:
+                keywords[env_id]["options"] = options
+        self._engine.start_reset(keywords, may_abandon=True, abandons=True)
+        observations: base_vec_env.VecEnvObs = self._engine.finish(RESET, self._collect)
+        self._reset_seeds()
+        self._reset_options()
+        return observations
+
+    def step_async(self, actions: NDArray[Any]) -> None:
+        self._engine.start_step(actions)
+
+    def step_wait(self) -> base_vec_env.VecEnvStepReturn:
+        return self._engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
+
+    def _collect(self) -> Any:
+        engine = self._engine
+        result = engine.driver.collect_sb3(self.reset_infos)
+        if engine.episodes.recorded:
+            # As Monitor gives it: "t" counts from the creation of the envs.
+            seconds = round(time.monotonic() - engine.episodes.began_at, 6)
+            for episode in engine.episodes.take_recorded():
+                reward = episode.reward
+                reward = round(reward, 6) if isinstance(reward, float) else reward.copy()
+                summary = {"r": reward, "l": episode.length, "t": seconds}
+                result[-1][episode.env_id]["episode"] = summary
+        return result
+
+    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        """Closes each env once. Workers still running after ``timeout`` seconds are killed."""
+        self._engine.close(timeout)
+
+    def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
+        return self._engine.call(Call("get", self._chosen(indices), (attr_name,), "get_attr"))
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._engine.call(Call("has", self._chosen(None), (attr_name,), "has_attr")))
+
+    def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """As in SB3, this sets the outermost wrapper only. See ``set_wrapper_attr``."""
+        self._engine.call(Call("set_outer", self._chosen(indices), (attr_name, value), "set_attr"))
+
+    def set_wrapper_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
+        """Sets the attribute on the wrapper or the env that has it."""
+        self._engine.call(Call("set_inner", self._chosen(indices), (attr_name, value), "set_attr"))
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        env_ids = self._chosen(indices)
+        arguments = (method_name, method_args, method_kwargs)
+        results = self._engine.call(Call("invoke", env_ids, arguments, method_name))
+        if method_name == "reset":
+            self._engine.note_own_resets(env_ids)
+        return results
+
+    def env_is_wrapped(
+        self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: Indices = None
+    ) -> list[bool]:
+        call = Call("is_wrapped", self._chosen(indices), (wrapper_class,), "env_is_wrapped")
+        return self._engine.call(call)
+
+    def get_images(self, indices: Indices = None) -> Sequence[NDArray[Any] | None]:
+        if self.render_mode != "rgb_array":
+            warnings.warn(
+                f"the envs' render mode is {self.render_mode}, so they give no images; "
+                'create them with render_mode="rgb_array"',
+                stacklevel=2,
+            )
+            return [None for _ in self._chosen(indices)]
+        return self.env_method("render", indices=indices)

@@ -1,0 +1,1 @@
+"""Where envs live: in the caller, or in worker processes."""

@@ -1,0 +1,228 @@
+"""A shard's envs, and all that the C++ loop leaves to Python."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from fastenv import _core, conventions
+from fastenv.errors import summary_of
+from fastenv.layout import Leaf
+from fastenv.shards.failure import Failure
+from fastenv.shards.pickling import dumps_for_caller
+from fastenv.shards.randomness import seed_globals
+from fastenv.shards.recipe import FORK_ADVICE, Description, Recipe, transformed_space
+
+
+class Host:
+    """The caller's calls name a method here, which gets an env's id and the call's arguments."""
+
+    def __init__(
+        self,
+        codec: _core.Codec,
+        env_ids: range,
+        *,
+        in_worker: bool,
+        recipes: Sequence[Recipe] = (),
+        slots_file: int = -1,
+    ) -> None:
+        self.envs: dict[int, gym.Env[Any, Any]] = {}
+        self.notices: list[str] = []
+        self._in_worker = in_worker
+        self._recipes = recipes
+        self._slots_file = slots_file
+        self._owners: dict[int, int] = {}  # From the identity of an unwrapped env to its id.
+        self._allows_lossy_casts = False
+        self._leaves_warned_of: set[Leaf] = set()
+        self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
+
+    # Calls
+
+    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+        self.remove(env_id)
+        recipe = self._recipes[env_id] if pickled_recipe is None else _load(pickled_recipe)
+        env = self._checked_env(recipe.factory())
+        self.envs[env_id] = env
+        self._owners[id(env.unwrapped)] = env_id
+        self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)
+        space = _space(env, "observation_space")
+        if recipe.observation_space is not None:
+            space = recipe.observation_space
+        elif recipe.transform_obs is not None:
+            space = transformed_space(space, recipe.transform_obs)
+        return Description(space, _space(env, "action_space"), dict(env.metadata), env.render_mode)
+
+    def remove(self, env_id: int) -> None:
+        env = self.envs.pop(env_id, None)
+        if env is None:
+            return
+        self._owners.pop(id(env.unwrapped), None)
+        self.stepper.seat(env_id, None, None, None)
+        try:
+            env.close()
+        except Exception as error:
+            self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
+
+    def attach(self, _: int, leaves: list[Leaf], rows: int, allows_lossy_casts: bool) -> None:
+        self._allows_lossy_casts = allows_lossy_casts
+        if self._slots_file >= 0:
+            self.stepper.attach(_core.Observations(leaves, rows, self._slots_file))
+            os.close(self._slots_file)
+            self._slots_file = -1
+
+    def get(self, env_id: int, name: str) -> Any:
+        return self.envs[env_id].get_wrapper_attr(name)
+
+    def has(self, env_id: int, name: str) -> bool:
+        try:
+            self.get(env_id, name)
+        except AttributeError:
+            return False
+        return True
+
+    def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.envs[env_id].get_wrapper_attr(name)(*args, **kwargs)
+
+    def get_or_invoke(
+        self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        found = self.envs[env_id].get_wrapper_attr(name)
+        return found(*args, **kwargs) if callable(found) else found
+
+    def set_outer(self, env_id: int, name: str, value: Any) -> None:
+        setattr(self.envs[env_id], name, value)
+
+    def set_inner(self, env_id: int, name: str, value: Any) -> None:
+        self.envs[env_id].set_wrapper_attr(name, value)
+
+    def set_all(self, env_id: int, setters: dict[tuple[str, str], Any]) -> None:
+        for (method, name), value in setters.items():
+            getattr(self, method)(env_id, name, value)
+
+    def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
+        env = self.envs[env_id]
+        while isinstance(env, gym.Wrapper):
+            if isinstance(env, wrapper_class):
+                return True
+            env = env.env
+        return False
+
+    def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
+        """Resets an env outside any batch."""
+        self.reset_with(env_id, keywords)
+
+    # What the loop asks for
+
+    def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
+        # The caller's own generators are not ours to seed.
+        if self._in_worker and keywords.get("seed") is not None:
+            seed_globals(keywords["seed"])
+        return self.envs[env_id].reset(**keywords)
+
+    def mend_step_result(self, result: Any) -> conventions.StepResult:
+        return conventions.read_step(result)
+
+    def mend_reset_result(self, env_id: int, result: Any) -> tuple[Any, dict[str, Any]]:
+        return conventions.read_reset(result, self.envs[env_id].observation_space)
+
+    def find_leaf(self, leaf: Leaf, observation: Any) -> Any:
+        return leaf.find(observation)
+
+    def fit_leaf(self, leaf: Leaf, value: Any) -> NDArray[Any]:
+        array, lost_value = leaf.cast(value)
+        if lost_value and leaf not in self._leaves_warned_of:
+            problem = (
+                f"{leaf.name} has values that its space's {leaf.dtype} cannot hold; "
+                "round or clip them in the env, or give the space a wider dtype"
+            )
+            if not self._allows_lossy_casts:
+                raise TypeError(problem)
+            self._leaves_warned_of.add(leaf)
+            self.notices.append(f"{problem}. They are being cast, as SB3 does.")
+        return array
+
+    def reward_values(self, env_id: int, reward: Any) -> list[float]:
+        if isinstance(reward, float):
+            return [reward]
+        array = np.asarray(reward)
+        if array.dtype == object and hasattr(reward, "__float__") and array.ndim == 0:
+            return [float(reward)]
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"the reward is {reward!r:.80}; return a number")
+        if array.size != 1:
+            space = self.get(env_id, "reward_space") if self.has(env_id, "reward_space") else None
+            if array.ndim != 1 or array.size == 0 or getattr(space, "shape", None) != array.shape:
+                raise ValueError(
+                    f"the reward has shape {array.shape}; return one number or, for vector "
+                    "rewards, give the env a reward_space of that shape"
+                )
+        values: list[float] = array.astype(np.float64).ravel().tolist()
+        return values
+
+    def blame_info_key(self, info: dict[str, Any]) -> None:
+        for key, value in info.items():
+            try:
+                dumps_for_caller(value)
+            except Exception as error:
+                raise TypeError(
+                    f"info[{key!r}] cannot be pickled, so it cannot leave its worker "
+                    f"({summary_of(error)}); leave it out of the info, or use workers=0"
+                ) from error
+
+    def describe_failure(self, error: Exception, env_id: int, activity: _core.Activity) -> Failure:
+        failure = Failure.for_sending(env_id, error) if self._in_worker else Failure(env_id, error)
+        failure.activity = activity
+        return failure
+
+    # The end
+
+    def close(self) -> None:
+        self.notices.clear()
+        for env_id in list(self.envs):
+            self.remove(env_id)
+        self.stepper.attach(None)
+        # The loop holds this object where the garbage collector cannot see it.
+        del self.stepper
+        for notice in self.notices:
+            warnings.warn(notice, RuntimeWarning, stacklevel=2)
+
+    def _checked_env(self, env: Any) -> gym.Env[Any, Any]:
+        if not isinstance(env, gym.Env):
+            raise TypeError(
+                f"the factory returned {env!r:.80}, which is not an env; "
+                "return one, as in `lambda: gymnasium.make(...)`"
+            )
+        if id(env.unwrapped) in self._owners:
+            raise ValueError(
+                f"the factory returned the same object as env {self._owners[id(env.unwrapped)]}'s "
+                "did; create a new env on each call, as in `lambda: gymnasium.make(...)`"
+            )
+        return env
+
+
+def _load(pickled_recipe: bytes) -> Recipe:
+    try:
+        recipe: Recipe = pickle.loads(pickled_recipe)
+    except Exception as error:
+        raise pickle.UnpicklingError(
+            f"the factory, or a transform, cannot be unpickled in its worker "
+            f"({summary_of(error)}). {FORK_ADVICE}"
+        ) from error
+    return recipe
+
+
+def _space(env: gym.Env[Any, Any], name: str) -> gym.Space[Any]:
+    space = getattr(env, name, None)
+    if not isinstance(space, gym.Space):
+        raise TypeError(
+            f"the env's {name} is {space!r:.80}, not a Gymnasium space; set it in the env, or "
+            f"return fastenv.adapt(env, {name}=...) from the factory"
+        )
+    return space

@@ -1,0 +1,112 @@
+"""Pickling between the caller and its workers, for what the codec has no tag for.
+
+cloudpickle sends a class from ``__main__`` or from a function by value, and each load rewrites
+the methods and attributes of the class that it finds. Here a class is filled in only once a
+process, and a worker refers to the caller's classes by a token.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+_tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
+_unfilled: weakref.WeakSet[type] = weakref.WeakSet()
+_callers_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_sent: set[type] = set()  # A worker may refer to these at any later time.
+
+_BY_VALUE_LENGTH = 6  # Of what cloudpickle reduces a class to.
+
+
+def _register(cls: type, token: str | None = None) -> str:
+    token = _tokens.setdefault(cls, token or uuid.uuid4().hex)
+    _classes[token] = cls
+    return token
+
+
+def _known_class(token: str) -> type:
+    return _classes[token]
+
+
+def _arriving_class(
+    token: str, from_caller: bool, make: Callable[..., type], arguments: tuple[Any, ...]
+) -> type:
+    cls = _classes.get(token)
+    if cls is None:
+        cls = make(*arguments)
+        _register(cls, token)
+        _unfilled.add(cls)
+    if from_caller:
+        _callers_classes.add(cls)
+    return cls
+
+
+def _fill_class(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -> None:
+    if cls in _unfilled:
+        set_state, state = filling
+        set_state(cls, state)
+        _unfilled.discard(cls)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *, to_worker: bool) -> None:
+        self._file = io.BytesIO()
+        self._to_worker = to_worker
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        is_class = isinstance(value, type)
+        if is_class and not self._to_worker and value in _callers_classes:
+            return _known_class, (_tokens[value],)
+        reduced = super().reducer_override(value)
+        if not is_class or reduced is NotImplemented or len(reduced) != _BY_VALUE_LENGTH:
+            return reduced
+        _sent.add(value)
+        make, arguments, state, _, _, set_state = reduced
+        arrival = (_register(value), self._to_worker, make, arguments)
+        return _arriving_class, arrival, (set_state, state), None, None, _fill_class
+
+
+def dumps_for_worker(value: object) -> bytes:
+    return Pickler(to_worker=True).dumps(value)
+
+
+def dumps_for_caller(value: object) -> bytes:
+    return Pickler(to_worker=False).dumps(value)
+
+
+def copy_if_possible(value: Any) -> Any:
+    """What stands in for pickling within one process."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
+
+
+def register_classes_before_fork() -> None:
+    """Gives a token to each class that a fork inherits and that cannot be imported."""
+    seen: set[int] = set()
+    unvisited: list[type] = [object]
+    while unvisited:
+        for cls in type.__subclasses__(unvisited.pop()):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                unvisited.append(cls)
+                if "<locals>" in cls.__qualname__ or vars(cls).get("__module__") == "__main__":
+                    _register(cls)
+
+
+def inherit_classes_after_fork() -> None:
+    _callers_classes.update(_classes.values())

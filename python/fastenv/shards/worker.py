@@ -1,0 +1,131 @@
+"""The life of a worker process."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import gc
+import os
+import pickle
+import signal
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, NoReturn
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from fastenv import _core
+from fastenv.shards.forking import flush_output
+from fastenv.shards.host import Host
+from fastenv.shards.pickling import dumps_for_caller
+from fastenv.shards.randomness import seed_globals
+from fastenv.shards.recipe import Description, Recipe
+
+STACK_SIGNAL = signal.SIGUSR2
+# Set to the worker's pid. The processes that its envs start inherit it.
+WORKER_VARIABLE = "FASTENV_WORKER"
+
+_WAITING_NOTICE = (
+    "the envs spend most of each step waiting rather than computing, and those that share a "
+    "worker wait in turn; pass workers=<the number of envs> so that they wait at the same time"
+)
+
+
+class Post(NamedTuple):
+    """A worker's place in its batch. All are numbers, so that they can go into a command."""
+
+    first_env: int
+    env_count: int
+    home_cpu: int
+    channel_file: int
+    channel_socket: int
+    slots_file: int
+    stack_file: int
+
+    @property
+    def descriptors(self) -> tuple[int, ...]:
+        return self.channel_file, self.channel_socket, self.slots_file, self.stack_file
+
+
+@dataclass
+class Bequest:
+    """What a worker has from the process that it was forked from, or loads for itself."""
+
+    specs: dict[str, EnvSpec] = field(default_factory=dict)
+    recipes: Sequence[Recipe] = ()
+
+
+class _WorkerHost(Host):
+    specs: dict[str, EnvSpec]
+
+    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+        # Each time, as an earlier env's imports may have replaced what the caller registered.
+        gym.registry.update(self.specs)
+        return super().build(env_id, pickled_recipe)
+
+
+def ignore_interrupts() -> None:
+    """Ctrl-C is the caller's to handle. A handler, unlike SIG_IGN, is not passed on to programs."""
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def exit_process(status: int) -> NoReturn:
+    """Exits without tearing down the modules, which is slow and may belong to another process."""
+    try:
+        atexit._run_exitfuncs()
+        flush_output()
+    finally:
+        os._exit(status)
+
+
+def main(setup: bytes, setup_file: int, *post: int) -> NoReturn:
+    """The start of a worker that is spawned."""
+    os.close(setup_file)
+    run(Post(*post), setup)
+
+
+def run(post: Post, bequest: Bequest | bytes) -> NoReturn:
+    status = 1
+    try:
+        _prepare(post)
+        if isinstance(bequest, bytes):
+            bequest = Bequest(pickle.loads(bequest).install())
+        _serve(post, bequest)
+        status = 0
+    except BaseException as error:
+        os.write(post.stack_file, traceback.format_exc().encode(errors="replace"))
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = (error.code or 0) % 256
+    finally:
+        exit_process(status)
+
+
+def _prepare(post: Post) -> None:
+    _core.die_with_parent()
+    os.environ[WORKER_VARIABLE] = str(os.getpid())
+    for descriptor in post.descriptors:
+        os.set_inheritable(descriptor, False)
+    faulthandler.enable(post.stack_file)
+    faulthandler.register(STACK_SIGNAL, post.stack_file)
+    ignore_interrupts()
+    seed_globals(None)
+
+
+def _serve(post: Post, bequest: Bequest) -> None:
+    channel = _core.Channel(True, post.channel_file, post.channel_socket)
+    os.close(post.channel_file)
+    os.close(post.channel_socket)
+    host = _WorkerHost(
+        _core.Codec.between_processes(dumps_for_caller, pickle.loads),
+        range(post.first_env, post.first_env + post.env_count),
+        in_worker=True,
+        recipes=bequest.recipes,
+        slots_file=post.slots_file,
+    )
+    host.specs = bequest.specs
+    _core.serve(host.stepper, channel, post.home_cpu, lambda: host.notices.append(_WAITING_NOTICE))
+    host.close()
+    gc.collect()  # Flushes the files that envs left open.

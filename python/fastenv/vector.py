@@ -1,0 +1,277 @@
+"""The Gymnasium face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+from numpy.typing import NDArray
+
+from fastenv._core import Autoreset
+from fastenv.engine.engine import CLOSE_SECONDS, RESET, STEP, Engine
+from fastenv.engine.episodes import check_seed
+from fastenv.engine.fleet import Call
+from fastenv.engine.setup import Manners
+from fastenv.episode import Episode
+from fastenv.face import Face, Indices
+from fastenv.infos import add_column
+from fastenv.options import Options, StartMethod, check_options, whole_number
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Infos = dict[str, Any]
+Step = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Infos]
+Seed = int | np.integer[Any] | Sequence[int | None] | NDArray[np.integer[Any]] | None
+ObservationMode = str | tuple[gym.Space[Any], gym.Space[Any]]
+
+
+class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
+    """Stands in for ``SyncVectorEnv`` and ``AsyncVectorEnv``, and returns what the first does.
+
+    Whatever is returned belongs to the caller: it is writable, and no later call changes it.
+    After Ctrl-C or a timeout in a wait on workers, the wait can be resumed, or the batch reset or
+    closed. After an env raises in a step or a reset, the batch must be reset. Use a batch from
+    one thread at a time.
+
+    Args:
+        env_fns: One factory an env. Each is called in the process that steps its env.
+        copy, shared_memory, daemon: Accepted, and without effect. Results are always the
+            caller's own, and envs may always start processes.
+        context: How workers start: "forkserver" (the default), "spawn" or "fork".
+        worker: Refused unless None, as there is no pipe protocol to speak.
+        observation_mode: "same", "different", or a pair of the batched and the single space.
+        autoreset_mode: An ``AutoresetMode`` or its value.
+        max_concurrency: How many workers may run at once.
+        skip_finished: With autoreset disabled, ``step`` passes over finished envs instead of
+            refusing. Their rows keep their last observation, with reward 0 and no flags.
+        options: See ``fastenv.Options``.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        *,
+        copy: bool = True,
+        shared_memory: bool = True,
+        daemon: bool = True,
+        context: StartMethod | None = None,
+        start_method: StartMethod | None = None,
+        worker: None = None,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        skip_finished: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "worker= takes a function that speaks AsyncVectorEnv's pipe protocol, which "
+                "fastenv does not use; put its logic in a wrapper (workers= sets their number)"
+            )
+        if context and start_method and context != start_method:
+            raise ValueError("context= and start_method= are the same setting; give only one")
+        whole_number(1).check("max_concurrency", max_concurrency)
+        self.copy = copy
+        self.observation_mode = observation_mode
+        self.autoreset_mode = _checked_autoreset_mode(autoreset_mode, skip_finished)
+        given_spaces = _given_spaces(observation_mode)
+        manners = Manners(
+            Autoreset[self.autoreset_mode.name],
+            observation_strictness="equal" if observation_mode == "same" else "shapes",
+            action_strictness="equal",
+            skips_finished=skip_finished,
+            max_busy=int(max_concurrency or 0),
+            observation_space=given_spaces[1] if given_spaces else None,
+        )
+        method = start_method or context
+        self._engine = engine = Engine(env_fns, check_options(options, method), method, manners)
+        with engine.closing_on_error():
+            self._describe(given_spaces[0] if given_spaces else None)
+        records = engine.episodes.records
+        self._collect = self._collect_with_episodes if records else engine.driver.collect_gymnasium
+
+    def _describe(self, batched_space: gym.Space[Any] | None) -> None:
+        engine = self._engine
+        self.env_fns = engine.env_fns
+        self.num_envs = engine.count
+        self.metadata = engine.descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = engine.descriptions[0].render_mode
+        self.single_action_space = engine.action_space
+        self.action_space = batch_space(engine.action_space, engine.count)
+        self.single_observation_space = engine.observation_space
+        if batched_space is not None:
+            self.observation_space = batched_space
+        elif self.observation_mode == "same":
+            self.observation_space = batch_space(engine.observation_space, engine.count)
+        else:
+            own = [description.observation_space for description in engine.descriptions]
+            self.observation_space = batch_differing_spaces(own)
+
+    # Steps
+
+    def step(self, actions: Any) -> Step:
+        engine = self._engine
+        engine.start_step(actions, True)
+        return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
+
+    def step_async(self, actions: Any) -> None:
+        self._engine.start_step(actions)
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
+
+    def _collect_with_episodes(self) -> Any:
+        result = self._engine.driver.collect_gymnasium()
+        if ended := self._engine.episodes.take_recorded():
+            infos = result[-1]
+            _add_episodes(infos, ended, self.num_envs)
+            if self.autoreset_mode is AutoresetMode.SAME_STEP:
+                _add_episodes(infos["final_info"], ended, self.num_envs)
+        return result
+
+    @property
+    def finished(self) -> NDArray[np.bool_]:
+        """Which envs have ended their episode and not been reset since."""
+        return self._engine.ledger.finished()
+
+    @property
+    def all_finished(self) -> bool:
+        return bool(self.finished.all())
+
+    # Resets
+
+    def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        """An int seed gives env *i* ``seed + i``. ``options["reset_mask"]`` resets only some."""
+        self._engine.start_reset(self._reset_keywords(seed, options), may_abandon=True)
+        return self.reset_wait()
+
+    def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
+        self._engine.start_reset(self._reset_keywords(seed, options), may_abandon=False)
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        collect = self._engine.driver.collect_gymnasium
+        return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
+
+    def _reset_keywords(self, seed: Seed, options: Infos | None) -> dict[int, Infos]:
+        seeds = _seeds(seed, self.num_envs)
+        env_ids: Iterable[int] = range(self.num_envs)
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            options = dict(options)
+            env_ids = _masked(options.pop("reset_mask"), self.num_envs)
+        return {env_id: {"seed": seeds[env_id], "options": options} for env_id in env_ids}
+
+    # Calls
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute that is not callable."""
+        return self.call_on(None, name, *args, **kwargs)
+
+    def call_on(self, indices: Indices, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """As ``call``, for the chosen envs, in the order given."""
+        return tuple(self._engine.call(self._call(indices, name, args, kwargs)))
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._engine.start_call(self._call(None, name, args, kwargs), may_abandon=False)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return tuple(self._engine.finish_call(timeout))
+
+    def _call(self, indices: Indices, name: str, args: tuple[Any, ...], kwargs: Infos) -> Call:
+        if name in ("reset", "step", "close"):
+            raise ValueError(
+                f"call({name!r}) would bypass the batch's own accounts; use {name}() directly"
+            )
+        return Call("get_or_invoke", self._chosen(indices), (name, args, kwargs), name)
+
+    def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        """As in Gymnasium, a method is called."""
+        return self.call_on(indices, name)
+
+    def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
+        """Sets the attribute on the wrapper or env that has it. A list or tuple gives one each."""
+        env_ids = self._chosen(indices)
+        arguments: Any = (name, values)
+        if isinstance(values, (list, tuple)):
+            if len(values) != len(env_ids):
+                raise ValueError(
+                    f"set_attr got {len(values)} values for {len(env_ids)} envs; give one for "
+                    "each, and repeat a list that all envs should get"
+                )
+            arguments = [(name, value) for value in values]
+        self._engine.call(Call("set_inner", env_ids, arguments, "set_attr"))
+
+    def render(self, indices: Indices = None) -> tuple[Any, ...]:
+        return self.call_on(indices, "render")
+
+    @property
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """``close`` passes its keywords here. Workers still running after ``timeout`` are killed."""
+        if timeout is None:
+            timeout = CLOSE_SECONDS
+        self._engine.close(0.0 if terminate else timeout)
+
+
+def _checked_autoreset_mode(mode: str | AutoresetMode, skip_finished: bool) -> AutoresetMode:
+    try:
+        mode = AutoresetMode(mode)
+    except ValueError:
+        choices = [each.value for each in AutoresetMode]
+        raise ValueError(f"autoreset_mode={mode!r} is not valid: give one of {choices}") from None
+    if skip_finished and mode is not AutoresetMode.DISABLED:
+        raise ValueError('skip_finished=True needs autoreset_mode="Disabled"')
+    return mode
+
+
+def _given_spaces(mode: ObservationMode) -> tuple[gym.Space[Any], gym.Space[Any]] | None:
+    if isinstance(mode, str) and mode in ("same", "different"):
+        return None
+    is_pair = isinstance(mode, tuple) and len(mode) == 2
+    if isinstance(mode, tuple) and is_pair and all(isinstance(each, gym.Space) for each in mode):
+        return mode
+    raise (TypeError if is_pair else ValueError)(
+        f'observation_mode={mode!r} is not valid: give "same", "different", or a pair of the '
+        "batched space and the single one"
+    )
+
+
+def _seeds(seed: Any, count: int) -> list[int | None]:
+    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
+        first = check_seed(seed)
+        return [None if first is None else first + env_id for env_id in range(count)]
+    seeds = [check_seed(each) for each in seed]
+    if len(seeds) != count:
+        raise ValueError(f"got {len(seeds)} seeds for {count} envs; give one each, or one int")
+    return seeds
+
+
+def _masked(mask: Any, count: int) -> list[int]:
+    advice = f"give a NumPy array of {count} bools, at least one of them True"
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise TypeError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
+    if mask.shape != (count,) or not mask.any():
+        raise ValueError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
+    return [int(env_id) for env_id in np.flatnonzero(mask)]
+
+
+def _add_episodes(infos: Infos, ended: list[Episode], count: int) -> None:
+    """In the form of Gymnasium's ``RecordEpisodeStatistics``."""
+    rows = [episode.env_id for episode in ended]
+    columns: Infos = {}
+    for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):
+        values = np.array([getattr(episode, name) for episode in ended])
+        column = np.zeros((count, *values.shape[1:]), values.dtype)
+        column[rows] = values
+        add_column(columns, key, rows, column, count)
+    add_column(infos, "episode", rows, columns, count)
