@@ -1,0 +1,155 @@
+"""Old and odd envs as Gymnasium envs. docs/odd-envs.md describes the rules."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from fastenv import conventions, old_spaces
+from fastenv.adapter import Adapter, Env, Habits
+from fastenv.private_generators import PrivateGenerators
+from fastenv.signatures import Takes, has_env_methods, takes
+
+# Their wrappers are certain to expect today's protocol of the env beneath them.
+_MODERN_PACKAGES = ("gymnasium.", "stable_baselines3.")
+
+
+def adapt(
+    env: Any,
+    *,
+    observation_space: Any = None,
+    action_space: Any = None,
+    reset_kwargs: Mapping[str, Any] | None = None,
+    step_kwargs: Mapping[str, Any] | None = None,
+    own_global_rng: bool = False,
+    reset_returns_info: bool | None = None,
+    render_mode: str | None = None,
+) -> Env:
+    """Returns a Gymnasium env for anything with ``reset`` and ``step``.
+
+    Observations, actions and rewards pass through as they are. The object's attributes and
+    methods stay reachable, and the object itself is the result's ``adapted``.
+
+    Args:
+        env: Its ``reset`` may return an observation, with or without an info, and its ``step``
+            four values or five.
+        observation_space, action_space: Gymnasium's or gym's, in place of a missing or wrong one.
+        reset_kwargs, step_kwargs: Keywords for every call of ``reset`` and of ``step``.
+        own_global_rng: Gives the env private state for ``random`` and ``np.random``, seeded by
+            ``reset(seed=)``. The process's own state is left as it was.
+        reset_returns_info: Whether ``reset`` returns ``(observation, info)``. Needed only where
+            the observation space cannot tell.
+        render_mode: For an env whose ``render`` takes a ``mode``.
+    """
+    _check_is_env(env, "fastenv.adapt got")
+    if not isinstance(own_global_rng, bool):
+        raise TypeError(f"own_global_rng={own_global_rng!r:.80} is not valid: give True or False")
+    if not isinstance(reset_returns_info, bool | None):
+        raise TypeError(
+            f"reset_returns_info={reset_returns_info!r:.80} is not valid: give True or False"
+        )
+    habits = Habits(
+        reset_kwargs=_keywords("reset_kwargs", reset_kwargs),
+        step_kwargs=_keywords("step_kwargs", step_kwargs),
+        reset_returns_info=reset_returns_info,
+        takes_seed=takes(env, "reset", "seed"),
+        takes_options=takes(env, "reset", "options"),
+        takes_mode=takes(env, "render", "mode") in (Takes.YES, Takes.ALWAYS),
+        render_mode=render_mode,
+        generators=PrivateGenerators() if own_global_rng else None,
+    )
+    habits.check(env)
+    return Adapter(
+        env,
+        habits,
+        _space(env, "observation_space", observation_space),
+        _space(env, "action_space", action_space),
+    )
+
+
+def as_gymnasium_env(env: Any) -> Env:
+    """What a factory returned, adapted if it needs that. Calls none of its methods."""
+    _check_is_env(env, "the factory returned")
+    wrapper = env
+    while isinstance(wrapper, gym.Wrapper):
+        expects_modern = type(wrapper).__module__.startswith(_MODERN_PACKAGES)
+        if expects_modern and not _has_modern_reset(wrapper.env):
+            wrapper.env = adapt(wrapper.env)
+        wrapper = wrapper.env
+    return env if _is_modern(env) else adapt(env)
+
+
+def innermost(env: Env) -> object:
+    """The object at the bottom of all wrappers and adapters."""
+    inner: Any = env.unwrapped
+    while isinstance(inner, Adapter):
+        inner = getattr(inner.adapted, "unwrapped", inner.adapted)
+    return inner
+
+
+def _is_modern(env: Any) -> bool:
+    """Judged without running it. The stepping loop mends what ``reset`` and ``step`` return."""
+    return (
+        isinstance(env, gym.Env)
+        and _has_modern_reset(env)
+        and isinstance(getattr(env, "observation_space", None), gym.Space)
+        and isinstance(getattr(env, "action_space", None), gym.Space)
+    )
+
+
+def _has_modern_reset(env: Any) -> bool:
+    return all(
+        takes(env, "reset", name) in (Takes.YES, Takes.MAYBE) for name in ("seed", "options")
+    )
+
+
+def _check_is_env(env: Any, source: str) -> None:
+    if isinstance(env, type):
+        raise TypeError(
+            f"{source} the class {env.__name__}, which is not an env; "
+            f"create one, as in `{env.__name__}()`"
+        )
+    if not has_env_methods(env):
+        raise TypeError(
+            f"{source} {env!r:.80}, which is not an env; "
+            "return an object with reset() and step(), as in `lambda: gymnasium.make(...)`"
+        )
+    if isinstance(env, gym.vector.VectorEnv) or hasattr(type(env), "step_wait"):
+        raise TypeError(
+            f"{source} a {type(env).__name__}, which is not an env but a batch of them; "
+            "give one factory for each env"
+        )
+    for name in ("reset", "step"):
+        if inspect.iscoroutinefunction(getattr(env, name)):
+            raise TypeError(f"{type(env).__name__}.{name}() is async: {conventions.NO_ASYNC}")
+
+
+def _keywords(name: str, given: Any) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f"{name}={given!r:.80} is not valid: give a dict of keywords")
+    return dict(given)
+
+
+def _space(env: Any, name: str, given: Any) -> gym.Space[Any]:
+    space = getattr(env, name, None) if given is None else given
+    try:
+        return old_spaces.converted(space)
+    except TypeError as error:
+        if given is not None:
+            raise TypeError(f"{name}= is not valid: {error}") from None
+    others = [
+        f"env.{key}"
+        for key, value in getattr(env, "__dict__", {}).items()
+        if old_spaces.is_space(value) and not key.endswith(("observation_space", "action_space"))
+    ]
+    problem = "missing" if space is None else f"{space!r:.80}, not a Gymnasium space"
+    raise TypeError(
+        f"the {name} of {type(env).__name__} is {problem}; set it in the env, or return "
+        f"fastenv.adapt(env, {name}=...) from the factory"
+        + (f" (perhaps with {' or '.join(others)})" if others else "")
+    )

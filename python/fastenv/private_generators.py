@@ -1,0 +1,59 @@
+"""An env's own state for the process-wide ``random`` and ``np.random`` generators."""
+
+from __future__ import annotations
+
+import random
+import secrets
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _State(NamedTuple):
+    python: tuple[Any, ...]
+    bit_generator: Any
+    numpy: dict[str, Any]
+
+
+class PrivateGenerators:
+    """Puts its state into the global generators for the length of a call. Picklable."""
+
+    def __init__(self) -> None:
+        self._is_installed = False
+        self.seed(secrets.randbits(63))
+
+    def seed(self, seed: int) -> None:
+        """Gives the streams of ``random.seed(seed)`` and ``np.random.seed(seed)``."""
+        bit_generator = np.random.MT19937()
+        legacy = np.random.RandomState(bit_generator)
+        legacy.seed(seed % 2**32)
+        numpy: Any = legacy.get_state(legacy=False)
+        self._state = _State(random.Random(seed).getstate(), bit_generator, numpy)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_installed:
+            return function(*args, **kwargs)
+        outer = _current()
+        try:
+            _install(self._state)
+            self._is_installed = True
+            return function(*args, **kwargs)
+        finally:
+            if self._is_installed:
+                self._is_installed = False
+                self._state = _current()
+            _install(outer)
+
+
+def _current() -> _State:
+    numpy: Any = np.random.get_state(legacy=False)
+    return _State(random.getstate(), np.random.get_bit_generator(), numpy)
+
+
+def _install(state: _State) -> None:
+    random.setstate(state.python)
+    # Swapping bit generators is far cheaper than set_state, but forgets the spare normal deviate.
+    np.random.set_bit_generator(state.bit_generator)
+    if state.numpy["has_gauss"]:
+        np.random.set_state(state.numpy)
