@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import seeding
 
@@ -237,10 +238,10 @@ def _seed(env: Any, seed: int) -> bool:
             gym.Env.reset(layer.unwrapped, seed=seed)
             return True
         if (generator := getattr(layer, "np_random", None)) is not None:
-            if hasattr(generator, "set_state"):  # A RandomState, or np.random itself.
-                generator.seed(seed % 2**32)
-            else:
+            if isinstance(generator, np.random.Generator):
                 layer.np_random = type(generator)(seeding.np_random(seed)[0].bit_generator)
+            else:
+                generator.seed(seed % 2**32)
             return True
     return False
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class _State(NamedTuple):
@@ -48,12 +49,12 @@ class PrivateGenerators:
 
 def _current() -> _State:
     numpy: Any = np.random.get_state(legacy=False)
-    return _State(random.getstate(), np.random.get_bit_generator(), numpy)
+    return _State(random.getstate(), get_bit_generator(), numpy)
 
 
 def _install(state: _State) -> None:
     random.setstate(state.python)
     # Swapping bit generators is far cheaper than set_state, but forgets the spare normal deviate.
-    np.random.set_bit_generator(state.bit_generator)
+    set_bit_generator(state.bit_generator)
     if state.numpy["has_gauss"]:
         np.random.set_state(state.numpy)
