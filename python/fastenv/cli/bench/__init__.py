@@ -1,0 +1,1 @@
+"""``fastenv bench``, and the measuring code that it shares with ``benchmarks/``."""

@@ -1,0 +1,173 @@
+"""The options of ``fastenv bench``, and its run from top to bottom."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from fastenv.cli.bench import contenders
+from fastenv.cli.bench.comparison import TRACEBACK_HINT, Setup, check_env, compare, count_turns
+from fastenv.cli.bench.contenders import Contender
+from fastenv.cli.bench.naming import NamedEnv, parse_keywords
+from fastenv.cli.bench.report import make_report, print_report
+from fastenv.cli.bench.results import Results
+from fastenv.cli.errors import CommandError
+from fastenv.engine.placement import place_workers
+from fastenv.limits import MAX_ENVS
+from fastenv.options import Options
+
+_LONGEST_WAIT = 86_400
+
+Given = TypeVar("Given")
+Parsed = TypeVar("Parsed")
+
+
+def bench(
+    env: Annotated[
+        str,
+        typer.Argument(
+            metavar="ENV",
+            help="An id, module:id or module:factory. A module may be in the working directory.",
+        ),
+    ],
+    num_envs: Annotated[
+        int, typer.Option("--num-envs", "-n", min=1, max=MAX_ENVS, metavar="N", help="Batch size.")
+    ] = 16,
+    workers: Annotated[
+        str,
+        typer.Option(
+            "--workers", "-w", metavar="N", help="fastenv's processes: auto, 0 or a number."
+        ),
+    ] = "auto",
+    env_kwarg: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--env-kwarg",
+            "-k",
+            metavar="NAME=VALUE",
+            help="A keyword for the env: a Python literal, or else text. Repeatable.",
+        ),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each stepper.")] = 20,
+    seconds: Annotated[float, typer.Option(metavar="S", help="Length of a turn.")] = Setup.seconds,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out this row of the table. Repeatable."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="S", help="Give up on a stepper that is silent this long.")
+    ] = Setup.timeout,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Show the envs' output and tracebacks, on stderr.")
+    ] = False,
+) -> None:
+    """Time an env on fastenv and on Gymnasium's and SB3's vector classes.
+
+    The steppers take turns, on the same actions. The limit is a bare env loop on each CPU.
+
+    [bold]Examples[/bold]
+      fastenv bench CartPole-v1 --num-envs 64
+      fastenv bench ale_py:ALE/Pong-v5 -k frameskip=2
+      fastenv bench my_envs:make_env --num-envs 32 --workers 32
+      fastenv bench HalfCheetah-v5 --rounds 50 --json > cheetah.json
+    """
+    keywords = _parsed("--env-kwarg", parse_keywords, env_kwarg or [])
+    options = _parsed("--workers", _worker_options, workers)
+    setup = Setup(
+        NamedEnv(env, keywords),
+        num_envs,
+        _parsed("--seconds", _duration, seconds),
+        _parsed("--timeout", _duration, timeout),
+        verbose,
+    )
+    worker_count = len(place_workers(num_envs, options))
+    loops = contenders.limit_loops(num_envs, worker_count)
+    faces = [contenders.gymnasium_face(options), contenders.sb3_face(options)]
+    everyone = [*faces, *contenders.PEERS, contenders.limit(loops)]
+    wanted = _parsed("--skip", lambda names: _without(names, everyone), skip or [])
+
+    results = _measure(setup, [each for each in wanted if each.is_installed], rounds)
+
+    settings: dict[str, Any] = {
+        "env": env,
+        "env_kwargs": {name: _for_json(value) for name, value in keywords.items()},
+        "num_envs": num_envs,
+        "workers": worker_count,
+        "limit_loops": loops,
+        "rounds": rounds,
+        "seconds": seconds,
+    }
+    report = make_report(settings, results, [each.name for each in wanted if not each.is_installed])
+    if as_json:
+        print(json.dumps(report, indent=2))
+    elif any(result.rounds for result in results.values()):
+        print_report(report)
+    ours = results.with_role("fastenv") or list(results.values())
+    if all(result.error for result in ours):
+        raise CommandError(f"{ours[0].name} cannot run {env}: {ours[0].error} ({TRACEBACK_HINT})")
+
+
+def _measure(setup: Setup, entrants: list[Contender], rounds: int) -> Results:
+    console = Console(stderr=True)
+    # Redrawn between turns only: a thread that drew the bar would take CPU from the one timed.
+    progress = Progress(
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=setup.verbose or not console.is_interactive,
+    )
+    with progress:
+        task = progress.add_task("Starting", total=count_turns(len(entrants), rounds))
+        check_env(setup)
+        with compare(
+            setup, entrants, lambda: progress.update(task, advance=1, refresh=True)
+        ) as run:
+            for number in range(1, rounds + 1):
+                progress.update(task, description=f"Round {number}/{rounds}")
+                run.run_round()
+    return run.results
+
+
+def _parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parsed:
+    try:
+        return parse(given)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=repr(option)) from None
+
+
+def _worker_options(text: str) -> Options:
+    if text == "auto":
+        return {}
+    if not text.isdecimal() or int(text) > MAX_ENVS:
+        raise ValueError(f"give auto, 0 (no worker processes) or a number of them, not {text!r}")
+    return {"workers": int(text)}
+
+
+def _duration(seconds: float) -> float:
+    if not 0 < seconds <= _LONGEST_WAIT:
+        raise ValueError(f"give seconds, above 0 and at most {_LONGEST_WAIT}, not {seconds:g}")
+    return seconds
+
+
+def _without(names: list[str], everyone: list[Contender]) -> list[Contender]:
+    known = [contender.name for contender in everyone]
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no row {name!r}; give one of {', '.join(known)}")
+    kept = [contender for contender in everyone if contender.name not in names]
+    if not any(contender.is_installed for contender in kept):
+        raise ValueError("nothing is left to time; skip fewer rows")
+    return kept
+
+
+def _for_json(value: Any) -> Any:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return repr(value)

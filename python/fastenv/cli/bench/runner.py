@@ -1,0 +1,168 @@
+"""A process that holds one contender.
+
+Apart, contenders share no heap, imports or forks; one that crashes or hangs takes no other with
+it; and nothing that an env prints reaches the command's standard output.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from fastenv.cli.bench.steppers import Timed
+from fastenv.cli.errors import CommandError, describe, one_line
+
+_BOOTSTRAP = """\
+import sys
+descriptor, *sys.path[:] = sys.argv[1:]
+del sys.argv[1:]
+from fastenv.cli.bench.runner import serve
+serve(int(descriptor))
+"""
+_STDERR = 2
+# Wakes the workers and refills the caches that the previous contender used.
+_LEAD_IN_SHARE = 0.1
+
+
+class RunnerError(Exception):
+    """The contender raised, died or ran out of time."""
+
+
+class Runner:
+    """Starts at once, and builds in the background. ``build`` returns None if it only checks."""
+
+    def __init__(self, build: Callable[[], Timed | None], *, shows_output: bool) -> None:
+        self.warnings: list[str] = []
+        order = cloudpickle.dumps(build)
+        self._connection, theirs = multiprocessing.Pipe()
+        output = _STDERR if shows_output else subprocess.DEVNULL
+        with theirs:
+            # In a session of its own, Ctrl-C does not reach it, and its strays can be found.
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._send(order)
+
+    def wait_until_built(self, timeout: float) -> None:
+        self._reply(timeout)
+
+    def steps_per_second(self, seconds: float, timeout: float) -> float:
+        self._send(cloudpickle.dumps(seconds))
+        return float(self._reply(timeout, after=seconds * (1 + _LEAD_IN_SHARE)))
+
+    def _send(self, message: bytes) -> None:
+        # If the process has ended, the wait for its reply says so.
+        with contextlib.suppress(ConnectionError):
+            self._connection.send_bytes(message)
+
+    def _reply(self, timeout: float, after: float = 0) -> Any:
+        try:
+            if not self._connection.poll(after + timeout):
+                raise RunnerError(f"no answer in {timeout:g} s (--timeout allows more)")
+            reply, warned = self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise RunnerError(self._cause_of_death()) from None
+        self.warnings += warned
+        if isinstance(reply, RunnerError):
+            raise reply
+        return reply
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        status = self._process.returncode
+        if status is not None and status < 0:
+            return f"its process was killed ({signal.strsignal(-status)})"
+        return f"its process ended with status {status}"
+
+    def _family(self) -> list[psutil.Process]:
+        if self._process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                return psutil.Process(self._process.pid).children(recursive=True)
+        return []
+
+    @staticmethod
+    def stop_all(runners: Sequence[Runner], patience: float) -> None:
+        """Lets each close its envs for ``patience`` seconds, then kills whatever is left."""
+        deadline = time.monotonic() + patience
+        family = []
+        try:
+            for runner in runners:
+                family += runner._family()
+                runner._connection.close()
+            for runner in runners:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    runner._process.wait(max(deadline - time.monotonic(), 0))
+        finally:
+            for runner in runners:
+                family += runner._family()
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(runner._process.pid, signal.SIGKILL)
+                runner._process.wait()
+            for process in family:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
+def serve(descriptor: int) -> None:
+    """The runner's side. It ends when the other side hangs up."""
+    connection = Connection(descriptor)
+    # A worker that held this end would hide the runner's death.
+    os.set_inheritable(descriptor, False)
+    os.register_at_fork(after_in_child=connection.close)
+    warned: list[str] = []
+    warnings.showwarning = lambda message, *_, **__: warned.append(one_line(str(message)))
+
+    def reply(value: float | RunnerError | None) -> None:
+        with contextlib.suppress(ConnectionError):
+            connection.send((value, warned))
+        warned.clear()
+
+    try:
+        timed = connection.recv()()
+        reply(None)
+        if timed is None:
+            return
+        with contextlib.closing(timed):
+            while (seconds := _next_order(connection)) is not None:
+                try:
+                    start_at = time.perf_counter() + seconds * _LEAD_IN_SHARE
+                    reply(timed.steps_per_second(start_at, start_at + seconds))
+                except Exception as error:
+                    # Reported before the close, in which a broken peer may hang.
+                    reply(_failure(error))
+    except Exception as error:
+        reply(_failure(error))
+
+
+def _next_order(connection: Connection) -> float | None:
+    try:
+        return float(connection.recv())
+    except (EOFError, ConnectionError):
+        return None
+
+
+def _failure(error: Exception) -> RunnerError:
+    if not isinstance(error, CommandError) or error.__cause__:
+        traceback.print_exception(error)
+    if isinstance(error, (EOFError, BrokenPipeError, ConnectionResetError)):
+        return RunnerError(f"one of its processes ended ({describe(error)})")
+    return RunnerError(describe(error))

@@ -1,0 +1,47 @@
+"""The versions and the hardware that a figure belongs with. No package is imported for them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fastenv.engine.placement import usable_cpus
+
+_DISTRIBUTIONS = ("fastenv-rl", "numpy", "gymnasium", "stable-baselines3", "torch")
+
+
+def installed_versions() -> dict[str, str | None]:
+    """None stands for a distribution that is not installed."""
+    return {"python": platform.python_version()} | {name: _version(name) for name in _DISTRIBUTIONS}
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def hardware() -> dict[str, Any]:
+    return {
+        "cpu": _cpu_name(),
+        "cpus": os.cpu_count(),
+        "usable_cpus": usable_cpus(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "platform": platform.platform(),
+    }
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            key, _, value = line.partition(":")
+            if key.strip() == "model name":
+                return value.strip()
+    return platform.processor() or platform.machine()
