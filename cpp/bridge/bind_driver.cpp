@@ -1,6 +1,7 @@
 #include <pybind11/native_enum.h>
 #include <pybind11/stl.h>
 
+#include <tuple>
 #include <vector>
 
 #include "bridge/bindings.hpp"
@@ -29,6 +30,33 @@ std::size_t checked_row(const Ledger& ledger, std::size_t row) {
   return row;
 }
 
+// One row, with its return empty if no reward has yet fixed the width.
+using Account =
+    std::tuple<std::vector<double>, std::int64_t, std::int64_t, std::int64_t, double, bool>;
+
+Account read_account(const Ledger& ledger, std::size_t row) {
+  const auto total = ledger.returns.of(checked_row(ledger, row));
+  return {std::vector(total.begin(), ledger.returns.is_fixed() ? total.end() : total.begin()),
+          ledger.lengths[row],
+          ledger.counts[row],
+          ledger.indices[row],
+          seconds_now() - ledger.starts[row],
+          ledger.finished[row] != 0};
+}
+
+void write_account(Ledger& ledger, std::size_t row, const Account& account) {
+  const auto& [total, length, count, index, seconds, finished] = account;
+  ledger.returns.clear(checked_row(ledger, row));
+  if (!total.empty()) {
+    ledger.returns.set(row, std::as_bytes(std::span(total)));
+  }
+  ledger.lengths[row] = length;
+  ledger.counts[row] = count;
+  ledger.indices[row] = index;
+  ledger.starts[row] = seconds_now() - seconds;
+  ledger.finished[row] = finished ? 1 : 0;
+}
+
 // Every array is a copy.
 void bind_ledger(py::module_& module) {
   py::class_<Ledger>(module, "Ledger")
@@ -47,10 +75,17 @@ void bind_ledger(py::module_& module) {
              }
              return rows;
            })
-      .def("next_index", [](const Ledger& ledger,
-                            std::size_t row) { return ledger.next_index(checked_row(ledger, row)); })
-      .def("restart", [](Ledger& ledger,
-                         std::size_t row) { ledger.restart(checked_row(ledger, row), seconds_now()); })
+      .def("next_index",
+           [](const Ledger& ledger, std::size_t row) {
+             return ledger.next_index(checked_row(ledger, row));
+           })
+      .def("restart",
+           [](Ledger& ledger, std::size_t row) {
+             ledger.restart(checked_row(ledger, row), seconds_now());
+           })
+      .def("account", &read_account)
+      .def("set_account", &write_account)
+      .def_readwrite("total_episodes", &Ledger::total_episodes)
       .def_readwrite("total_steps", &Ledger::total_steps);
 }
 

@@ -129,8 +129,8 @@ bool Codec::write(Writer& writer, py::handle value, int depth) {
   }
   if (PyDict_CheckExact(value.ptr())) {
     return depth < kMaxDepth &&
-           write_dict(writer, value,
-                      [&](py::handle item) { return write(writer, item, depth + 1); });
+           write_dict(
+               writer, value, [&](py::handle item) { return write(writer, item, depth + 1); });
   }
   if (PyTuple_CheckExact(value.ptr())) {
     return depth < kMaxDepth && write_sequence(writer, value, Tag::kTuple, depth);
@@ -176,9 +176,8 @@ void Codec::encode(Writer& writer, py::handle value) {
 
 void Codec::encode_dict(Writer& writer, py::handle dict) {
   // A subclass may keep its own order.
-  const py::object plain = PyDict_CheckExact(dict.ptr())
-                               ? py::reinterpret_borrow<py::object>(dict)
-                               : py::dict(dict.attr("items")());
+  const py::object plain = PyDict_CheckExact(dict.ptr()) ? py::reinterpret_borrow<py::object>(dict)
+                                                         : py::dict(dict.attr("items")());
   static_cast<void>(write_dict(writer, plain, [&](py::handle item) {
     encode(writer, item);
     return true;

@@ -220,10 +220,9 @@ void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, Outcome outco
 }
 
 void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
-  py::object result =
-      keywords.is_none()
-          ? call_method(reset_name_, py::object(seat.env))
-          : call_function(host_.attr("reset_with"), py::make_tuple(turn.env_id, keywords));
+  py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
+                                         : call_function(host_.attr("reset_with"),
+                                                         py::make_tuple(turn.env_id, keywords));
   if (!is_result(result, 2)) {
     result = checked_result(host_.attr("mend_reset_result")(turn.env_id, result), 2);
   }
@@ -284,8 +283,7 @@ void Stepper::call(Reader& request) {
     take_turn(env_id, [&](Turn& turn) {
       // Decoded for each env, so that no two share an object that they may change.
       const py::tuple arguments = codec_->decode(encoded_arguments);
-      const py::object result =
-          call_function(method, py::make_tuple(env_id) + arguments);
+      const py::object result = call_function(method, py::make_tuple(env_id) + arguments);
       field(turn, flag::kResult, [&] { codec_->share(reply_, result); });
     });
   }

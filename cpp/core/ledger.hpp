@@ -25,6 +25,7 @@ struct Ledger {
   void finish(std::size_t row) {
     finished[row] = 1;
     ++counts[row];
+    ++total_episodes;
   }
 
   // A reset of an episode that had no step begins the same episode again.
@@ -47,6 +48,7 @@ struct Ledger {
   std::vector<double> starts;          // When it began, in seconds.
   std::vector<std::uint8_t> finished;  // Whether it has ended and awaits a reset.
   std::int64_t total_steps = 0;
+  std::int64_t total_episodes = 0;
 };
 
 }  // namespace fastenv

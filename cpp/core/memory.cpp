@@ -53,7 +53,8 @@ Descriptor Descriptor::duplicate(int number) {
 void Descriptor::reserve(std::size_t bytes) const {
   struct stat status{};
   const auto length = static_cast<off_t>(bytes);
-  if (fstat(number_, &status) != 0 || (status.st_size < length && ftruncate(number_, length) != 0)) {
+  if (fstat(number_, &status) != 0 ||
+      (status.st_size < length && ftruncate(number_, length) != 0)) {
     throw_system_error("cannot grow shared memory");
   }
 }

@@ -3,10 +3,22 @@
 ``fastenv.VectorEnv`` stands in for Gymnasium's vector envs, and ``fastenv.sb3.VecEnv`` for SB3's.
 """
 
+from fastenv.adaptation import adapt
 from fastenv.episode import Episode
-from fastenv.errors import EnvTimeoutError, WorkerError
+from fastenv.errors import EnvTimeoutError, SnapshotError, WorkerError
 from fastenv.make import make_vec
 from fastenv.options import Options
+from fastenv.snapshot import Snapshot
 from fastenv.vector import VectorEnv
 
-__all__ = ["EnvTimeoutError", "Episode", "Options", "VectorEnv", "WorkerError", "make_vec"]
+__all__ = [
+    "EnvTimeoutError",
+    "Episode",
+    "Options",
+    "Snapshot",
+    "SnapshotError",
+    "VectorEnv",
+    "WorkerError",
+    "adapt",
+    "make_vec",
+]

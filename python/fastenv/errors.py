@@ -70,6 +70,10 @@ class EnvTimeoutError(TimeoutError, multiprocessing.TimeoutError):
         return type(self), self.args, vars(self)
 
 
+class SnapshotError(ValueError):
+    """A state cannot be captured whole, or a snapshot does not fit. Nothing was changed."""
+
+
 class SpaceMismatchError(ValueError, RuntimeError):
     """The envs' spaces differ. Gymnasium raises RuntimeError for this."""
 

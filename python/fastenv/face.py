@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
 
@@ -10,8 +11,10 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from fastenv.engine import snapshots
 from fastenv.engine.engine import Engine
 from fastenv.engine.fleet import LocalFleet
+from fastenv.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -75,6 +78,25 @@ class Face:
                 "reach them with get_attr and set_attr, or pass workers=0"
             )
         return [env for _, env in sorted(fleet.host.envs.items())]
+
+    def snapshot(self, indices: Indices = None) -> Snapshot:
+        """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
+        return snapshots.take(self._engine, self._chosen(indices))
+
+    def restore(self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None) -> Any:
+        """Puts envs back as they were, and returns the whole batch's observations.
+
+        Args:
+            snapshot: A snapshot, or the path of one. Like any pickle, it must be trusted.
+            indices: The envs that receive the states, in order; by default those that they came
+                from. A snapshot of one env can go into any number.
+
+        A snapshot that does not fit raises ``SnapshotError`` and changes nothing.
+        """
+        if not isinstance(snapshot, Snapshot):
+            snapshot = Snapshot.load(snapshot)
+        env_ids = None if indices is None else self._chosen(indices)
+        return snapshots.restore(self._engine, snapshot, env_ids)
 
     def _chosen(self, indices: Indices) -> Sequence[int]:
         """Env ids in the order given. Negative ones count from the end."""

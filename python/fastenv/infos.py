@@ -1,4 +1,4 @@
-"""Gymnasium's info columns, for values that differ between envs. The core makes the uniform ones."""
+"""Gymnasium's info columns, where envs' values differ. The core makes the uniform ones."""
 
 from __future__ import annotations
 

@@ -129,15 +129,19 @@ class Layout:
             columns[index] = _batch_objects(space, columns[index])
         return self._nest(iter(columns), mapping)
 
+    def observation(self, leaves: list[Any]) -> Any:
+        return self._nest(iter(leaves), dict)
+
     def row(self, columns: list[Any], row: int) -> Any:
         """One env's observation, from the same."""
-        return self._nest((column[row] for column in columns), dict)
+        return self.observation([column[row] for column in columns])
 
 
 def _batch_objects(space: Space[Any], objects: list[Any]) -> Any:
     if concatenate.dispatch(type(space)) is concatenate.dispatch(Space):
         return tuple(objects)
-    return concatenate(space, objects, create_empty_array(space, len(objects)))
+    empty: Any = create_empty_array(space, len(objects))
+    return concatenate(space, objects, empty)
 
 
 def _nester(space: Space[Any]) -> Nester:

@@ -208,7 +208,7 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
         return self.call_on(indices, "render")
 
-    @property
+    @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
@@ -217,7 +217,7 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
         return self.get_attr("np_random_seed")
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """``close`` passes its keywords here. Workers still running after ``timeout`` are killed."""
+        """Takes ``close``'s keywords. Workers still running after ``timeout`` are killed."""
         if timeout is None:
             timeout = CLOSE_SECONDS
         self._engine.close(0.0 if terminate else timeout)

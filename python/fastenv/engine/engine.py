@@ -45,6 +45,7 @@ class Engine:
     ) -> None:
         self.env_fns = checked_factories(env_fns)
         self.count = len(self.env_fns)
+        self.manners = manners
         self.fleet = fleet = make_fleet(self.env_fns, options, start_method, manners)
         self.driver = fleet.driver
         self.ledger = fleet.driver.ledger
@@ -77,7 +78,7 @@ class Engine:
         if self._steps_directly and self.driver.try_step(actions):
             self._may_abandon = may_abandon
             return
-        self._make_way("step")
+        self.make_way("step")
         self.require_reset_done("step")
         if not self.driver.is_action_array(actions):
             actions = self._actions.split(actions)
@@ -93,18 +94,19 @@ class Engine:
         abandons: bool = False,
     ) -> None:
         """Resets the envs in ``keywords``. With ``abandons``, whatever is pending is discarded."""
-        self._may_abandon |= abandons or self._timed_out
-        self._make_way("reset")
+        self.make_way("reset", abandons=abandons or self._timed_out)
         if len(keywords) < self.count:
             self.require_reset_done("reset only some envs")
         self.start_orders(lambda: self.planner.reset_orders(keywords), may_abandon=may_abandon)
         self.episodes.clear_variables(keywords)
 
     def start_orders(self, plan: Callable[[], Orders], *, may_abandon: bool) -> None:
+        if self._recovery is not None:
+            self.set_reset_reason("its last reset did not start")  # Planning may replace envs.
         orders = self._planned(plan)
         self._may_abandon = may_abandon
         self.driver.reset(orders)
-        self._set_reset_reason(None)
+        self.set_reset_reason(None)
 
     def _planned(self, plan: Callable[[], Result]) -> Result:
         self._is_between_rounds = True
@@ -159,11 +161,11 @@ class Engine:
         elif self.driver.open_batch() and (was_between_rounds or is_local or not was_waiting):
             self._may_abandon = True
             self.episodes.recorded.clear()
-            self._set_reset_reason(
+            self.set_reset_reason(
                 f"its last {_NAMES[self.driver.open_batch()]} ended in {summary_of(error):.200}"
             )
 
-    def _set_reset_reason(self, reason: str | None) -> None:
+    def set_reset_reason(self, reason: str | None) -> None:
         self._reset_reason = reason
         self._steps_directly = reason is None and not self.planner.plans_steps
 
@@ -171,7 +173,7 @@ class Engine:
 
     def start_call(self, call: Call, *, may_abandon: bool) -> None:
         if not self._is_between_rounds:
-            self._make_way("call")
+            self.make_way("call")
             self._may_abandon = may_abandon
         self._call = call
         self.fleet.start_call(call)
@@ -253,7 +255,8 @@ class Engine:
             f"{name}_wait() has nothing to wait for; call {name}_async() first", name
         )
 
-    def _make_way(self, name: str) -> None:
+    def make_way(self, name: str, *, abandons: bool = False) -> None:
+        """Raises unless a new request can start, first discarding one that was abandoned."""
         self._require_usable()
         if self._is_between_rounds:
             raise AlreadyPendingCallError(
@@ -262,7 +265,7 @@ class Engine:
                 "step",
             )
         if pending := self.driver.pending():
-            if not self._may_abandon:
+            if not (abandons or self._may_abandon):
                 raise AlreadyPendingCallError(
                     f"cannot start a {name} while a {_NAMES[pending]} is pending; "
                     f"call {_NAMES[pending]}_wait() first",

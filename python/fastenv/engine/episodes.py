@@ -38,7 +38,6 @@ class Episodes:
         self._variables: list[dict[str, Any]] | None = None
         self.records = bool(options.get("record_episodes"))
         self.recorded: list[Episode] = []
-        self.finished = 0
         self.began_at = time.monotonic()
         self.is_scheduled = self._schedule is not None
         if self._hooks or self.records or self.is_scheduled:
@@ -51,6 +50,13 @@ class Episodes:
             self._driver.watch_episodes()
         return self._variables
 
+    def variables_of(self, env_id: int) -> dict[str, Any]:
+        return {} if self._variables is None else self._variables[env_id]
+
+    def set_variables(self, env_id: int, variables: dict[str, Any]) -> None:
+        if variables or self._variables is not None:
+            self.variables[env_id] = variables
+
     def clear_variables(self, env_ids: Iterable[int]) -> None:
         if self._variables is not None:
             for env_id in env_ids:
@@ -60,23 +66,17 @@ class Episodes:
         """The episodes that the open batch has ended, in the order of their envs."""
         ended = []
         variables, total_steps = self._variables, self._ledger.total_steps
-        for (
-            env_id,
-            reward,
-            length,
-            terminated,
-            truncated,
-            seconds,
-            info,
-        ) in self._driver.take_episodes():
+        taken = self._driver.take_episodes()
+        number = self._ledger.total_episodes - len(taken)
+        for env_id, reward, length, terminated, truncated, seconds, info in taken:
+            number += 1
             own: dict[str, Any] = {}
             if variables is not None:
                 own, variables[env_id] = variables[env_id], own
-            self.finished += 1
             ended.append(
                 Episode(
                     env_id,
-                    self.finished,
+                    number,
                     reward,
                     length,
                     terminated,

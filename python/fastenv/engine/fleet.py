@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import multiprocessing
 import time
 import warnings
@@ -52,7 +53,6 @@ class Call(NamedTuple):
 class Fault(NamedTuple):
     env_ids: Sequence[int]
     error: BaseException
-    lane: int | None = None  # Set if the envs' whole worker is gone.
 
 
 class Fleet(ABC):
@@ -106,7 +106,7 @@ class Fleet(ABC):
         return Call("attach", env_ids, self._attachment, "construction")
 
     def wait(self, timeout: float | None) -> list[Fault]:
-        """Waits until no shard is busy. Returns the workers lost, if it may; else raises at once."""
+        """Waits until no shard is busy. Lost workers are returned if tolerated, or else raised."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
@@ -116,7 +116,8 @@ class Fleet(ABC):
                 self._look_at_deadlines()
             losses = self._losses()
             if losses and not self.tolerates_losses:
-                self.fatal_error = losses[0].error
+                # A copy, as a traceback kept here would keep a dropped batch alive.
+                self.fatal_error = copy.copy(losses[0].error)
                 raise_first(losses)
             if is_over:
                 return losses

@@ -45,6 +45,7 @@ class Planner:
         recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
         rebuilds = recycles or options.get("on_failure") == "restart"
         self.recovery = Recovery(fleet, layout, options) if rebuilds else None
+        self.causes = self.recovery.causes if self.recovery else {}
         self._recycling = None
         if recycles and self.recovery is not None and isinstance(fleet, WorkerFleet):
             self._recycling = Recycling(fleet, self.recovery, options)
@@ -58,7 +59,7 @@ class Planner:
         self._is_step = False
         self._round: Orders = {}
         self._is_first_round = True
-        self._renewed: set[int] = set()
+        self._aborted: dict[int, str] = {}
 
     def step_orders(self) -> Orders:
         if not self.plans_steps:
@@ -66,7 +67,7 @@ class Planner:
         finished = self._ledger.finished_rows()
         orders: Orders = {}
         if self._autoreset is not Autoreset.DISABLED:
-            orders = self._resets(dict.fromkeys(finished, {})) if self._orders_resets else {}
+            orders = self._autoresets(finished) if self._orders_resets else {}
         elif finished and not self._skips_finished:
             raise ResetNeeded(
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
@@ -80,78 +81,84 @@ class Planner:
         self._is_step = False
         return self._begin(orders)
 
-    def given_orders(self, orders: Orders) -> Orders:
-        """For a reset whose orders put whole episodes in place."""
+    def show_orders(self, observations: Mapping[int, Any]) -> Orders:
+        """For a reset that only shows these observations."""
         self._is_step = False
-        self._begin(orders)
-        self._renewed.update(orders)
-        return self._round
+        return self._begin({each: (Order.KEEP, (shown,)) for each, shown in observations.items()})
 
     def next_orders(self, losses: list[Fault]) -> Orders:
         """Deals with a finished round. No orders means that the batch is complete."""
         faults = losses + self._fleet.report(*self._fleet.driver.take_troubles())
-        if faults and self.recovery is not None and self.recovery.restarts:
-            self.recovery.repair(faults)
-            failed = [env_id for fault in faults for env_id in fault.env_ids]
-            unfilled = [each for each in failed if self._is_first_round or each in self._round]
-            if unfilled:
-                retries = {each: self._round[each] for each in unfilled if each in self._round}
-                return self._continue(self._for_rebuilt(unfilled) | retries)
+        recovery = self.recovery
+        if recovery is not None and recovery.restarts:
+            if orders := self._repair(recovery, faults):
+                return self._continue(orders)
         elif faults:
             try:
                 self._end_episodes()
             finally:
                 raise_first(faults)
         self._end_episodes()
-        if self._orders_resets and self._autoreset is Autoreset.SAME_STEP:
-            if finished := self._ledger.finished_rows():
-                return self._continue(self._resets(dict.fromkeys(finished, {})))
-        if self.recovery is not None:
-            self.recovery.note_batch(self._renewed, was_step=self._is_step)
+        deferred = self._orders_resets and self._autoreset is Autoreset.SAME_STEP
+        if deferred and (finished := self._ledger.finished_rows()):
+            return self._continue(self._autoresets(finished))
+        if recovery is not None:
+            recovery.note_batch(was_step=self._is_step)
         return {}
 
+    def _repair(self, recovery: Recovery, faults: list[Fault]) -> Orders:
+        """Rebuilds what failed, and returns orders for the rows that it left unfilled."""
+        for env_id, (order, _) in self._round.items():
+            if order is not Order.KEEP:
+                recovery.causes.pop(env_id, None)
+        if not faults:
+            return {}
+        recovery.repair(faults)
+        failed = [env_id for fault in faults for env_id in fault.env_ids]
+        unfilled = [each for each in failed if self._is_first_round or each in self._round]
+        # An abort may have ended its episode before the failure, so it is planned afresh.
+        retries = {
+            env_id: self._round[env_id]
+            for env_id in unfilled
+            if env_id in self._round and self._round[env_id][0] is not Order.ABORT
+        }
+        return self._with_rebuilt(retries, unfilled)
+
     def _end_episodes(self) -> None:
-        recovery = self.recovery
-        aborted = (
-            {each: recovery.causes[each] for each in self._renewed if each in recovery.causes}
-            if recovery
-            else {}
-        )
-        ended = self._episodes.take_ended(aborted)
-        if recovery is not None:
+        ended = self._episodes.take_ended(self._aborted)
+        if self.recovery is not None:
             for episode in ended:
                 if episode.failure is None:
-                    recovery.note_healthy(episode.env_id)
+                    self.recovery.note_healthy(episode.env_id)
         self._episodes.announce(ended)
 
     def _begin(self, orders: Orders) -> Orders:
-        self._renewed = set()
-        if self.recovery is not None and self.recovery.causes:
-            orders = self._for_rebuilt(self.recovery.causes) | orders
-        self._continue(orders)
-        self._is_first_round = True
+        self._aborted = {}
+        if self.causes:
+            orders = self._with_rebuilt(orders, self.causes)
+        self._round, self._is_first_round = orders, True
         return orders
 
     def _continue(self, orders: Orders) -> Orders:
         self._round, self._is_first_round = orders, False
-        if self.recovery is not None:
-            self._renewed.update(
-                each for each, (order, _) in orders.items() if order is not Order.KEEP
-            )
         return orders
 
-    def _for_rebuilt(self, env_ids: Iterable[int]) -> Orders:
+    def _with_rebuilt(self, orders: Orders, rebuilt: Iterable[int]) -> Orders:
+        """Adds an order for each rebuilt env that has none."""
         assert self.recovery is not None
         finished = self._ledger.finished()
-        orders: Orders = {}
-        for env_id in env_ids:
+        for env_id in set(rebuilt) - orders.keys():
             if self._is_step and not finished[env_id]:
                 orders[env_id] = self.recovery.abort(env_id)
+                self._aborted[env_id] = self.recovery.causes[env_id]
             elif self._is_step and self._autoreset is not Autoreset.DISABLED:
-                orders[env_id] = (Order.RESET, None)
+                orders |= self._autoresets([env_id])
             else:
                 orders[env_id] = self.recovery.keep(env_id)
         return orders
+
+    def _autoresets(self, env_ids: list[int]) -> Orders:
+        return self._resets({env_id: {} for env_id in env_ids})
 
     def _resets(self, given: Mapping[int, Mapping[str, Any]]) -> Orders:
         """What is given overrides the schedule, unless it is None."""

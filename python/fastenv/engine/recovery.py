@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from time import sleep
 from typing import Any
 
 import numpy as np
@@ -51,9 +51,9 @@ class Recovery:
         self._histories = [_History() for _ in range(fleet.count)]
         self._steps = 0
         self._last_leaves: list[Any] = []
-        # These two last until the work is done, so that Ctrl-C cannot leave an env half built.
-        self._dead_lanes: set[int] = set()
-        self._unbuilt: dict[int, bool] = {}  # To whether it needs a reset of its own.
+        # Maps to whether the env failed. An entry lasts until its work is all done, so that
+        # Ctrl-C cannot leave an env half built.
+        self._unbuilt: dict[int, bool] = {}
         # Envs that were rebuilt, while their rows still show the old episode.
         self.causes: dict[int, str] = {}
 
@@ -72,10 +72,8 @@ class Recovery:
         if seed is not None and seed != history.seed:
             history.seed, history.rebuilds = seed, 0
 
-    def note_batch(self, renewed: Iterable[int], *, was_step: bool) -> None:
+    def note_batch(self, *, was_step: bool) -> None:
         self._steps += was_step
-        for env_id in renewed:
-            self.causes.pop(env_id, None)
         if self.restarts:
             self._last_leaves = self._fleet.driver.copy_leaves()
 
@@ -105,15 +103,11 @@ class Recovery:
         self._admit(faults)
         self.mend()
 
-    def rebuild_later(self, env_id: int) -> None:
-        self._unbuilt.setdefault(env_id, False)
-
-    def try_call(self, call: Call) -> bool:
-        """Returns whether the call went through with nothing to repair."""
-        faults = self._faults_of(call)
-        if faults:
-            self.repair(faults)
-        return not faults
+    def remove(self, env_ids: list[int]) -> None:
+        """Closes envs, which the next ``mend`` builds again wherever they are then assigned."""
+        for env_id in env_ids:
+            self._unbuilt.setdefault(env_id, False)
+        self._admit(self._faults_of(Call("remove", env_ids, (), "close")))
 
     def mend(self) -> None:
         while self._unbuilt:
@@ -126,14 +120,12 @@ class Recovery:
         if not self.restarts:
             raise_first(faults)
         for fault in faults:
-            if fault.lane is not None:
-                self._dead_lanes.add(fault.lane)
             for env_id in fault.env_ids:
                 self._unbuilt[env_id] = True
                 self.causes.setdefault(env_id, summary_of(fault.error).partition("\n\n")[0])
         worst = max(self._charge(fault) for fault in faults)
         if worst > 1:
-            time.sleep(min(self._backoff * 2 ** min(worst - 2, 32), _MAX_BACKOFF_SECONDS))
+            sleep(min(self._backoff * 2 ** min(worst - 2, 32), _MAX_BACKOFF_SECONDS))
 
     def _charge(self, fault: Fault) -> int:
         histories = [self._histories[env_id] for env_id in fault.env_ids]
@@ -163,14 +155,16 @@ class Recovery:
         return count
 
     def _replace_workers(self) -> list[Fault]:
+        """Only a worker whose envs are all booked to be rebuilt is replaced."""
         fleet = self._fleet
-        for lane in sorted(self._dead_lanes):
-            assert isinstance(fleet, WorkerFleet)
-            try:
-                fleet.add_worker(fleet.lanes[lane].place, lane)
-            except (OSError, WorkerError) as error:
-                return [Fault(fleet.envs_of(lane), error, lane)]
-            self._dead_lanes.discard(lane)
+        if not isinstance(fleet, WorkerFleet):
+            return []
+        for index, lane in list(fleet.lanes.items()):
+            if lane.error is not None and self._unbuilt.keys() >= set(fleet.envs_of(index)):
+                try:
+                    fleet.add_worker(lane.place, index)
+                except (OSError, WorkerError) as error:
+                    return [Fault(fleet.envs_of(index), error)]
         return []
 
     def _rebuild(self, env_ids: list[int]) -> list[Fault]:

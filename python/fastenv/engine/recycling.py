@@ -9,7 +9,6 @@ from collections.abc import Iterable
 
 import psutil
 
-from fastenv.engine.fleet import Call
 from fastenv.engine.recovery import Recovery
 from fastenv.engine.workers import WorkerFleet
 from fastenv.errors import name_envs
@@ -54,11 +53,7 @@ class Recycling:
         moving = [env_id for env_id in env_ids if fleet.lanes[fleet.lane_of[env_id]].is_worn]
         if not moving:
             return []
-        for env_id in moving:
-            self._recovery.rebuild_later(env_id)
-        # Closed first, as the new env may need the old one's port.
-        if not self._recovery.try_call(Call("remove", moving, (), "close")):
-            return []
+        self._recovery.remove(moving)  # First, as a new env may need the old one's port.
         for env_id in moving:
             old = fleet.lane_of[env_id]
             fleet.assign(env_id, self._successor(old))

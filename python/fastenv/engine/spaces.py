@@ -48,7 +48,7 @@ def _differences(
             for difference in _differences(child, others[key], (*path, key))
         ]
     # Copies of a space that compares by identity are never equal.
-    compares = type(found).__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
+    compares = type(found).__eq__ is not object.__eq__
     same = found == wanted if compares else _are_alike(found, wanted)
     return [] if same else [(path, found, wanted)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import pickle
@@ -21,9 +22,9 @@ from fastenv.shards.pickling import dumps_for_worker
 from fastenv.shards.process import Crew, Worker
 from fastenv.shards.recipe import Recipe
 
-# Starting Python and importing are not an env's doing, so env_timeout is stretched to this for them.
+# Starting Python and importing are not an env's doing, so they get at least this long.
 _START_SECONDS = 60.0
-# A longer gap between two looks means that the caller was away, or that the whole job was suspended.
+# A longer gap between two looks means that the caller was away, or the job suspended.
 _LONGEST_COUNTED_GAP = 0.25
 _RETIREMENT_SECONDS = 10.0
 
@@ -34,7 +35,7 @@ _fleets: weakref.WeakSet[WorkerFleet] = weakref.WeakSet()
 class Lane:
     worker: Worker
     place: Place
-    error: BaseException | None = None  # Why the worker is gone.
+    error: BaseException | None = None  # Why the worker is gone. Only copies are raised.
     ticket: int = -1
     looked_at: float = 0.0
     stalled_for: float = 0.0
@@ -130,7 +131,7 @@ class WorkerFleet(Fleet):
             if lane := self.lanes.get(index):
                 env_ids = self.envs_of(index)
                 lane.error = lane.error or diagnosis.death_of(lane.worker, env_ids, self.call_name)
-                faults.append(Fault(env_ids, lane.error, index))
+                faults.append(Fault(env_ids, copy.copy(lane.error)))
         return faults
 
     def _look_at_deadlines(self) -> None:

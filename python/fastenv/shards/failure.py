@@ -68,7 +68,7 @@ def _rebuild(
     if name != cls.__name__:
         cls = type(name, (cls,), {})
     builtin = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = builtin.__new__(cls, *args)  # type: ignore[call-overload]
+    error: BaseException = builtin.__new__(cls, *args)
     BaseException.__setattr__(error, "args", args)
     vars(error).update(attributes)
     return error

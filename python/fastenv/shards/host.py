@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastenv import _core, conventions
-from fastenv.errors import summary_of
+from fastenv.adaptation import as_gymnasium_env, innermost
+from fastenv.errors import SnapshotError, summary_of
 from fastenv.layout import Leaf
 from fastenv.shards.failure import Failure
 from fastenv.shards.pickling import dumps_for_caller
@@ -38,7 +39,9 @@ class Host:
         self._in_worker = in_worker
         self._recipes = recipes
         self._slots_file = slots_file
-        self._owners: dict[int, int] = {}  # From the identity of an unwrapped env to its id.
+        self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
+        self._restores: dict[int, Callable[[], None]] = {}
+        self._leaves: list[Leaf] = []
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
@@ -50,7 +53,7 @@ class Host:
         recipe = self._recipes[env_id] if pickled_recipe is None else _load(pickled_recipe)
         env = self._checked_env(recipe.factory())
         self.envs[env_id] = env
-        self._owners[id(env.unwrapped)] = env_id
+        self._owners[id(innermost(env))] = env_id
         self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)
         space = _space(env, "observation_space")
         if recipe.observation_space is not None:
@@ -63,7 +66,7 @@ class Host:
         env = self.envs.pop(env_id, None)
         if env is None:
             return
-        self._owners.pop(id(env.unwrapped), None)
+        self._owners.pop(id(innermost(env)), None)
         self.stepper.seat(env_id, None, None, None)
         try:
             env.close()
@@ -71,7 +74,7 @@ class Host:
             self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
     def attach(self, _: int, leaves: list[Leaf], rows: int, allows_lossy_casts: bool) -> None:
-        self._allows_lossy_casts = allows_lossy_casts
+        self._leaves, self._allows_lossy_casts = leaves, allows_lossy_casts
         if self._slots_file >= 0:
             self.stepper.attach(_core.Observations(leaves, rows, self._slots_file))
             os.close(self._slots_file)
@@ -117,6 +120,27 @@ class Host:
     def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
         """Resets an env outside any batch."""
         self.reset_with(env_id, keywords)
+
+    def capture(self, env_id: int) -> tuple[bytes, list[Any]]:
+        """The env's state, and the leaves of its last observation."""
+        from fastenv import state
+
+        observation = self.stepper.last_observation(env_id)
+        found = [(leaf, leaf.find(observation)) for leaf in self._leaves]
+        leaves = [value if leaf.dtype is None else leaf.cast(value)[0] for leaf, value in found]
+        return state.capture(self.envs[env_id]), leaves
+
+    def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
+        from fastenv import state
+
+        self._restores.pop(env_id, None)
+        if captured is not None:
+            self._restores[env_id] = state.prepare(self.envs[env_id], captured)
+
+    def commit_restore(self, env_id: int) -> None:
+        if env_id not in self._restores:
+            raise SnapshotError("the env was restarted while it was being restored; restore again")
+        self._restores.pop(env_id)()
 
     # What the loop asks for
 
@@ -193,15 +217,11 @@ class Host:
         for notice in self.notices:
             warnings.warn(notice, RuntimeWarning, stacklevel=2)
 
-    def _checked_env(self, env: Any) -> gym.Env[Any, Any]:
-        if not isinstance(env, gym.Env):
-            raise TypeError(
-                f"the factory returned {env!r:.80}, which is not an env; "
-                "return one, as in `lambda: gymnasium.make(...)`"
-            )
-        if id(env.unwrapped) in self._owners:
+    def _checked_env(self, made: Any) -> gym.Env[Any, Any]:
+        env = as_gymnasium_env(made)
+        if (owner := self._owners.get(id(innermost(env)))) is not None:
             raise ValueError(
-                f"the factory returned the same object as env {self._owners[id(env.unwrapped)]}'s "
+                f"the factory returned the same object as env {owner}'s "
                 "did; create a new env on each call, as in `lambda: gymnasium.make(...)`"
             )
         return env

@@ -100,7 +100,8 @@ def register_classes_before_fork() -> None:
     seen: set[int] = set()
     unvisited: list[type] = [object]
     while unvisited:
-        for cls in type.__subclasses__(unvisited.pop()):
+        children: list[type] = type.__subclasses__(unvisited.pop())
+        for cls in children:
             if id(cls) not in seen:
                 seen.add(id(cls))
                 unvisited.append(cls)

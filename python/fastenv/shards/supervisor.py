@@ -158,7 +158,7 @@ class Supervisor:
             if len(channel) != 2:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             stack_file = _core.anonymous_file()
-            post = Post(*message["place"], *channel, self._slots_file, stack_file)
+            post = Post._make([*message["place"], *channel, self._slots_file, stack_file])
             pid = fork()
             if pid == 0:
                 self._become_worker(post, message["environ"])

@@ -1,0 +1,97 @@
+// Both ends use the same addresses here, which ThreadSanitizer needs in order to see a race.
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <thread>
+
+#include "core/doorbell.hpp"
+#include "core/memory.hpp"
+#include "core/patience.hpp"
+#include "tests/check.hpp"
+
+using namespace fastenv;
+using namespace fastenv::testing;
+
+namespace {
+
+struct Pair {
+  Pair() {
+    std::array<int, 2> ends{};
+    check(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    near_end = Descriptor(ends[0]);
+    far_end = Descriptor(ends[1]);
+  }
+  Bell there{};
+  Bell back{};
+  Descriptor near_end;
+  Descriptor far_end;
+};
+
+// A lost wake-up shows as a poll that times out.
+void sleep_until_rung(Doorbell& bell) {
+  while (!bell.has_rung()) {
+    pollfd socket{.fd = bell.begin_sleep(), .events = POLLIN, .revents = 0};
+    const bool must_sleep = !bell.has_rung();
+    check(!must_sleep || poll(&socket, 1, 20'000) == 1);
+    check(bell.end_sleep(must_sleep));
+  }
+}
+
+void play(bool sleeps_at_once) {
+  constexpr std::uint64_t kRounds = 20'000;
+  Pair pair;
+  std::uint64_t payload = 0;  // Not atomic: the bell alone orders its uses.
+  const auto side = [&](Doorbell bell, bool serves) {
+    Patience patience;
+    for (std::uint64_t round = serves ? 0 : 1; round < kRounds; round += 2) {
+      if (round != 0) {
+        if (sleeps_at_once || !patience.poll([&] { return bell.has_rung(); })) {
+          sleep_until_rung(bell);
+        }
+        check(bell.answer() == round - 1);
+      }
+      check(payload++ == round);
+      bell.ring(round);
+    }
+  };
+  std::thread far([&] { side(Doorbell(pair.back, pair.there, pair.far_end.number()), false); });
+  side(Doorbell(pair.there, pair.back, pair.near_end.number()), true);
+  far.join();
+  check(payload == kRounds);
+}
+
+void no_ring_is_lost_between_sleepers() { play(true); }
+
+void no_ring_is_lost_between_pollers() { play(false); }
+
+void a_sleeper_hears_of_a_hang_up_and_a_ringer_survives_one() {
+  Pair pair;
+  Doorbell bell(pair.there, pair.back, pair.near_end.number());
+  pair.there.listener_sleeps = 1;
+  pair.far_end = Descriptor();
+  bell.ring(0);
+  bell.begin_sleep();
+  check(!bell.end_sleep(true));
+}
+
+void patience_stops_polling_after_repeated_misses() {
+  Patience patience;
+  int polls = 0;
+  const auto never = [&] { return ++polls < 0; };
+  for (unsigned miss = 0; miss <= Patience::kMissesForgiven; ++miss) {
+    polls = 0;
+    check(!patience.poll(never) && polls > 1);
+  }
+  polls = 0;
+  check(!patience.poll(never) && polls == 1);
+}
+
+}  // namespace
+
+int main() {
+  return run({no_ring_is_lost_between_sleepers, no_ring_is_lost_between_pollers,
+              a_sleeper_hears_of_a_hang_up_and_a_ringer_survives_one,
+              patience_stops_polling_after_repeated_misses});
+}

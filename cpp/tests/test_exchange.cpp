@@ -1,0 +1,150 @@
+#include <sys/socket.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "core/channel.hpp"
+#include "core/exchange.hpp"
+#include "tests/check.hpp"
+
+using namespace fastenv;
+using namespace fastenv::testing;
+using namespace std::chrono_literals;
+
+namespace {
+
+using Answer = std::function<std::string(const std::string&)>;
+
+// A worker on a thread. It leaves without a reply when it is told to "die".
+class Worker {
+ public:
+  explicit Worker(const Answer& answer) {
+    std::array<int, 2> ends{};
+    check(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
+    Descriptor file = Descriptor::anonymous_file();
+    auto own = std::make_unique<Channel>(Channel::End::kWorker,
+                                         Descriptor::duplicate(file.number()), Descriptor(ends[1]));
+    channel =
+        std::make_shared<Channel>(Channel::End::kCaller, std::move(file), Descriptor(ends[0]));
+    thread_ = std::thread([own = std::move(own), answer]() mutable {
+      platform::HomeCpu home(0);
+      while (own->await_message(home) == Channel::Wake::kMessage) {
+        const std::string request(text_of(own->receive()));
+        if (request == "die") {
+          break;
+        }
+        own->send(bytes_of(answer(request)));
+      }
+      own.reset();
+    });
+  }
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  Worker(Worker&&) = delete;
+  Worker& operator=(Worker&&) = delete;
+  ~Worker() {
+    channel->hang_up();
+    thread_.join();
+  }
+
+  std::shared_ptr<Channel> channel;
+
+ private:
+  std::thread thread_;
+};
+
+std::string twice(const std::string& text) { return text + text; }
+
+void post(Exchange& exchange, std::initializer_list<std::string> requests) {
+  exchange.begin_round();
+  std::size_t lane = 0;
+  for (const std::string& request : requests) {
+    exchange.lanes()[lane++].request.append(request.data(), request.size());
+  }
+  exchange.send();
+}
+
+void finish(Exchange& exchange) {
+  while (!exchange.wait(50ms)) {
+  }
+}
+
+void messages_of_any_size_reach_the_right_shards() {
+  const Worker first(twice);
+  const Worker second(twice);
+  Exchange exchange;
+  exchange.connect(0, first.channel);
+  exchange.connect(1, second.channel);
+  for (std::size_t size = 1; size < 5'000'000; size = (size * 3) + 1) {
+    const std::string large(size, 'a');
+    post(exchange, {large, "b"});
+    finish(exchange);
+    check(text_of(exchange.lanes()[0].reply) == twice(large));
+    check(text_of(exchange.lanes()[1].reply) == "bb");
+    post(exchange, {"", "c"});
+    finish(exchange);
+    check(exchange.lanes()[0].state == Exchange::State::kIdle);
+    check(text_of(exchange.lanes()[1].reply) == "cc");
+  }
+}
+
+void a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard() {
+  std::atomic<bool> may_answer = false;
+  const Worker dying(twice);
+  const Worker slow([&](const std::string& request) {
+    may_answer.wait(false);
+    return request;
+  });
+  Exchange exchange;
+  exchange.connect(0, dying.channel);
+  exchange.connect(1, slow.channel);
+  post(exchange, {"die", "late"});
+  while (exchange.lanes()[0].state != Exchange::State::kLost) {
+    check(!exchange.wait(5ms));
+  }
+  check(throws<std::logic_error>([&] { exchange.begin_round(); }));
+  may_answer = true;
+  may_answer.notify_all();
+  finish(exchange);
+  check(text_of(exchange.lanes()[1].reply) == "late");
+
+  const Worker replacement(twice);
+  exchange.connect(0, replacement.channel);
+  post(exchange, {"new"});
+  finish(exchange);
+  check(text_of(exchange.lanes()[0].reply) == "newnew");
+}
+
+void no_more_shards_work_at_once_than_allowed() {
+  std::atomic<int> working = 0;
+  const Answer alone = [&](const std::string& request) {
+    check(++working == 1);
+    std::this_thread::sleep_for(1ms);
+    --working;
+    return request;
+  };
+  const std::array<Worker, 3> workers{Worker(alone), Worker(alone), Worker(alone)};
+  Exchange exchange(1);
+  for (std::size_t lane = 0; lane < workers.size(); ++lane) {
+    exchange.connect(lane, workers[lane].channel);
+  }
+  for (int round = 0; round < 20; ++round) {
+    post(exchange, {"a", "b", "c"});
+    finish(exchange);
+    check(text_of(exchange.lanes()[2].reply) == "c");
+  }
+}
+
+}  // namespace
+
+int main() {
+  return run({messages_of_any_size_reach_the_right_shards,
+              a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard,
+              no_more_shards_work_at_once_than_allowed});
+}

@@ -1,0 +1,176 @@
+"""Taking a batch's snapshot, and restoring one wholly or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fastenv._core import Autoreset
+from fastenv.engine.engine import RESET, Engine
+from fastenv.engine.fleet import Call
+from fastenv.errors import SnapshotError, name_envs, summary_of
+from fastenv.layout import Layout, Leaf
+from fastenv.snapshot import PICKLE_PROTOCOL, Contents, SavedEnv, Snapshot
+
+
+def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
+    engine.make_way("snapshot")
+    engine.require_reset_done("take a snapshot")
+    if not env_ids:
+        raise ValueError("indices is empty; choose at least one env, or leave it out for all")
+    captured = engine.call(Call("capture", env_ids, (), "snapshot"))
+    if restarted := engine.planner.causes.keys() & env_ids:
+        raise SnapshotError(
+            f"{name_envs(restarted)} restarted since the last step, so the running episode is "
+            "gone; step or reset, and then take the snapshot"
+        )
+    envs = [_saved(engine, env_id, *own) for env_id, own in zip(env_ids, captured, strict=True)]
+    return Snapshot(
+        Contents(
+            envs=envs,
+            num_envs=engine.count,
+            leaves=_described(engine.layout),
+            total_steps=engine.ledger.total_steps,
+            total_episodes=engine.ledger.total_episodes,
+        )
+    )
+
+
+def _saved(engine: Engine, env_id: int, state: bytes, leaves: list[Any]) -> SavedEnv:
+    total, length, count, index, seconds, finished = engine.ledger.account(env_id)
+    return SavedEnv(
+        env_id=env_id,
+        state=state,
+        observation=[
+            _pickled(value, f"{leaf.name} of env {env_id}")
+            if leaf.dtype is None
+            else value.tobytes()
+            for leaf, value in zip(engine.layout.leaves, leaves, strict=True)
+        ],
+        variables=_pickled(engine.episodes.variables_of(env_id), f"variables[{env_id}]"),
+        episode_return=total,
+        episode_length=length,
+        episode_count=count,
+        episode_index=index,
+        episode_seconds=seconds,
+        finished=finished,
+    )
+
+
+def _pickled(value: Any, name: str) -> bytes:
+    try:
+        return pickle.dumps(value, PICKLE_PROTOCOL)
+    except Exception as error:
+        raise SnapshotError(
+            f"{name} cannot be pickled ({summary_of(error)}); keep only plain data there"
+        ) from error
+
+
+def _described(layout: Layout) -> list[tuple[str, str | None, tuple[int, ...]]]:
+    return [
+        (leaf.name, None if leaf.dtype is None else leaf.dtype.str, leaf.shape)
+        for leaf in layout.leaves
+    ]
+
+
+def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
+    contents = snapshot._contents
+    is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
+    engine.make_way("restore")
+    targets = _targets(engine, contents, env_ids, is_whole=is_whole)
+    try:
+        variables = {env_id: pickle.loads(saved["variables"]) for env_id, saved in targets.items()}
+        shown = {env_id: _observation(engine.layout, saved) for env_id, saved in targets.items()}
+    except Exception as error:
+        raise SnapshotError(
+            f"the snapshot's variables or observations cannot be unpickled ({summary_of(error)}); "
+            "define their classes before restoring"
+        ) from error
+    _prepare(engine, targets)
+
+    engine.set_reset_reason("its last restore did not finish")
+    for env_id in targets:
+        engine.planner.causes.pop(env_id, None)
+    engine.call(Call("commit_restore", list(targets), (), "restore"))
+    for env_id, saved in targets.items():
+        _restore_account(engine, env_id, saved)
+        engine.episodes.set_variables(env_id, variables[env_id])
+    if is_whole:
+        engine.ledger.total_steps = contents["total_steps"]
+        engine.ledger.total_episodes = contents["total_episodes"]
+    engine.start_orders(lambda: engine.planner.show_orders(shown), may_abandon=True)
+    return engine.finish(RESET, engine.driver.collect_gymnasium)[0]
+
+
+def _targets(
+    engine: Engine, contents: Contents, env_ids: Sequence[int] | None, *, is_whole: bool
+) -> dict[int, SavedEnv]:
+    """Which state goes into which env, if all of it fits."""
+    saved = contents["envs"]
+    if env_ids is None:
+        env_ids = [env["env_id"] for env in saved]
+        if max(env_ids) >= engine.count or (is_whole and contents["num_envs"] != engine.count):
+            raise SnapshotError(
+                f"the snapshot comes from a batch of {contents['num_envs']} envs, and this one "
+                f"has {engine.count}; create as many, or say where the states go with indices="
+            )
+    elif len(saved) == 1 and env_ids:
+        saved = saved * len(env_ids)
+    elif len(saved) != len(env_ids) or len(set(env_ids)) != len(env_ids):
+        raise SnapshotError(
+            f"the snapshot holds {len(saved)} envs, and indices names {len(set(env_ids))}; "
+            "give a different index for each"
+        )
+    if contents["leaves"] != _described(engine.layout):
+        raise SnapshotError(
+            f"the snapshot's observations are {contents['leaves']}, but this batch's are "
+            f"{_described(engine.layout)}; restore it into envs from the same factories"
+        )
+    if engine.manners.autoreset is Autoreset.SAME_STEP and any(env["finished"] for env in saved):
+        raise SnapshotError(
+            "the snapshot has envs that await a reset, which same-step autoreset never does; "
+            "restore it into a batch with the autoreset mode that it was taken in"
+        )
+    targets = dict(zip(env_ids, saved, strict=True))
+    if len(targets) < engine.count:
+        engine.require_reset_done("restore only some envs")
+    return targets
+
+
+def _observation(layout: Layout, saved: SavedEnv) -> Any:
+    def load(leaf: Leaf, data: bytes) -> Any:
+        if leaf.dtype is None:
+            return pickle.loads(data)
+        return np.frombuffer(data, leaf.dtype).reshape(leaf.shape).copy()
+
+    pairs = zip(layout.leaves, saved["observation"], strict=True)
+    return layout.observation([load(leaf, data) for leaf, data in pairs])
+
+
+def _prepare(engine: Engine, targets: dict[int, SavedEnv]) -> None:
+    """Every env checks its state before any env takes one."""
+    states = [(saved["state"],) for saved in targets.values()]
+    try:
+        engine.call(Call("prepare_restore", list(targets), states, "restore"))
+    except Exception:
+        with contextlib.suppress(Exception):
+            engine.call(Call("prepare_restore", list(targets), (None,), "restore"))
+        raise
+
+
+def _restore_account(engine: Engine, env_id: int, saved: SavedEnv) -> None:
+    engine.ledger.set_account(
+        env_id,
+        (
+            saved["episode_return"],
+            saved["episode_length"],
+            saved["episode_count"],
+            saved["episode_index"],
+            saved["episode_seconds"],
+            saved["finished"],
+        ),
+    )
