@@ -1,0 +1,44 @@
+"""Where a batch's envs can run. A new kind of shard joins the conformance suite here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+
+class Placement(NamedTuple):
+    name: str
+    options: Callable[[int], dict]  # From the number of envs to a face's keywords.
+    examples: int  # How many generated rollouts it gets: fewer where starting costs more.
+    is_slow: bool = False
+
+
+def _forked(workers):
+    return {"workers": workers, "start_method": "fork"}
+
+
+CALLER = Placement("caller", lambda count: {"workers": 0}, 60)
+UNEVEN = Placement("uneven", lambda count: _forked(min(2, count)), 15, is_slow=True)
+PLACEMENTS = [
+    CALLER,
+    Placement("one-worker", lambda count: _forked(1), 10, is_slow=True),
+    UNEVEN,
+    Placement("one-per-env", _forked, 8, is_slow=True),
+    Placement("default", lambda count: {}, 3, is_slow=True),
+    Placement("spawn", lambda count: {"workers": 1, "start_method": "spawn"}, 2, is_slow=True),
+]
+
+every_placement = pytest.mark.parametrize(
+    "placement",
+    [
+        pytest.param(each, id=each.name, marks=[pytest.mark.slow] if each.is_slow else [])
+        for each in PLACEMENTS
+    ],
+)
+
+# For batches of three envs or more: one worker then holds several, and the other does not hold 0.
+IN_CALLER = CALLER.options(3)
+IN_WORKERS = UNEVEN.options(3)
+in_caller_and_workers = pytest.mark.parametrize(
+    "where", [IN_CALLER, IN_WORKERS], ids=["caller", "workers"]
+)
