@@ -5,6 +5,7 @@ a compressed pickle of plain dicts, lists and bytes, which names nothing of fast
 
 - ``layers``: for each wrapper and env, outermost first, its class and what was saved of it;
 - ``simulators``: for each MuJoCo or ALE object, where it is held, its identity and its state;
+- ``generators``, ``global generators``: random streams that are not among the attributes;
 - ``values``: the layers' attributes, as consecutive pickles that share a memo (see ``graph``);
 - ``definitions``: stand-ins for classes and functions that cannot be imported (see ``code``).
 """

@@ -84,7 +84,7 @@ def _read(ale: Any) -> bytes:
 
 
 def _write(ale: Any, state: bytes) -> None:
-    restored = ale_py.ALEState.__new__(ale_py.ALEState)
+    restored: Any = ale_py.ALEState.__new__(ale_py.ALEState)
     restored.__setstate__(state)
     ale.restoreState(restored)
 

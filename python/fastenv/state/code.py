@@ -40,7 +40,7 @@ def _look_up(module: str, name: str) -> Any:
 
 
 def is_importable(value: Any) -> bool:
-    module = value.__module__
+    module = getattr(value, "__module__", "builtins")
     return module == "builtins" or (
         module != "__main__" and _look_up(module, value.__qualname__) is value
     )
@@ -155,10 +155,9 @@ def _classes_in_process(key: Key) -> list[type]:
     seen: dict[int, type] = {}
     unvisited: list[type] = [object]
     while unvisited:
-        for cls in type.__subclasses__(unvisited.pop()):
-            if id(cls) not in seen:
-                seen[id(cls)] = cls
-                unvisited.append(cls)
+        children: list[type] = type.__subclasses__(unvisited.pop())
+        unvisited += [cls for cls in children if id(cls) not in seen]
+        seen.update((id(cls), cls) for cls in children)
     return [cls for cls in seen.values() if cls.__qualname__ == key[2] and class_key(cls) == key]
 
 
@@ -223,7 +222,7 @@ class Finder:
             return on_that_line.popitem()[1]
         defined = self._load_definition(key)
         if isinstance(defined, tuple):
-            return marshal.loads(defined[0]), vars(defined[1])
+            return marshal.loads(defined[0]), defined[1].__dict__
         return defined.__code__, defined.__globals__
 
     def named_function(self, key: Key) -> types.FunctionType | None:

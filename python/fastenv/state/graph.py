@@ -182,9 +182,12 @@ def _reduce_to_attributes(value: Any) -> Any:
     base = native_base(cls)
     has_hooks = policy.has_python_hooks(cls)
     if base is object:
-        if cls.__reduce__ is not object.__reduce__ and isinstance(name := value.__reduce__(), str):
+        reduces_itself = any("__reduce__" in vars(parent) for parent in cls.__mro__[:-1])
+        if reduces_itself and isinstance(name := value.__reduce__(), str):
             return name  # A singleton.
         reduced = [_new_instance, (cls, object, None)]
+    elif base is np.random.Generator:  # Such as gym's, whose class NumPy would not keep.
+        reduced = [cls, (value.bit_generator,)]
     elif has_hooks and base in _CONTAINERS:
         reduced = [_new_instance, (cls, base, base(value))]
     elif has_hooks:

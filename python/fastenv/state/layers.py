@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from fastenv.adapter import Adapter
 from fastenv.errors import SnapshotError
 from fastenv.state import simulators
 from fastenv.state.objects import attributes_of, full_name, inherits, package_of
@@ -38,9 +39,9 @@ class Layer:
     def __init__(self, target: Any) -> None:
         self.target = target
         self.attributes = attributes_of(target)
-        is_ours = package_of(type(target)) == "fastenv"
-        self.label = "adapter" if is_ours else full_name(type(target))
-        self.name = "adapter" if is_ours else type(target).__name__
+        self.is_adapter = isinstance(target, Adapter)
+        self.label = "adapter" if self.is_adapter else full_name(type(target))
+        self.name = "adapter" if self.is_adapter else type(target).__name__
         self.has_own_functions = _has_own_functions(target)
 
     def is_live(self, name: str, value: object) -> bool:
@@ -49,6 +50,8 @@ class Layer:
             return True
         if name in ("results_writer", "t_start"):
             return inherits(self.target, "stable_baselines3", "Monitor")
+        if name == "_habits":
+            return self.is_adapter
         return _is_viewer(value)
 
     def state_attributes(self) -> dict[str, Any]:
@@ -57,12 +60,18 @@ class Layer:
         state = {name: v for name, v in self.attributes.items() if not self.is_live(name, v)}
         return self._flip_clock(state)
 
-    def attributes_after(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """All that the layer holds once ``saved`` is restored."""
+    def viewer_names(self) -> list[str]:
+        return [name for name, value in self.attributes.items() if _is_viewer(value)]
+
+    def attributes_after(self, saved: dict[str, Any], viewer_names: list[str]) -> dict[str, Any]:
+        """All that the layer holds once ``saved`` is restored.
+
+        Where the saved layer had a viewer, this one keeps what it has: often None, until it draws.
+        """
         now = attributes_of(self.target)
         if self._is_recorder():
             return now
-        live = {name: value for name, value in now.items() if self.is_live(name, value)}
+        live = {name: v for name, v in now.items() if name in viewer_names or self.is_live(name, v)}
         return self._flip_clock(saved) | live
 
     def _is_recorder(self) -> bool:
@@ -121,7 +130,7 @@ def _inner_objects(layer: Layer) -> Iterator[object]:
 
 def _is_wrapped(layer: Layer, name: str, value: object) -> bool:
     if name == "adapted":
-        return layer.label == "adapter"
+        return layer.is_adapter
     if name != "env" or value is None:
         return False
     if any(cls.__name__ == "Wrapper" for cls in type(layer.target).__mro__):
@@ -131,9 +140,11 @@ def _is_wrapped(layer: Layer, name: str, value: object) -> bool:
 
 
 def _must_stay_in_place(value: object) -> bool:
+    if isinstance(value, Adapter):
+        return True
     if isinstance(value, gymnasium.Env):
         return _has_own_functions(value) or any(
-            simulators.kind_of(held) or (name in ("env", "adapted") and _must_stay_in_place(held))
+            simulators.kind_of(held) or (name == "env" and _must_stay_in_place(held))
             for name, held in attributes_of(value).items()
         )
     return not isinstance(value, type) and hasattr(type(value), GETTER)

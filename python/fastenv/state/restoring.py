@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from fastenv.errors import SnapshotError, summary_of
-from fastenv.state import code, simulators
+from fastenv.state import adapters, code, simulators
 from fastenv.state.graph import Reader
 from fastenv.state.layers import GETTER, SETTER, Layer, layers_of, outline_of
 from fastenv.state.objects import replace_attributes
@@ -49,23 +49,20 @@ def plan_restore(env: gymnasium.Env[Any, Any], record: dict[str, Any]) -> list[A
         if saved["state"] is not None
     ]
     # A layer's own function runs after all that it might read, and inner ones before outer.
-    pairs = sorted(zip(layers, contents, strict=True), key=lambda p: not p[0].has_own_functions)
-    actions += [functools.partial(_restore_layer, *pair) for pair in reversed(pairs)]
+    for index in sorted(range(len(layers)), key=lambda i: (layers[i].has_own_functions, -i)):
+        viewers = record["layers"][index]["viewers"]
+        actions.append(functools.partial(_restore_layer, layers[index], contents[index], viewers))
     # Last, since such a function may draw numbers, as one that calls reset() does.
-    return actions + [generator.restore for generator in generators]
-
-
-def _same_class(saved: str, live: str) -> bool:
-    """A script's classes change module when the script is imported instead of run."""
-    return saved == live or any(
-        one.startswith("__main__.") and other.endswith(one.removeprefix("__main__"))
-        for one, other in ((saved, live), (live, saved))
-    )
+    actions += [generator.restore for generator in generators]
+    return actions + [
+        adapters.prepare_global_generators(targets[index], saved)
+        for index, saved in record["global generators"].items()
+    ]
 
 
 def _check_layers(layers: list[Layer], saved_layers: list[dict[str, Any]]) -> None:
     saved, live = [s["class"] for s in saved_layers], [layer.label for layer in layers]
-    if len(saved) != len(live) or not all(map(_same_class, saved, live)):
+    if saved != live:
         short = [[label.rpartition(".")[2] for label in labels] for labels in (saved, live)]
         then, now = map(" > ".join, (saved, live) if short[0] == short[1] else short)
         raise SnapshotError(f"The state is of {then}, but this env is {now}. {_FIX}")
@@ -113,9 +110,9 @@ def _load(reader: Reader, layer: Layer, name: str) -> Any:
         ) from error
 
 
-def _restore_layer(layer: Layer, content: dict[str, Any]) -> None:
+def _restore_layer(layer: Layer, content: dict[str, Any], viewers: list[str]) -> None:
     if not layer.has_own_functions:
-        replace_attributes(layer.target, layer.attributes_after(content))
+        replace_attributes(layer.target, layer.attributes_after(content, viewers))
         return
     getattr(layer.target, SETTER)(content["state"])
     if content["seed"] is not None:
@@ -132,7 +129,7 @@ class _Generator:
         self._places = [(layers[index], path) for index, path in saved["places"]]
         self._saved = pickle.loads(saved["state"])
         now = getattr(*self._holders()[0], None) if self._holders() else None
-        self.live = now if _algorithm(now) == _algorithm(self._saved) else self._saved
+        self.live: Any = now if _algorithm(now) == _algorithm(self._saved) else self._saved
         self._state = _state_of(self._saved)
 
     def _holders(self) -> list[tuple[Any, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 
 from fastenv.errors import SnapshotError
-from fastenv.state import code, simulators
+from fastenv.state import adapters, code, simulators
 from fastenv.state.arrays import Views
 from fastenv.state.graph import UncapturableError, Writer
 from fastenv.state.layers import GETTER, SETTER, Layer, layers_of, outline_of
@@ -35,11 +35,21 @@ def save(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
         "python": code.PYTHON,
         "outline": outline_of(env),
         "layers": [
-            {"class": layer.label, "own functions": layer.has_own_functions, "names": list(content)}
+            {
+                "class": layer.label,
+                "own functions": layer.has_own_functions,
+                "names": list(content),
+                "viewers": layer.viewer_names(),
+            }
             for layer, content in zip(layers, contents, strict=True)
         ],
         "simulators": simulator_records,
         "generators": generator_records,
+        "global generators": {
+            index: adapters.save_global_generators(layer.target)
+            for index, layer in enumerate(layers)
+            if layer.is_adapter
+        },
         "values": writer.file.getvalue(),
         "definitions": writer.definitions,
     }
