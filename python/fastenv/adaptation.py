@@ -57,7 +57,7 @@ def adapt(
         reset_returns_info=reset_returns_info,
         takes_seed=takes(env, "reset", "seed"),
         takes_options=takes(env, "reset", "options"),
-        takes_mode=takes(env, "render", "mode") in (Takes.YES, Takes.ALWAYS),
+        takes_mode=takes(env, "render", "mode") is not Takes.NO,
         render_mode=render_mode,
         generators=PrivateGenerators() if own_global_rng else None,
     )
