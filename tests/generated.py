@@ -1,6 +1,7 @@
 """Hypothesis strategies for spaces, infos and whole scripts."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -68,8 +69,6 @@ def _either(*strategies):
 
 
 _arrays = _either(_small_arrays, _small_arrays, _large_arrays)
-any_observation_space = _nested(_either(_arrays, _arrays, _objects))
-flat_observation_space = _arrays | _containers(_arrays)  # All that DummyVecEnv takes.
 _action_spaces = _either(_small_arrays, _nested(_either(_small_arrays, _objects)))
 
 _numeric_dtypes = st.sampled_from([*_DTYPES, np.dtype("c8"), np.dtype(np.longlong)])
@@ -102,6 +101,41 @@ _infos = st.dictionaries(
     ),
     max_size=4,
 )
+
+
+class Spaces(NamedTuple):
+    strategy: st.SearchStrategy
+    richest: spaces.Space  # One of everything, for the placements that get few examples.
+
+
+_every_array = spaces.Dict(
+    image=spaces.Box(0, 255, (64, 64, 3), np.uint8),
+    depth=spaces.Box(0, 1, (48, 48)),
+    speed=spaces.Box(-1, 1, (3,), np.float64),
+    gear=spaces.Discrete(5, start=-1),
+    dials=spaces.MultiDiscrete([[2, 3], [4, 5]]),
+    lamps=spaces.MultiBinary(3),
+)
+_every_object = spaces.Tuple(
+    [
+        spaces.Text(9),
+        spaces.Sequence(spaces.Discrete(3)),
+        spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
+        spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+        TokenSpace(),
+    ]
+)
+ANY_SPACES = Spaces(
+    _nested(_either(_arrays, _arrays, _objects)),
+    spaces.Dict(objects=_every_object, arrays=_every_array),
+)
+FLAT_SPACES = Spaces(_arrays | _containers(_arrays), _every_array)  # All that DummyVecEnv takes.
+
+
+def rich_script(observation_space):
+    inner = {"name": ["a", None], "token": [Token(1), Token(2)]}
+    infos = {"lives": [1, 2], "force": [np.zeros(2), np.ones(2)], "inner": inner}
+    return Script(observation_space, spaces.Box(-1, 1, (2,)), tuple(FORMS), infos)
 
 
 def scripts(observation_spaces):

@@ -17,7 +17,7 @@ def _forked(workers):
     return {"workers": workers, "start_method": "fork"}
 
 
-CALLER = Placement("caller", lambda count: {"workers": 0}, 60)
+CALLER = Placement("caller", lambda count: {"workers": 0}, 40)
 UNEVEN = Placement("uneven", lambda count: _forked(min(2, count)), 15, is_slow=True)
 PLACEMENTS = [
     CALLER,
@@ -41,4 +41,10 @@ IN_CALLER = CALLER.options(3)
 IN_WORKERS = UNEVEN.options(3)
 in_caller_and_workers = pytest.mark.parametrize(
     "where", [IN_CALLER, IN_WORKERS], ids=["caller", "workers"]
+)
+# For long lists of cases, whose workers would take most of a quick run.
+in_caller_and_slowly_in_workers = pytest.mark.parametrize(
+    "where",
+    [IN_CALLER, pytest.param(IN_WORKERS, marks=pytest.mark.slow)],
+    ids=["caller", "workers"],
 )

@@ -19,7 +19,7 @@ from gymnasium.error import (
 from compare import error_text
 from fastenv import VectorEnv
 from fastenv.sb3 import VecEnv
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
+from placements import IN_CALLER, IN_WORKERS, in_caller_and_slowly_in_workers, in_caller_and_workers
 from scripted import Tally, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -71,7 +71,7 @@ def spaceless():
 
 
 @on_both_faces
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("factory", "error_type", "words"),
     [
@@ -102,7 +102,7 @@ def test_factories_that_return_one_object(face):
 
 
 @on_both_faces
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("name", ["observation_space", "action_space"])
 @pytest.mark.parametrize(
     ("odd", "key"),
@@ -190,7 +190,7 @@ def test_bad_dict_actions_name_the_key(where):
 
 
 @on_both_faces
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("odd", "error_type", "words"),
     [
@@ -230,7 +230,7 @@ def test_a_bad_step_result(face, where, odd, error_type, words):
 
 
 @on_both_faces
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("shape", [(), (1,), (1, 3), (4,)], ids=str)
 def test_a_first_observation_of_the_wrong_shape_is_not_broadcast(face, where, shape):
     with face(with_odd_last({"first": np.zeros(shape, np.float32)}), **where) as envs:
@@ -284,7 +284,7 @@ class SimulatorError(Exception):
 
 
 @on_both_faces
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     "make_error",
     [

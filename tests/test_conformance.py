@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import batch_space
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, example, given, seed, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import fastenv
 import fastenv.sb3
 from compare import assert_same, spoil
-from generated import any_observation_space, flat_observation_space, mixed_info_values, scripts
+from generated import ANY_SPACES, FLAT_SPACES, mixed_info_values, rich_script, scripts
 from placements import IN_CALLER, every_placement
 from scripted import ARRAY_SPACES, ScriptedEnv, fixed
 
@@ -174,11 +174,18 @@ def check_rollouts(placement, observation_spaces, calls, player, reference, cand
     @seed(f"{name} {placement.name}")
     @settings(
         max_examples=placement.examples,
-        phases=[Phase.generate] if placement.is_slow else [Phase.generate, Phase.shrink],
+        phases=[Phase.explicit, Phase.generate] + ([] if placement.is_slow else [Phase.shrink]),
         suppress_health_check=list(HealthCheck),
         report_multiple_bugs=False,
     )
-    @given(scripts(observation_spaces), plans, seeds, st.sampled_from([1, 3, 1000]), st.booleans())
+    @example(rich_script(observation_spaces.richest), (5, [("steps", 20, "wide")]), 0, 3, True)
+    @given(
+        scripts(observation_spaces.strategy),
+        plans,
+        seeds,
+        st.sampled_from([1, 3, 1000]),
+        st.booleans(),
+    )
     def check(script, plan, first_seed, keeps, reuses):
         count, calls = plan
         # The references mishandle an env that reuses its values, so theirs never does.
@@ -195,7 +202,7 @@ def check_rollouts(placement, observation_spaces, calls, player, reference, cand
 def test_gymnasium_rollouts_equal_sync_vector_env(placement, mode):
     check_rollouts(
         placement,
-        any_observation_space,
+        ANY_SPACES,
         gymnasium_calls,
         GymnasiumPlayer,
         partial(SyncVectorEnv, autoreset_mode=mode),
@@ -208,7 +215,7 @@ def test_gymnasium_rollouts_equal_sync_vector_env(placement, mode):
 def test_sb3_rollouts_equal_dummy_vec_env(placement):
     check_rollouts(
         placement,
-        flat_observation_space,
+        FLAT_SPACES,
         sb3_calls,
         SB3Player,
         DummyVecEnv,
@@ -234,7 +241,10 @@ def holds(column, values):
     return plain(column) == plain(values)
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
+@example([np.array(["a", "b"]), [1, "a"]])
+@example([np.array([None, 1]), [1, 2]])
+@example([0.75, 2**70])
 @given(st.lists(mixed_info_values, min_size=2, max_size=3))
 def test_a_mixed_info_column_loses_nothing_and_is_gymnasiums_where_that_loses_nothing(values):
     column = info_column(fastenv.VectorEnv, values, **IN_CALLER)

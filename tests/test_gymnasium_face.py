@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 
 from compare import assert_same
 from fastenv import VectorEnv
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
+from placements import IN_CALLER, IN_WORKERS, in_caller_and_slowly_in_workers, in_caller_and_workers
 from scripted import Tally, Thrifty, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -208,7 +208,7 @@ def test_text_and_one_of_observations_are_never_stale_in_shared_memory():
     assert observations == (("one", "three", "four"), ((0, 3), (0, 5), (0, 4)))
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("mode", ["different", "pair"])
 @pytest.mark.parametrize(
     "make_space",

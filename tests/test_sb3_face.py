@@ -1,6 +1,7 @@
 """What is particular to fastenv.sb3.VecEnv, against DummyVecEnv."""
 
 import threading
+from collections import OrderedDict
 from contextlib import closing
 from functools import partial
 
@@ -18,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from compare import assert_same
 from fastenv.sb3 import VecEnv
-from placements import IN_CALLER, in_caller_and_workers
+from placements import IN_CALLER, in_caller_and_slowly_in_workers, in_caller_and_workers
 from scripted import Script, ScriptedEnv, Tally, Thrifty, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -82,6 +83,17 @@ def test_a_step_that_ends_episodes(where):
     assert_same(infos, expected)
     assert envs.reset_infos == [{"began": 2}] * 3 + [{"began": 1}]
     assert before == [{"began": 1}] * 4
+
+
+@in_caller_and_workers
+def test_a_read_only_final_observation_arrives_writable(where):
+    space = spaces.Dict(x=spaces.Box(0, 255, (4,), np.uint8))
+    observation = OrderedDict(x=np.frombuffer(bytes(4), np.uint8))
+    factory = fixed(observation_space=space, observation=observation, length=1)
+    with VecEnv([factory] * 3, **where) as envs:
+        envs.reset()
+        infos = envs.step(ACTIONS)[3]
+    assert all(info["terminal_observation"]["x"].flags.writeable for info in infos)
 
 
 @in_caller_and_workers
@@ -272,7 +284,7 @@ class Pictures(ScriptedEnv):
         super().__init__(Script(space, spaces.Discrete(2)))
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("env_id", "wrap"),
     [
