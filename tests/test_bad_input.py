@@ -76,8 +76,8 @@ def spaceless():
     ("factory", "error_type", "words"),
     [
         (broken_factory, FileNotFoundError, ["no level file"]),
-        (lambda: None, TypeError, ["None", "not an env", "return one"]),
-        (lambda: Tally, TypeError, ["Tally", "not an env", "return one"]),
+        (lambda: None, TypeError, ["None", "not an env", "gymnasium.make"]),
+        (lambda: Tally, TypeError, ["not an env", "Tally()"]),
         (lambda: gym.make("Missing-v0"), gym.error.NameNotFound, ["Missing"]),
         (spaceless, TypeError, ["action_space", "set it"]),
     ],

@@ -36,7 +36,7 @@ CASES = [
     (pendulum, vector.ClipAction, {}, "NextStep"),
     (pendulum, vector.RescaleAction, {"min_action": -1, "max_action": 1}, "SameStep"),
     (pendulum, vector.RescaleObservation, {"min_obs": -1, "max_obs": 1}, "NextStep"),
-    (pendulum, vector.DtypeObservation, {"dtype": np.float64}, "NextStep"),
+    (images, vector.DtypeObservation, {"dtype": np.int32}, "NextStep"),
     (images, vector.TransformObservation, {"func": doubled_in_place}, "NextStep"),
     (images, vector.GrayscaleObservation, {}, "NextStep"),
     (images, vector.ReshapeObservation, {"shape": (64, 192)}, "NextStep"),
