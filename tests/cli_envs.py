@@ -62,6 +62,12 @@ class Fussy(Recorder):
         return super().step(action)
 
 
+class Waiting(Recorder):
+    def step(self, action):
+        time.sleep(0.005)
+        return super().step(action)
+
+
 class Broken(Recorder):
     def step(self, action):
         raise RuntimeError("the wheels\nfell off")

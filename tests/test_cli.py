@@ -118,6 +118,15 @@ def test_a_factory_gets_its_keywords_and_cannot_spoil_the_json():
     assert "written to the descriptor" in done.stderr
 
 
+@pytest.mark.slow
+def test_fastenvs_advice_reaches_the_user():
+    others = skipping(*SB3_ROWS, "SyncVectorEnv", "AsyncVectorEnv", "limit")
+    done = run("bench", "mine:Waiting", "-n4", "-w1", "--rounds=1", "--seconds=0.7", *others)
+    assert done.returncode == 0, done.stderr
+    assert "4 envs, fastenv on 1 worker" in done.stdout
+    assert "workers=" in done.stdout.partition("Warning: ")[2]
+
+
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     ours, theirs = pty.openpty()

@@ -1,0 +1,75 @@
+"""Env steps a second, as ratios within one run. Nothing here asserts a speed."""
+
+import os
+
+import pytest
+
+from fastenv.cli.bench import contenders
+from fastenv.cli.bench.results import fastest
+from workloads import WORKLOADS
+
+pytestmark = pytest.mark.timeout(900)
+
+# Envs that wait gain from a worker each; the others take the default.
+OPTIONS = {"waiting": {"workers": 32}, "slow_reset": {"workers": 16}}
+# A turn must be long enough to hold its share of slow resets.
+SCHEDULES = {"slow_reset": {"rounds": 5, "seconds": 0.4}}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_against_peers(name, race, report):
+    workload, options = WORKLOADS[name], OPTIONS.get(name, {})
+    ours = [
+        contenders.gymnasium_face(options),
+        contenders.sb3_face(options),
+        contenders.gymnasium_face({"workers": 0}, "workers=0"),
+    ]
+    limit = contenders.limit(contenders.limit_loops(workload.num_envs, options.get("workers", 0)))
+    results = race(workload, [*ours, *contenders.PEERS, limit], **SCHEDULES.get(name, {}))
+
+    gymnasium_face, sb3_face, no_workers = (results[each.name] for each in ours)
+    sb3_peer = fastest(results[each.name] for each in (contenders.DUMMY, contenders.SUBPROC))
+    report(
+        "Throughput: VectorEnv, unless the column says otherwise",
+        name,
+        steps_per_second=gymnasium_face.steps_per_second,
+        spread=gymnasium_face.spread,
+        fastest_peer=results.fastest_peer.name,
+        vs_fastest_peer=gymnasium_face.ratio_to(results.fastest_peer),
+        share_of_limit=gymnasium_face.ratio_to(results.limit),
+        sb3_face_vs_sb3=sb3_face.ratio_to(sb3_peer),
+        no_workers_vs_sync=no_workers.ratio_to(results[contenders.SYNC.name]),
+    )
+
+
+def test_episode_hook(race, report):
+    hooked = contenders.gymnasium_face({"on_episode_end": lambda episode: None}, "hooked")
+    plain = contenders.gymnasium_face({}, "plain")
+    results = race(WORKLOADS["null"], [hooked, plain], rounds=90)
+    report(
+        "With an on_episode_end hook",
+        "null",
+        steps_per_second=results["hooked"].steps_per_second,
+        vs_no_hook=results["hooked"].ratio_to(results["plain"]),
+    )
+
+
+@pytest.fixture
+def single_cpu():
+    """Every process started meanwhile inherits the mask."""
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cpus)])
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
+@pytest.mark.usefixtures("single_cpu")
+def test_one_cpu(race, report):
+    confined = contenders.gymnasium_face({"workers": 2})
+    results = race(WORKLOADS["cartpole64"], [confined, contenders.SYNC], rounds=90)
+    report(
+        "Two workers confined to one CPU",
+        "cartpole64",
+        steps_per_second=results[confined.name].steps_per_second,
+        vs_sync=results[confined.name].ratio_to(results[contenders.SYNC.name]),
+    )
