@@ -195,6 +195,25 @@ def test_sticky_actions_repeat_the_action_from_before_the_capture(game, keywords
         play(fork, 1)
 
 
+@pytest.mark.parametrize("stickiness", [0.0, 0.25])
+def test_a_game_whose_reset_stops_in_the_middle_of_a_frame(stickiness):
+    def make():
+        return atari("Qbert", frameskip=1, obs_type="ram", repeat_action_probability=stickiness)
+
+    def go_on(env):
+        return play(env, 20), digest(env.unwrapped.ale.getScreen())
+
+    env, uncaptured = started(make, steps=0), started(make, steps=0)
+    at_reset = capture(env)
+    first = go_on(uncaptured)
+    assert go_on(env) == first
+    later = capture(env)
+    second = go_on(env)
+    assert go_on(restored(env, at_reset)) == first
+    env.reset()
+    assert go_on(restored(env, later)) == second
+
+
 @pytest.mark.slow
 def test_sb3s_wrappers_continue_and_the_monitor_keeps_its_own_file(tmp_path):
     from stable_baselines3.common.atari_wrappers import AtariWrapper

@@ -93,7 +93,9 @@ def test_an_env_with_a_native_base_is_refused():
         capture(Listed())
 
 
-def test_atari_sound_is_refused():
+def test_atari_sound_and_leftover_pictures_are_refused():
+    with pytest.raises(SnapshotError, match="tic_tac_toe_3d shows parts of earlier frames"):
+        capture(atari("TicTacToe3D"))
     with pytest.raises(SnapshotError, match="sound_obs"):
         capture(atari("Pong", sound_obs=True))
 
