@@ -7,14 +7,16 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(abspath $(VENV))/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 CPP_FILES := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
+CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug
+FIND_PYTHON := -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
 OLD_GYMS := 0.23.1 0.26.2
 
-.PHONY: bench test quick test-cpp lint format benchmarks install clean
+.PHONY: bench test quick test-cpp test-bridge lint format benchmarks install clean
 
 bench: install
 	fastenv bench $(ENV) --num-envs 64
 
-test: test-cpp install $(VENV)/.test-tools
+test: test-cpp test-bridge install $(VENV)/.test-tools
 	$(PY) -m pytest
 
 quick: install $(VENV)/.test-tools
@@ -27,19 +29,25 @@ benchmarks: install $(VENV)/.test-tools
 test-cpp: $(VENV)/.build-tools
 	set -e; for build in thread:SANITIZE=thread address:SANITIZE=address,undefined portable:PORTABLE=ON; do \
 	  folder=build/cpp-$${build%%:*}; \
-	  cmake -S . -B $$folder -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Debug \
-	    -DFASTENV_BRIDGE=OFF -DFASTENV_TESTS=ON -DFASTENV_$${build#*:}; \
+	  $(CMAKE) -B $$folder -DFASTENV_BRIDGE=OFF -DFASTENV_TESTS=ON -DFASTENV_$${build#*:}; \
 	  cmake --build $$folder; \
 	  ctest --test-dir $$folder --output-on-failure; \
 	done
+
+# The whole module under AddressSanitizer, on the plain POSIX path.
+test-bridge: install $(VENV)/.test-tools
+	$(CMAKE) -B build/sanitized -DFASTENV_SANITIZE=address -DFASTENV_PORTABLE=ON $(FIND_PYTHON)
+	cmake --build build/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
+	  $(PY) tests/run_sanitized.py build/sanitized
 
 lint: install $(VENV)/.test-tools
 	ruff check .
 	ruff format --check .
 	mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
-	cmake -S . -B build/tidy -G Ninja --log-level=WARNING -DFASTENV_TESTS=ON \
-	  -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
+	$(CMAKE) -B build/tidy -DFASTENV_TESTS=ON $(FIND_PYTHON)
 	printf '%s\n' $(filter %.cpp,$(CPP_FILES)) | \
 	  xargs -n 1 -P $$(getconf _NPROCESSORS_ONLN) clang-tidy -p build/tidy --quiet
 

@@ -19,6 +19,8 @@ void translate_system_error(std::exception_ptr error) {  // NOLINT(*-value-param
   }
 }
 
+Bytes bytes_of(const py::bytes& data) { return std::as_bytes(std::span(std::string_view(data))); }
+
 void bind_codec(py::module_& module) {
   py::class_<Codec, std::shared_ptr<Codec>>(module, "Codec")
       .def_static("between_processes", &Codec::between_processes)
@@ -29,10 +31,11 @@ void bind_codec(py::module_& module) {
              codec.encode(writer, value);
              return py::bytes(reinterpret_cast<const char*>(writer.bytes().data()), writer.size());
            })
-      .def("decode", [](Codec& codec, const py::bytes& encoded) {
-        const Bytes bytes = std::as_bytes(std::span(std::string_view(encoded)));
-        Reader reader(bytes);
-        return codec.decode(skip_value(reader));
+      .def("decode",
+           [](Codec& codec, const py::bytes& encoded) { return codec.decode(bytes_of(encoded)); })
+      .def_static("size_of_first", [](const py::bytes& encoded) {
+        Reader reader(bytes_of(encoded));
+        return skip_value(reader).size();
       });
 }
 

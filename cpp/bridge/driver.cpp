@@ -20,7 +20,9 @@ void decode_troubles(const Record& record, Codec& codec, py::list& failures, py:
     failures.append(codec.decode(record.failure));
   }
   if (!record.notices.empty()) {
-    notices.attr("extend")(codec.decode(record.notices));
+    for (const py::handle notice : codec.decode(record.notices)) {
+      notices.append(py::make_tuple(record.row, notice));
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #include <cstdint>
 #include <limits>
+#include <utility>
 
 #include "bridge/codec.hpp"
 
@@ -56,6 +57,9 @@ bool write_leaf(Writer& writer, py::handle value) {
   } else if (object == Py_None) {
     writer.put(Tag::kNone);
   } else if (is_plain_array(value)) {
+    if (std::cmp_greater(PyArray_NBYTES(as_array(value)), kMaxMessageBytes)) {
+      throw MessageTooLarge();  // Before a dense copy is made of it.
+    }
     const py::object dense =
         owned(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(value))));
     Numbers::write(writer, Tag::kArray, PyArray_TYPE(as_array(dense)), shape_of(dense),

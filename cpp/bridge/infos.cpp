@@ -27,6 +27,23 @@ bool same_bytes(Bytes left, Bytes right) {
   return left.size() == right.size() && std::memcmp(left.data(), right.data(), left.size()) == 0;
 }
 
+bool is_mask(py::handle value, npy_intp rows) {
+  return PyArray_CheckExact(value.ptr()) && PyArray_TYPE(as_array(value)) == NPY_BOOL &&
+         std::ranges::equal(shape_of(value), Shape(&rows, 1));
+}
+
+// A mask may share its name with another, or with an env's own key. Gymnasium then merges them.
+void put_column(py::handle infos, py::handle key, py::handle column, npy_intp rows) {
+  const py::handle earlier = PyDict_SetDefault(infos.ptr(), key.ptr(), column.ptr());
+  if (!earlier) {
+    throw py::error_already_set();
+  }
+  if (!earlier.is(column)) {
+    const bool are_masks = is_mask(earlier, rows) && is_mask(column, rows);
+    set_item(infos, key, are_masks ? earlier | column : py::reinterpret_borrow<py::object>(column));
+  }
+}
+
 }  // namespace
 
 py::list InfoRows::step_infos(const Batch& batch, Codec& codec) const {
@@ -131,8 +148,8 @@ py::dict InfoColumns::finish(const Table& table, Codec& codec, int depth) {
     for (const Cell& cell : column.cells) {
       data_of(mask)[cell.row] = std::byte{1};
     }
-    set_item(infos, column.key, values_of(column, codec, depth));
-    set_item(infos, mask_key(column.key), mask);
+    put_column(infos, column.key, values_of(column, codec, depth), rows_);
+    put_column(infos, mask_key(column.key), mask, rows_);
   }
   return infos;
 }

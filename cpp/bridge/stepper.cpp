@@ -39,8 +39,14 @@ py::object checked_result(py::object result, Py_ssize_t size) {
 
 py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 
-bool is_true(py::handle flag) {
-  return flag.ptr() != Py_False && checked(PyObject_IsTrue(flag.ptr())) != 0;
+bool is_true(py::handle flag, const char* name, py::handle host) {
+  if (PyBool_Check(flag.ptr())) {
+    return flag.ptr() == Py_True;
+  }
+  if (PyArray_IsScalar(flag.ptr(), Bool)) {
+    return PyArrayScalar_VAL(flag.ptr(), Bool) != 0;
+  }
+  return host.attr("read_flag")(name, flag).cast<bool>();
 }
 
 }  // namespace
@@ -193,8 +199,9 @@ void Stepper::step(Turn& turn, Seat& seat, unsigned modifiers, py::handle action
   conclude(turn, seat, modifiers,
            {.observation = transformed(seat.transform_obs, item(result, 0)),
             .info = item(result, 4),
-            .terminated = is_true(item(result, 2)),
-            .truncated = is_true(item(result, 3)) || (modifiers & modifier::kTruncate) != 0});
+            .terminated = is_true(item(result, 2), "terminated", host_),
+            .truncated = is_true(item(result, 3), "truncated", host_) ||
+                         (modifiers & modifier::kTruncate) != 0});
 }
 
 void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, Outcome outcome) {

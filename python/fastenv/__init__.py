@@ -3,6 +3,7 @@
 ``fastenv.VectorEnv`` stands in for Gymnasium's vector envs, and ``fastenv.sb3.VecEnv`` for SB3's.
 """
 
+from fastenv import loggers
 from fastenv.adaptation import adapt
 from fastenv.episode import Episode
 from fastenv.errors import EnvTimeoutError, SnapshotError, WorkerError
@@ -20,5 +21,6 @@ __all__ = [
     "VectorEnv",
     "WorkerError",
     "adapt",
+    "loggers",
     "make_vec",
 ]

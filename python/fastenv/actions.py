@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Actions:
         self._own_batches = {
             path: batch_space(part, count) for path, part in walk(space) if _batches_itself(part)
         }
+        self._key_orders = {} if by_row else dict(_key_orders(space, batch_space(space, 1), ()))
         self.array_shape = tuple(space.shape or ()) if is_array_space(space) else None
 
     def split(self, actions: Any) -> list[Any]:
@@ -42,7 +43,8 @@ class Actions:
                 actions = list(iterate(self._own_batches[path], actions))
             return self._listed(actions, path)
         columns = {}
-        for key, child in children.items():
+        for key in self._key_orders.get(path, children):
+            child = children[key]
             try:
                 column = actions[key]
             except (LookupError, TypeError):
@@ -67,6 +69,17 @@ class Actions:
         if len(rows) != self._count:
             raise ValueError(f"{spell('actions', path)} has {len(rows)} entries; {advice}")
         return rows
+
+
+def _key_orders(
+    space: Space[Any], batched: Space[Any], path: Path
+) -> Iterator[tuple[Path, list[Any]]]:
+    """Gymnasium gives an env its keys in the batched space's order, which may be another."""
+    children, batched_children = children_of(space), children_of(batched)
+    if children is not None and batched_children is not None:
+        yield path, list(batched_children)
+        for key, child in children.items():
+            yield from _key_orders(child, batched_children[key], (*path, key))
 
 
 def _batches_itself(space: Space[Any]) -> bool:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _MAX_DEPTH = 128
+_ARRAY_LIKE = (int, float, complex, np.generic, np.ndarray, list, tuple)
 
 
 def merge_column(
@@ -27,9 +30,16 @@ def merge_column(
 
 
 def add_column(infos: dict[Any, Any], key: Any, rows: list[int], column: Any, count: int) -> None:
-    infos[key] = column
-    infos[f"_{key}"] = mask = np.zeros(count, np.bool_)
+    mask = np.zeros(count, np.bool_)
     mask[rows] = True
+    for name, value in ((key, column), (f"_{key}", mask)):
+        # A mask may share its name with another, or with an env's own key.
+        are_masks = _is_mask(infos.get(name)) and _is_mask(value)
+        infos[name] = infos[name] | value if are_masks else value
+
+
+def _is_mask(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.bool_ and value.ndim == 1
 
 
 def _merge_dicts(
@@ -55,44 +65,49 @@ def _starts_numeric_column(value: Any) -> bool:
 
 
 def _numeric_column(rows: list[int], values: list[Any], count: int) -> NDArray[Any] | None:
-    if not all(
-        isinstance(value, (int, float, np.generic, np.ndarray, list, tuple)) for value in values
-    ):
+    """The first of Gymnasium's dtype and the common dtype that gives every value back."""
+    if not all(isinstance(value, _ARRAY_LIKE) for value in values):
         return None
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         arrays = [np.asarray(value) for value in values]
-    except ValueError:
-        return None
-    first = arrays[0]
-    if any(array.shape != first.shape for array in arrays):
-        return None
-    dtypes = {array.dtype for array in arrays}
-    if len(dtypes) == 1:
-        candidates = [first.dtype]
-    elif all(dtype.kind in "biufc" for dtype in dtypes):
-        candidates = [first.dtype, np.result_type(*dtypes)]
-    elif len({dtype.kind for dtype in dtypes}) == 1 and first.dtype.kind in "SU":
-        candidates = [np.result_type(*dtypes)]
-    else:
-        return None
-    for dtype in candidates:
-        if all(_holds(dtype, array) for array in arrays):
-            column = np.zeros((count, *first.shape), dtype)
-            for row, array in zip(rows, arrays, strict=True):
-                column[row, ...] = array
+        first = arrays[0]
+        if any(array.shape != first.shape for array in arrays):
+            return None
+        if (column := _filled(rows, values, (count, *first.shape), first.dtype)) is not None:
             return column
+        common = np.result_type(*{array.dtype for array in arrays})
+        if common.kind != "O":
+            return _filled(rows, values, (count, *first.shape), common)
     return None
 
 
-def _holds(dtype: np.dtype[Any], array: NDArray[Any]) -> bool:
-    if array.dtype == dtype or dtype.kind in "SU":
-        return True
-    if array.dtype.kind == "c" and dtype.kind != "c":
-        return False
-    with np.errstate(all="ignore"):
-        # As Python numbers, because NumPy would round a large integer to compare it with a float.
-        pairs = zip(array.astype(dtype).ravel().tolist(), array.ravel().tolist(), strict=True)
-    return all(kept == own or (kept != kept and own != own) for kept, own in pairs)
+def _filled(
+    rows: list[int], values: list[Any], shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> NDArray[Any] | None:
+    column = np.zeros(shape, dtype)
+    for row, value in zip(rows, values, strict=True):
+        if isinstance(value, (np.ndarray, np.generic)) and value.dtype == dtype:
+            column[row, ...] = value
+            continue
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # What a cast loses is looked for below.
+                column[row, ...] = value
+        except (TypeError, ValueError, OverflowError):
+            return None
+        if dtype.kind != "O" and not all(map(_is_same, _items(column[row]), _items(value))):
+            return None
+    return column
+
+
+def _items(value: Any) -> list[Any]:
+    """As Python's numbers, because NumPy would round a large integer to compare it with a float."""
+    items = np.asarray(value, object).ravel().tolist()
+    return [item.item() if isinstance(item, np.generic) else item for item in items]
+
+
+def _is_same(kept: Any, own: Any) -> bool:
+    return bool(kept == own or (kept != kept and own != own))
 
 
 def _object_column(rows: list[int], values: list[Any], count: int) -> NDArray[np.object_]:

@@ -46,7 +46,7 @@ def make_vec(
     mode = kwargs.pop("vectorization_mode", vectorization_mode)
     vector_kwargs = kwargs.pop("vector_kwargs", vector_kwargs) or {}
     wrappers = kwargs.pop("wrappers", wrappers) or []
-    whole_number(1).check("num_envs", num_envs)
+    whole_number(1).require("num_envs", num_envs)
     check_env_count(num_envs)
     mode = mode.value if isinstance(mode, VectorizeMode) else mode
 

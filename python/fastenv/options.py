@@ -46,7 +46,12 @@ class Rule(NamedTuple):
     wanted: str
 
     def check(self, name: str, value: object) -> None:
-        if value is not None and not self.accepts(value):
+        """None passes, as it stands for the default."""
+        if value is not None:
+            self.require(name, value)
+
+    def require(self, name: str, value: object) -> None:
+        if not self.accepts(value):
             raise ValueError(f"{name}={value!r} is not valid: give {self.wanted}")
 
 

@@ -157,7 +157,7 @@ class Engine:
         self._timed_out = type(error) is multiprocessing.TimeoutError and was_waiting
         self._may_abandon |= not self._timed_out
         if self.fleet.fatal_error is not None:
-            self._steps_directly = False
+            self.set_reset_reason("it has lost a worker")
         elif self.driver.open_batch() and (was_between_rounds or is_local or not was_waiting):
             self._may_abandon = True
             self.episodes.recorded.clear()
@@ -298,7 +298,7 @@ class Engine:
             raise
 
     def close(self, timeout: float, *, warns: bool = True) -> None:
-        SECONDS.check("timeout", timeout)
+        SECONDS.require("timeout", timeout)
         self._steps_directly = False
         self._finalizer.detach()
         if not self.fleet.close(timeout) and warns and timeout > 0:

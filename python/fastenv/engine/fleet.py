@@ -143,11 +143,11 @@ class Fleet(ABC):
         raise_first(faults)
         return results
 
-    def report(self, failures: list[Failure], notices: list[str]) -> list[Fault]:
-        for notice in notices:
+    def report(self, failures: list[Failure], notices: list[tuple[int, str]]) -> list[Fault]:
+        for env_id, notice in notices:
             if notice not in self._notices_given:
                 self._notices_given.add(notice)
-                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+                warnings.warn(f"{notice} [env {env_id}]", RuntimeWarning, stacklevel=2)
         failures.sort(key=lambda failure: failure.env_id)
         return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
 

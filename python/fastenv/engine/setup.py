@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -72,7 +73,16 @@ def make_fleet(
 
 
 def build_envs(fleet: Fleet, manners: Manners) -> Built:
-    fleet.start()
+    try:
+        fleet.start()
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise OSError(
+            errno.EMFILE,
+            "out of file descriptors, of which each worker needs two; "
+            "use fewer workers, or raise the limit with `ulimit -n`",
+        ) from error
     descriptions: list[Description] = fleet.call(fleet.build_call(range(fleet.count)))
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]

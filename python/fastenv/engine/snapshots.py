@@ -22,12 +22,15 @@ def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
     engine.require_reset_done("take a snapshot")
     if not env_ids:
         raise ValueError("indices is empty; choose at least one env, or leave it out for all")
-    captured = engine.call(Call("capture", env_ids, (), "snapshot"))
-    if restarted := engine.planner.causes.keys() & env_ids:
-        raise SnapshotError(
-            f"{name_envs(restarted)} restarted since the last step, so the running episode is "
-            "gone; step or reset, and then take the snapshot"
-        )
+    try:
+        captured = engine.call(Call("capture", env_ids, (), "snapshot"))
+    finally:
+        # Whatever else went wrong with such an env follows from this.
+        if restarted := engine.planner.causes.keys() & env_ids:
+            raise SnapshotError(
+                f"{name_envs(restarted)} restarted since the last step, so the running episode "
+                "is gone; step or reset, and then take the snapshot"
+            )
     envs = [_saved(engine, env_id, *own) for env_id, own in zip(env_ids, captured, strict=True)]
     return Snapshot(
         Contents(

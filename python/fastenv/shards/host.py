@@ -156,6 +156,12 @@ class Host:
     def mend_reset_result(self, env_id: int, result: Any) -> tuple[Any, dict[str, Any]]:
         return conventions.read_reset(result, self.envs[env_id].observation_space)
 
+    def read_flag(self, name: str, flag: Any) -> bool:
+        try:
+            return bool(flag)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"step() gave {name}={flag!r:.80}; return one bool") from None
+
     def find_leaf(self, leaf: Leaf, observation: Any) -> Any:
         return leaf.find(observation)
 
@@ -169,7 +175,7 @@ class Host:
             if not self._allows_lossy_casts:
                 raise TypeError(problem)
             self._leaves_warned_of.add(leaf)
-            self.notices.append(f"{problem}. They are being cast, as SB3 does.")
+            self.notices.append(f"{problem}. They are being cast, as SB3 does")
         return array
 
     def reward_values(self, env_id: int, reward: Any) -> list[float]:

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -67,6 +68,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.flags.writeable:
+            # Pickle would keep the flag, and what arrives belongs to its receiver.
+            return value.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         is_class = isinstance(value, type)
         if is_class and not self._to_worker and value in _callers_classes:
             return _known_class, (_tokens[value],)
