@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from stable_baselines3 import PPO
 from stable_baselines3.common import vec_env
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor, load_results
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -333,17 +331,3 @@ def test_vec_video_recorder_writes_the_references_film(where, tmp_path):
 
     envs, reference = both(where, Tally, env_kwargs={"render_mode": "rgb_array"})
     assert film(envs, "own") == film(reference, "theirs")
-
-
-@in_caller_and_workers
-@pytest.mark.slow
-def test_evaluate_policy(where):
-    model = PPO("MlpPolicy", "CartPole-v1", seed=0)
-
-    def evaluate(envs):
-        with closing(envs):
-            return evaluate_policy(model, envs, n_eval_episodes=7, return_episode_rewards=True)
-
-    found, expected = map(evaluate, both(where))
-    assert len(found[0]) == 7
-    assert_same(found, expected)

@@ -84,6 +84,20 @@ def test_training_reaches_the_references_weights(make_model, env_id, env_kwargs)
         assert_same(train(fastenv.sb3.VecEnv, options), expected)
 
 
+def test_evaluate_policy_reports_the_references_episodes():
+    model = ppo("CartPole-v1")
+
+    def evaluate(batch_class, options):
+        envs = make_vec_env("CartPole-v1", 3, 4, vec_env_cls=batch_class, vec_env_kwargs=options)
+        with closing(envs):
+            return evaluate_policy(model, envs, n_eval_episodes=7, return_episode_rewards=True)
+
+    expected = evaluate(DummyVecEnv, {})
+    assert len(expected[0]) == 7
+    for options in (IN_CALLER, IN_WORKERS):
+        assert_same(evaluate(fastenv.sb3.VecEnv, options), expected)
+
+
 def test_ppo_learns_cartpole_after_a_one_line_change(tmp_path):
     with make_vec_env("CartPole-v1", n_envs=16, vec_env_cls=fastenv.sb3.VecEnv) as envs:
         model = PPO("MlpPolicy", envs, n_steps=32, batch_size=256, learning_rate=2e-3, seed=0)
