@@ -18,8 +18,15 @@ from scripted import MaskedPick, Reach
 
 pytestmark = pytest.mark.slow
 
-SMALL = {"seed": 3, "device": "cpu", "batch_size": 32, "policy_kwargs": {"net_arch": [16]}}
-ON_POLICY = {"n_steps": 32, "n_epochs": 2, **SMALL}
+
+def small(**more):
+    """A new dict each time, as SAC writes into ``policy_kwargs``."""
+    return {
+        "seed": 3,
+        "device": "cpu",
+        "batch_size": 32,
+        "policy_kwargs": {"net_arch": [16]},
+    } | more
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +38,7 @@ def one_torch_thread():
 
 
 def ppo(envs):
-    return PPO("MlpPolicy", envs, **ON_POLICY)
+    return PPO("MlpPolicy", envs, **small(n_steps=32, n_epochs=2))
 
 
 def wrapped_ppo(envs):
@@ -39,7 +46,7 @@ def wrapped_ppo(envs):
 
 
 def maskable_ppo(envs):
-    return MaskablePPO("MlpPolicy", envs, **ON_POLICY)
+    return MaskablePPO("MlpPolicy", envs, **small(n_steps=32, n_epochs=2))
 
 
 def sac_with_her(envs):
@@ -51,7 +58,7 @@ def sac_with_her(envs):
         buffer_size=600,
         learning_starts=60,
         train_freq=4,
-        **SMALL,
+        **small(),
     )
 
 
