@@ -29,12 +29,19 @@ if(FASTENV_PORTABLE)
   target_compile_definitions(fastenv_core PUBLIC FASTENV_PORTABLE)
 endif()
 
+# A fused multiply-add would make results depend on the instruction set. Traps, which nothing
+# enables, would keep the compiler from vectorising a choice between two values.
+file(GLOB envs_sources CONFIGURE_DEPENDS cpp/envs/*.cpp)
+add_library(fastenv_envs STATIC ${envs_sources})
+target_compile_options(fastenv_envs PRIVATE -ffp-contract=off -fno-trapping-math)
+target_link_libraries(fastenv_envs PUBLIC fastenv_core)
+
 if(FASTENV_BRIDGE)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(pybind11 3 CONFIG REQUIRED)
   file(GLOB bridge_sources CONFIGURE_DEPENDS cpp/bridge/*.cpp)
   pybind11_add_module(_core ${bridge_sources})
-  target_link_libraries(_core PRIVATE fastenv_core Python::NumPy)
+  target_link_libraries(_core PRIVATE fastenv_envs Python::NumPy)
   install(TARGETS _core DESTINATION fastenv)
 endif()
 

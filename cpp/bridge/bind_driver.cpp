@@ -106,6 +106,7 @@ void bind_driver(py::module_& module) {
       .def("disconnect", &Driver::disconnect)
       .def("assign", &Driver::assign)
       .def("attach", &Driver::attach)
+      .def("step_in_bulk", &Driver::step_in_bulk)
       .def("close", &Driver::close)
       .def("is_action_array", &Driver::is_action_array)
       .def("try_step", &Driver::try_step)

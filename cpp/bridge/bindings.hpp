@@ -5,6 +5,7 @@
 namespace fastenv {
 
 void bind_shards(py::module_& module);
+void bind_native(py::module_& module);
 void bind_driver(py::module_& module);
 
 }  // namespace fastenv

@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "bridge/native.hpp"
+
 namespace fastenv {
 namespace {
 
@@ -113,6 +115,7 @@ void Driver::close() {
 void Driver::release() {
   exchange_ = Exchange();
   observations_.reset();
+  bulk_.reset();
   open_batch_ = Pending::kNothing;
   call_is_open_ = false;
   codec_->drop_held();
@@ -190,6 +193,10 @@ void Driver::step(py::handle actions, const py::dict& orders) {
 void Driver::start_step(py::handle actions, PyObject* orders) {
   const Guard guard(*this);
   begin_advance();
+  if (bulk_) {
+    start_bulk_step(actions, orders);
+    return;
+  }
   py::object dense;
   if (PyArray_Check(actions.ptr())) {
     dense = owned(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(actions))));
@@ -217,6 +224,18 @@ void Driver::start_step(py::handle actions, PyObject* orders) {
   open(Pending::kStep);
 }
 
+// The only orders that a kernel's step can have are the resets of all its finished envs.
+void Driver::start_bulk_step(py::handle actions, PyObject* orders) {
+  take_actions(*bulk_, actions, batch_);
+  if (orders != nullptr) {
+    for (const auto [env_id, order] : py::reinterpret_borrow<py::dict>(orders)) {
+      write_order(env_id.cast<std::size_t>(), order);
+    }
+  }
+  open(Pending::kStep);
+  bulk_->step(batch_, observations_->floats(slot_), orders != nullptr, seconds_now());
+}
+
 void Driver::reset(const py::dict& orders) {
   const Guard guard(*this);
   if (pending() != Pending::kNothing) {
@@ -226,6 +245,8 @@ void Driver::reset(const py::dict& orders) {
   for (std::size_t row = 0; row < batch_.rows(); ++row) {
     if (PyObject* order = PyDict_GetItem(orders.ptr(), py::int_(row).ptr())) {
       write_order(row, order);
+    } else if (bulk_) {
+      bulk_->show(row, observations_->floats(slot_));
     } else {
       order_for(row, {.order = Order::kKeep, .modifiers = 0}).put(Tag::kNone);
     }

@@ -13,6 +13,7 @@
 #include "bridge/python.hpp"
 #include "core/batch.hpp"
 #include "core/exchange.hpp"
+#include "envs/bulk_stepper.hpp"
 
 namespace fastenv {
 
@@ -42,6 +43,8 @@ class Driver {
   // `action_shape` is that of one action, if actions are plain arrays.
   void attach(std::shared_ptr<Observations> observations, py::object assemble,
               std::optional<std::vector<npy_intp>> action_shape);
+  // Has a native kernel take the steps. Resets and calls still go to the shard as requests.
+  void step_in_bulk(std::shared_ptr<envs::BulkStepper> stepper) { bulk_ = std::move(stepper); }
   void close();
 
   // Whether this is a plain array of the right shape.
@@ -90,6 +93,7 @@ class Driver {
   Writer& order_for(std::size_t env_id, Plan plan);
   void write_order(std::size_t env_id, py::handle order);
   void start_step(py::handle actions, PyObject* orders);
+  void start_bulk_step(py::handle actions, PyObject* orders);
   void open(Pending kind);
   void expect_collectable() const;
   py::object load_observations();
@@ -100,6 +104,7 @@ class Driver {
   std::vector<std::size_t> lanes_;  // Of each env.
   std::shared_ptr<Codec> codec_;
   std::shared_ptr<Observations> observations_;
+  std::shared_ptr<envs::BulkStepper> bulk_;
   py::object assemble_;
   std::optional<std::vector<npy_intp>> action_shape_;
   InfoRows info_rows_;

@@ -7,5 +7,6 @@ PYBIND11_MODULE(_core, module) {
   fastenv::checked(PyArray_ImportNumPyAPI());
   module.doc() = "fastenv's C++ core. Private: any release may change it.";
   fastenv::bind_shards(module);
+  fastenv::bind_native(module);
   fastenv::bind_driver(module);
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/flags.hpp"
+
 namespace fastenv {
 
 Record Record::read(Reader& reply) {
@@ -60,6 +62,17 @@ void Batch::absorb(Bytes reply, double now) {
   }
 }
 
+void Batch::absorb_steps(double now) {
+  ledger.step_unfinished(rewards.values());
+  std::ranges::transform(ledger.lengths, ledger.finished, truncated.begin(),
+                         [own = rules](std::int64_t length, std::uint8_t rests) {
+                           return static_cast<std::uint8_t>(own.is_out_of_time(length)) &
+                                  (rests ^ 1U);
+                         });
+  for_each_flagged(terminated, truncated,
+                   [&](std::size_t row) { end_episode(static_cast<std::uint32_t>(row), now); });
+}
+
 void Batch::apply(const Record& record, double now) {
   const std::uint32_t row = record.row;
   if (row >= rows()) {
@@ -78,8 +91,7 @@ void Batch::apply(const Record& record, double now) {
     }
   }
   if (has(flag::kReset)) {
-    was_reset[row] = 1;
-    ledger.restart(row, now);
+    absorb_reset(row, now);
   }
   if (has(flag::kStepInfo | flag::kFinalObservation | flag::kResetInfo | flag::kObjects)) {
     const auto keep = [](Bytes& kept, Bytes sent) { kept = sent.empty() ? kept : sent; };

@@ -27,6 +27,12 @@ struct Rules {
   Autoreset autoreset = Autoreset::kNextStep;
   std::int64_t max_episode_steps = 0;  // 0 means no limit.
   bool defer_resets = false;           // The caller orders same-step resets itself.
+
+  // By a sign bit, as the oldest vector instructions cannot compare 64-bit numbers.
+  [[nodiscard]] bool is_out_of_time(std::int64_t length) const {
+    const std::int64_t limit = max_episode_steps != 0 ? max_episode_steps : INT64_MAX;
+    return static_cast<std::uint64_t>(limit - 1 - length) >> 63U != 0;
+  }
 };
 
 struct Plan {
@@ -57,20 +63,34 @@ class Batch {
       return {.order = rules.autoreset == Autoreset::kDisabled ? Order::kKeep : Order::kReset,
               .modifiers = 0};
     }
-    unsigned modifiers = 0;
-    if (rules.max_episode_steps != 0 && ledger.lengths[row] + 1 >= rules.max_episode_steps) {
+    unsigned modifiers = end_modifiers();
+    if (rules.is_out_of_time(ledger.lengths[row] + 1)) {
       modifiers |= modifier::kTruncate;
     }
-    if (rules.autoreset == Autoreset::kSameStep) {
-      modifiers |= modifier::kSendFinal | (rules.defer_resets ? 0U : modifier::kThenReset);
-    }
     return {.order = Order::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};
+  }
+
+  // What follows a step that ends an episode.
+  [[nodiscard]] unsigned end_modifiers() const {
+    if (rules.autoreset != Autoreset::kSameStep) {
+      return 0;
+    }
+    return modifier::kSendFinal | (rules.defer_resets ? 0U : modifier::kThenReset);
   }
 
   void clear();
 
   // Copies a shard's reply into the batch and the ledger. A later reply may add to the same rows.
   void absorb(Bytes reply, double now);
+
+  // In place of a reply: every unfinished row has stepped, and `rewards` and `terminated` hold
+  // the results.
+  void absorb_steps(double now);
+
+  void absorb_reset(std::size_t row, double now) {
+    was_reset[row] = 1;
+    ledger.restart(row, now);
+  }
 
   [[nodiscard]] std::size_t rows() const { return values.size(); }
 

@@ -22,6 +22,20 @@ struct Ledger {
     ++total_steps;
   }
 
+  // As step(), for every row that is not finished. The others have a reward of zero.
+  void step_unfinished(std::span<const double> rewards) {
+    const std::span<double> totals = returns.scalars();
+    const std::span<std::int64_t> steps = lengths;
+    const std::span<const std::uint8_t> rests = finished;
+    std::uint32_t resting = 0;
+    for (std::size_t row = 0; row < totals.size(); ++row) {
+      totals[row] += rewards[row];
+      steps[row] += rests[row] ^ 1U;
+      resting += rests[row];
+    }
+    total_steps += std::ssize(totals) - resting;
+  }
+
   void finish(std::size_t row) {
     finished[row] = 1;
     ++counts[row];

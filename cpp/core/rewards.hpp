@@ -32,6 +32,12 @@ class Rewards {
     }
   }
 
+  // All rows, for a writer whose rewards are single numbers.
+  std::span<double> scalars() {
+    const double sample = 0;
+    return {fitted(0, std::as_bytes(std::span(&sample, 1))), rows_};
+  }
+
   void clear(std::size_t row) { std::fill_n(&values_[row * width_], width_, 0.0); }
   void clear() { std::ranges::fill(values_, 0.0); }
 

@@ -5,17 +5,26 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 
 from fastenv.limits import check_env_count
+from fastenv.native.catalogue import native_factory
 from fastenv.options import whole_number
 from fastenv.vector import VectorEnv
 
 Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
+
+
+class BatchPlan(NamedTuple):
+    """What a face's constructor gets, and the spec that makes the same batch again."""
+
+    env_fns: list[Callable[[], gym.Env[Any, Any]]]
+    keywords: dict[str, Any]
+    spec: EnvSpec
 
 
 def make_vec(
@@ -31,12 +40,26 @@ def make_vec(
     Args:
         id: An id, ``module:id``, or a spec, such as that of another batch.
         num_envs: How many envs.
-        vectorization_mode: None for a worker per CPU, "sync" for no workers, or "async" for a
-            worker per env.
+        vectorization_mode: None for a worker per CPU, "sync" for no workers, "async" for a
+            worker per env, or "native" for the C++ kernel of a classic control env.
         vector_kwargs: Keywords for ``fastenv.VectorEnv``, fastenv's options among them.
         wrappers: Applied to each env, in order.
         kwargs: Keywords for ``gymnasium.make``.
     """
+    plan = plan_batch(id, num_envs, vectorization_mode, vector_kwargs, wrappers, kwargs)
+    envs = VectorEnv(plan.env_fns, **plan.keywords)
+    envs.spec = plan.spec
+    return envs
+
+
+def plan_batch(
+    id: str | EnvSpec,
+    num_envs: int,
+    vectorization_mode: VectorizeMode | str | None,
+    vector_kwargs: dict[str, Any] | None,
+    wrappers: Sequence[Wrap] | None,
+    kwargs: dict[str, Any],
+) -> BatchPlan:
     if not isinstance(id, (str, EnvSpec)):
         raise TypeError(f"the id {id!r} is not valid; give text or an EnvSpec")
     # The public gymnasium.spec() does not import "module:" or find the newest version.
@@ -50,8 +73,9 @@ def make_vec(
     check_env_count(num_envs)
     mode = mode.value if isinstance(mode, VectorizeMode) else mode
 
-    factory = partial(_make_env, spec, kwargs, wrappers)
-    envs = VectorEnv([factory] * num_envs, **_with_workers(vector_kwargs, mode, num_envs))
+    factory: Callable[[], gym.Env[Any, Any]] = partial(_make_env, spec, kwargs, wrappers)
+    if mode == "native":
+        factory = native_factory(factory, spec, kwargs, wrappers)
 
     batch_kwargs = {
         "num_envs": num_envs if num_envs != 1 else None,
@@ -59,18 +83,18 @@ def make_vec(
         "vector_kwargs": vector_kwargs,
         "wrappers": wrappers,
     }
-    envs.spec = copy.copy(spec)
-    envs.spec.kwargs = kwargs | {name: value for name, value in batch_kwargs.items() if value}
-    return envs
+    batch_spec = copy.copy(spec)
+    batch_spec.kwargs = kwargs | {name: value for name, value in batch_kwargs.items() if value}
+    return BatchPlan([factory] * num_envs, _with_workers(vector_kwargs, mode, num_envs), batch_spec)
 
 
 def _with_workers(vector_kwargs: dict[str, Any], mode: str | None, count: int) -> dict[str, Any]:
-    if mode is None:
+    if mode in (None, "native"):
         return vector_kwargs
     if mode not in ("sync", "async"):
         raise ValueError(
-            f'vectorization_mode={mode!r} is not valid: give None, "sync" or "async". '
-            "For an env's own vector implementation, use gymnasium.make_vec"
+            f'vectorization_mode={mode!r} is not valid: give None, "sync", "async" or '
+            '"native". For an env\'s own vector implementation, use gymnasium.make_vec'
         )
     workers = 0 if mode == "sync" else count
     if vector_kwargs.get("workers", workers) not in (workers, None):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, VectorizeMode
 from numpy.typing import NDArray
 
 from fastenv._core import Autoreset
@@ -18,6 +19,7 @@ from fastenv.engine.fleet import Call
 from fastenv.engine.orders import DrawnSeed
 from fastenv.engine.setup import Manners
 from fastenv.face import Face, Indices
+from fastenv.make import Wrap, plan_batch
 from fastenv.options import Options, StartMethod, check_options
 
 try:
@@ -31,7 +33,7 @@ except ModuleNotFoundError as error:
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-__all__ = ["VecEnv"]
+__all__ = ["VecEnv", "make_vec"]
 
 _MANNERS = Manners(
     Autoreset.SAME_STEP,
@@ -154,3 +156,19 @@ class VecEnv(Face, base_vec_env.VecEnv):
             )
             return [None for _ in self._chosen(indices)]
         return self.env_method("render", indices=indices)
+
+
+def make_vec(
+    id: str | EnvSpec,
+    num_envs: int = 1,
+    vectorization_mode: VectorizeMode | str | None = None,
+    vector_kwargs: dict[str, Any] | None = None,
+    wrappers: Sequence[Wrap] | None = None,
+    **kwargs: Any,
+) -> VecEnv:
+    """As ``fastenv.make_vec``, with ``vector_kwargs`` for ``VecEnv``.
+
+    No ``Monitor`` is added: ``record_episodes=True`` in ``vector_kwargs`` gives its infos.
+    """
+    plan = plan_batch(id, num_envs, vectorization_mode, vector_kwargs, wrappers, kwargs)
+    return VecEnv(plan.env_fns, **plan.keywords)

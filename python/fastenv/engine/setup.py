@@ -12,11 +12,13 @@ from gymnasium import Space
 from fastenv._core import Autoreset
 from fastenv.actions import Actions
 from fastenv.engine.fleet import Fleet, LocalFleet, Rules
+from fastenv.engine.native import NativeFleet
 from fastenv.engine.placement import place_workers
 from fastenv.engine.spaces import Strictness, check_spaces
 from fastenv.engine.workers import WorkerFleet
 from fastenv.layout import Layout
 from fastenv.limits import check_batch_bytes, check_env_count
+from fastenv.native.catalogue import NativeFactory, refusal
 from fastenv.options import Options
 from fastenv.shards.recipe import Description, Recipe
 
@@ -63,9 +65,14 @@ def checked_factories(env_fns: Any) -> list[Callable[[], Any]]:
 def make_fleet(
     env_fns: list[Callable[[], Any]], options: Options, start_method: str | None, manners: Manners
 ) -> Fleet:
+    rules = Rules(manners.autoreset, int(options.get("max_episode_steps") or 0), manners.max_busy)
+    first = env_fns[0]
+    if isinstance(first, NativeFactory) and all(each is first for each in env_fns):
+        if manners.observation_space is not None:
+            raise ValueError(refusal("the spaces given as observation_mode"))
+        return NativeFleet(first, len(env_fns), rules, options, start_method)
     transforms = options.get("transform_obs"), options.get("transform_reward")
     recipes = [Recipe(each, *transforms, options.get("observation_space")) for each in env_fns]
-    rules = Rules(manners.autoreset, int(options.get("max_episode_steps") or 0), manners.max_busy)
     places = place_workers(len(recipes), options)
     if not places:
         return LocalFleet(recipes, rules)

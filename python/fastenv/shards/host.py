@@ -110,12 +110,7 @@ class Host:
             getattr(self, method)(env_id, name, value)
 
     def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
-        env = self.envs[env_id]
-        while isinstance(env, gym.Wrapper):
-            if isinstance(env, wrapper_class):
-                return True
-            env = env.env
-        return False
+        return is_wrapped(self.envs[env_id], wrapper_class)
 
     def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
         """Resets an env outside any batch."""
@@ -231,6 +226,14 @@ class Host:
                 "did; create a new env on each call, as in `lambda: gymnasium.make(...)`"
             )
         return env
+
+
+def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, wrapper_class):
+            return True
+        env = env.env
+    return False
 
 
 def _load(pickled_recipe: bytes) -> Recipe:

@@ -1,0 +1,54 @@
+"""A fleet of one shard, in the caller, whose steps a native kernel takes."""
+
+from __future__ import annotations
+
+import os
+
+from fastenv import _core
+from fastenv.engine.fleet import Fleet, LocalFleet, Rules
+from fastenv.engine.placement import usable_cpus
+from fastenv.native.catalogue import NativeFactory, refusal
+from fastenv.options import Options
+from fastenv.shards.native import NativeHost
+from fastenv.shards.pickling import copy_if_possible
+
+INSTRUCTION_SET_VARIABLE = "FASTENV_INSTRUCTION_SET"
+
+# Whatever is not listed is refused, so a new option cannot be silently ignored.
+_HONOURED = ("on_episode_end", "record_episodes", "max_episode_steps", "reset_schedule")
+_HONOURED_VALUES = (("workers", 0), ("on_failure", "raise"))
+
+
+class NativeFleet(LocalFleet):
+    def __init__(
+        self,
+        factory: NativeFactory,
+        count: int,
+        rules: Rules,
+        options: Options,
+        start_method: str | None,
+    ) -> None:
+        for name, value in {**options, "start_method": start_method}.items():
+            if not (value is None or name in _HONOURED or (name, value) in _HONOURED_VALUES):
+                raise ValueError(refusal(f"the option {name}={value!r:.80}"))
+        threads = min(usable_cpus(), rules.max_busy or count)
+        kernel = _core.Kernel(factory.model, factory.setting, count, _instruction_set(), threads)
+        prototype = factory()
+        # The batch's own time limit does the work of the env's TimeLimit as well.
+        limits = rules.max_episode_steps, prototype.spec and prototype.spec.max_episode_steps
+        rules = rules._replace(max_episode_steps=min(filter(None, limits), default=0))
+        codec = _core.Codec.within_process(copy_if_possible)
+        Fleet.__init__(self, count, rules, codec)
+        self.host = NativeHost(codec, count, kernel, factory, prototype)
+        self.driver.step_in_bulk(_core.BulkStepper(kernel))
+
+
+def _instruction_set() -> str:
+    available = _core.instruction_sets()
+    chosen = os.environ.get(INSTRUCTION_SET_VARIABLE) or available[0]
+    if chosen not in available:
+        raise ValueError(
+            f"{INSTRUCTION_SET_VARIABLE}={chosen!r} is not valid on this CPU: "
+            f"give one of {available}, or unset it"
+        )
+    return chosen

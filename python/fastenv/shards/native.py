@@ -1,0 +1,59 @@
+"""The host of a shard whose envs are the rows of a native kernel."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+import gymnasium as gym
+
+from fastenv import _core
+from fastenv.native.catalogue import NativeFactory
+from fastenv.native.row import NativeRow
+from fastenv.shards.host import Host, is_wrapped
+from fastenv.shards.recipe import Description
+
+
+class NativeHost(Host):
+    def __init__(
+        self,
+        codec: _core.Codec,
+        count: int,
+        kernel: _core.Kernel,
+        factory: NativeFactory,
+        prototype: gym.Env[Any, Any],
+    ) -> None:
+        super().__init__(codec, range(count), in_worker=False)
+        self._kernel = kernel
+        self._prototype = prototype
+        self._rows = [NativeRow(kernel, row, factory, prototype) for row in range(count)]
+        self._description = Description(
+            prototype.observation_space, prototype.action_space, dict(prototype.metadata), None
+        )
+
+    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+        self.envs[env_id] = cast("gym.Env[Any, Any]", self._rows[env_id])
+        self.stepper.seat(env_id, self.envs[env_id], None, None)
+        return self._description
+
+    def remove(self, env_id: int) -> None:
+        del self.envs[env_id]
+
+    def set_outer(self, env_id: int, name: str, value: Any) -> None:
+        self.set_inner(env_id, name, value)
+
+    def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
+        """Answers for the wrappers that ``gymnasium.make`` adds, whose work the batch does."""
+        return is_wrapped(self._prototype, wrapper_class)
+
+    def capture(self, env_id: int) -> tuple[bytes, list[Any]]:
+        return self._rows[env_id]._capture(), [self._kernel.observe(env_id)]
+
+    def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
+        self._restores.pop(env_id, None)
+        if captured is not None:
+            self._restores[env_id] = self._rows[env_id]._prepare(captured)
+
+    def close(self) -> None:
+        self._kernel.stop_threads()
+        self._prototype.close()
+        super().close()
