@@ -39,6 +39,7 @@ class Codec {
 
  private:
   static constexpr std::size_t kCachedKeys = 256;
+  static constexpr std::size_t kCachedInts = 64;
 
   [[nodiscard]] bool write(Writer& writer, py::handle value, int depth);
   [[nodiscard]] bool write_sequence(Writer& writer, py::handle sequence, Tag tag, int depth);
@@ -47,6 +48,7 @@ class Codec {
   void write_other(Writer& writer, py::handle value);
   void hold(Writer& writer, py::object value);
 
+  py::object decode_scalar(const Numbers& numbers);
   py::object decode_key(Bytes text);
   py::object decode_sequence(Reader& reader, Tag tag, int depth);
   py::object decode_dict(Reader& reader, int depth);
@@ -56,6 +58,7 @@ class Codec {
   py::object copy_;
   std::vector<py::object> held_;
   std::array<py::object, kCachedKeys> keys_;  // Interned and hashed once, not on every step.
+  std::array<py::object, kCachedInts> small_ints_;
 };
 
 }  // namespace fastenv

@@ -13,7 +13,7 @@ py::object decode_bytes(Bytes bytes) {
   return owned(PyBytes_FromStringAndSize(chars(bytes), length(bytes)));
 }
 
-py::object decode_scalar(const Numbers& numbers) {
+py::object new_scalar(const Numbers& numbers) {
   alignas(npy_cdouble) std::array<std::byte, sizeof(npy_cdouble)> aligned{};
   std::memcpy(aligned.data(), numbers.data.data(), numbers.data.size());
   PyArray_Descr* type = PyArray_DescrFromType(numbers.type);
@@ -31,6 +31,19 @@ Py_ssize_t read_count(Reader& reader, int depth) {
 }
 
 }  // namespace
+
+// Scalars are immutable, so the usual discrete actions are made once.
+py::object Codec::decode_scalar(const Numbers& numbers) {
+  if (numbers.type == NPY_INT64) {
+    if (const auto value = Reader(numbers.data).get<std::uint64_t>(); value < small_ints_.size()) {
+      if (!small_ints_[value]) {
+        small_ints_[value] = new_scalar(numbers);
+      }
+      return small_ints_[value];
+    }
+  }
+  return new_scalar(numbers);
+}
 
 py::object Codec::decode_key(Bytes text) {
   std::size_t hash = text.size();
@@ -88,9 +101,9 @@ py::object Codec::decode(Reader& reader, int depth) {
     case Tag::kDict:
       return decode_dict(reader, depth);
     case Tag::kScalar:
-      return decode_scalar(Numbers::read(reader, tag));
+      return decode_scalar(Numbers(reader, tag));
     case Tag::kArray: {
-      const Numbers numbers = Numbers::read(reader, tag);
+      const Numbers numbers(reader, tag);
       return copied_array(numbers.type, numbers.shape(), numbers.data.data());
     }
     case Tag::kPickled:

@@ -138,15 +138,12 @@ void Driver::begin_advance() {
   }
 }
 
-Writer& Driver::order_for(std::size_t env_id, Plan plan) {
+inline Writer& Driver::order_for(std::size_t env_id, Plan plan) {
   Writer& request = exchange_.lanes().at(lanes_.at(env_id)).request;
   if (request.size() == 0) {
-    request.put(Request::kAdvance);
-    request.put(slot_);
+    request.put(Request::kAdvance, slot_);
   }
-  request.put(static_cast<std::uint32_t>(env_id));
-  request.put(plan.order);
-  request.put(plan.modifiers);
+  request.put(static_cast<std::uint32_t>(env_id), plan.order, plan.modifiers);
   return request;
 }
 
@@ -260,8 +257,7 @@ void Driver::call(const py::str& method, const py::object& env_ids, const py::ob
       request.put(Request::kCall);
       codec_->encode(request, method);
     }
-    request.put(env_id);
-    request.put<std::uint8_t>(is_repeat ? 1 : 0);
+    request.put(env_id, static_cast<std::uint8_t>(is_repeat));
     if (!is_repeat) {
       request.sized([&] {
         codec_->share(request,

@@ -16,8 +16,7 @@ bool write_text(Writer& writer, PyObject* text) {
   if (PyUnicode_IS_COMPACT_ASCII(text) &&
       PyUnicode_GET_LENGTH(text) <= std::numeric_limits<std::uint8_t>::max()) {
     const auto size = static_cast<std::uint8_t>(PyUnicode_GET_LENGTH(text));
-    writer.put(Tag::kKey);
-    writer.put(size);
+    writer.put(Tag::kKey, size);
     writer.append(PyUnicode_DATA(text), size);
     return true;
   }
@@ -37,8 +36,7 @@ bool write_int(Writer& writer, PyObject* number) {
   if (overflow != 0) {
     return false;
   }
-  writer.put(Tag::kInt);
-  writer.put(value);
+  writer.put(Tag::kInt, value);
   return true;
 }
 
@@ -46,8 +44,7 @@ bool write_int(Writer& writer, PyObject* number) {
 bool write_leaf(Writer& writer, py::handle value) {
   PyObject* object = value.ptr();
   if (PyFloat_CheckExact(object)) {
-    writer.put(Tag::kFloat);
-    writer.put(PyFloat_AS_DOUBLE(object));
+    writer.put(Tag::kFloat, PyFloat_AS_DOUBLE(object));
   } else if (PyUnicode_CheckExact(object)) {
     return write_text(writer, object);
   } else if (PyLong_CheckExact(object)) {

@@ -205,7 +205,7 @@ py::object InfoColumns::uniform_array(const std::vector<Cell>& cells) const {
   std::array<npy_intp, kMaxRank + 1> shape{rows_};
   std::size_t rank = 1;
   if (tag == Tag::kScalar || tag == Tag::kArray) {
-    const Numbers numbers = Numbers::read(reader, tag);
+    const Numbers numbers(reader, tag);
     if (tag == Tag::kScalar && numbers.type == NPY_BOOL) {
       return {};  // Gymnasium keeps NumPy's bools as objects.
     }
@@ -221,11 +221,12 @@ py::object InfoColumns::uniform_array(const std::vector<Cell>& cells) const {
   py::object array = zeroed_array(type, {shape.data(), rank});
   for (const Cell& cell : cells) {
     if (cell.value.size() != first.size() ||
-        !std::equal(header.begin(), header.end(), cell.value.begin())) {
+        !(header.size() == 1 ? cell.value[0] == header[0]
+                             : same_bytes(cell.value.first(header.size()), header))) {
       return {};
     }
-    std::memcpy(data_of(array) + (cell.row * row_bytes), cell.value.data() + header.size(),
-                row_bytes);
+    copy_bytes(data_of(array) + (cell.row * row_bytes), cell.value.data() + header.size(),
+               row_bytes);
   }
   return array;
 }

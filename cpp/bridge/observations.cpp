@@ -34,7 +34,7 @@ Observations::Observations(const py::list& leaves, std::size_t rows, int descrip
       std::ranges::any_of(leaves_, &Leaf::is_large) ? 1 + kLeasableSlots : 1);
 }
 
-py::object Observations::Leaf::find(py::handle observation, py::handle host) const {
+inline py::object Observations::Leaf::find(py::handle observation, py::handle host) const {
   auto value = py::reinterpret_borrow<py::object>(observation);
   for (const py::handle key : path) {
     PyObject* child = PyObject_GetItem(value.ptr(), key.ptr());
@@ -54,7 +54,7 @@ bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
   const Shape row_shape = Shape(batch_shape).subspan(1);
   if (PyArray_CheckExact(value.ptr())) {
     PyArrayObject* array = as_array(value);
-    if (!std::ranges::equal(shape_of(value), row_shape)) {
+    if (!same_shape(shape_of(value), row_shape)) {
       return false;
     }
     const int own_type = PyArray_TYPE(array);

@@ -58,6 +58,11 @@ inline Shape shape_of(py::handle array) {
   return {PyArray_DIMS(as_array(array)), static_cast<std::size_t>(PyArray_NDIM(as_array(array)))};
 }
 
+// With a predicate, which keeps so short a comparison from becoming a call to memcmp.
+inline bool same_shape(Shape left, Shape right) {
+  return std::ranges::equal(left, right, [](npy_intp one, npy_intp other) { return one == other; });
+}
+
 inline py::object new_array(int type, Shape shape) {
   return owned(PyArray_SimpleNew(static_cast<int>(shape.size()), shape.data(), type));
 }

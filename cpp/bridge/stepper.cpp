@@ -39,14 +39,15 @@ py::object checked_result(py::object result, Py_ssize_t size) {
 
 py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 
-bool is_true(py::handle flag, const char* name, py::handle host) {
-  if (PyBool_Check(flag.ptr())) {
-    return flag.ptr() == Py_True;
-  }
+[[gnu::noinline]] bool is_odd_flag_true(py::handle flag, const char* name, py::handle host) {
   if (PyArray_IsScalar(flag.ptr(), Bool)) {
     return PyArrayScalar_VAL(flag.ptr(), Bool) != 0;
   }
   return host.attr("read_flag")(name, flag).cast<bool>();
+}
+
+bool is_true(py::handle flag, const char* name, py::handle host) {
+  return PyBool_Check(flag.ptr()) ? flag.ptr() == Py_True : is_odd_flag_true(flag, name, host);
 }
 
 }  // namespace
@@ -110,9 +111,8 @@ void Stepper::field(Turn& turn, std::uint16_t bit, const Write& write) {
 
 template <typename Work>
 void Stepper::take_turn(std::uint32_t env_id, const Work& work) {
-  reply_.put(env_id);
-  const std::size_t flags_at = reply_.size();
-  reply_.put<std::uint16_t>(0);
+  const std::size_t flags_at = reply_.size() + sizeof(env_id);
+  reply_.put(env_id, std::uint16_t{0});
   Turn turn{.env_id = env_id, .kept_size = reply_.size()};
   try {
     work(turn);
@@ -148,9 +148,18 @@ void Stepper::advance(Reader& request) {
     const auto env_id = request.get<std::uint32_t>();
     const auto order = request.get<Order>();
     const unsigned modifiers = request.get<std::uint8_t>();
-    const Bytes value = skip_value(request);
     announce(env_id, order == Order::kReset ? Activity::kReset : Activity::kStep);
-    take_turn(env_id, [&](Turn& turn) { obey(turn, order, modifiers, codec_->decode(value)); });
+    Reader after_value = request;
+    py::object value;
+    take_turn(env_id, [&](Turn& turn) {
+      value = codec_->decode(after_value);
+      obey(turn, order, modifiers, value);
+    });
+    if (value) {
+      request = after_value;
+    } else {
+      skip_value(request);  // It could not be unpickled, which failed this env alone.
+    }
   }
 }
 
@@ -281,6 +290,7 @@ void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
 void Stepper::call(Reader& request) {
   const py::object method = host_.attr(codec_->decode(request));
   Bytes encoded_arguments;
+  std::vector<PyObject*> all;
   while (!request.done()) {
     const auto env_id = request.get<std::uint32_t>();
     if (request.get<std::uint8_t>() == 0) {
@@ -290,7 +300,13 @@ void Stepper::call(Reader& request) {
     take_turn(env_id, [&](Turn& turn) {
       // Decoded for each env, so that no two share an object that they may change.
       const py::tuple arguments = codec_->decode(encoded_arguments);
-      const py::object result = call_function(method, py::make_tuple(env_id) + arguments);
+      const py::int_ number(env_id);
+      all.assign(1, number.ptr());
+      for (const py::handle argument : arguments) {
+        all.push_back(argument.ptr());
+      }
+      const py::object result = owned(surviving_exit(
+          [&] { return PyObject_Vectorcall(method.ptr(), all.data(), all.size(), nullptr); }));
       field(turn, flag::kResult, [&] { codec_->share(reply_, result); });
     });
   }

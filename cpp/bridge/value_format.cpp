@@ -32,40 +32,7 @@ int plain_scalar_type(py::handle object) {
   return NPY_NOTYPE;
 }
 
-Numbers Numbers::read(Reader& reader, Tag tag) {
-  Numbers numbers;  // NOLINT(*-member-init): zeroing the extents would cost more than the read.
-  numbers.type = reader.get<std::uint8_t>();
-  numbers.rank = tag == Tag::kArray ? reader.get<std::uint8_t>() : 0;
-  std::size_t bytes = item_size(numbers.type);
-  if (bytes == 0 || numbers.rank > kMaxRank) {
-    throw MalformedMessage();
-  }
-  for (std::size_t axis = 0; axis < numbers.rank; ++axis) {
-    const auto extent = reader.get<std::int64_t>();
-    if (extent < 0 || __builtin_mul_overflow(bytes, static_cast<std::size_t>(extent), &bytes)) {
-      throw MalformedMessage();
-    }
-    numbers.extents[axis] = extent;
-  }
-  numbers.data = reader.take(bytes);
-  return numbers;
-}
-
-void Numbers::write(Writer& writer, Tag tag, int type, Shape shape, const void* data) {
-  writer.put(tag);
-  writer.put(static_cast<std::uint8_t>(type));
-  if (tag == Tag::kArray) {
-    writer.put(static_cast<std::uint8_t>(shape.size()));
-  }
-  std::size_t bytes = item_size(type);
-  for (const npy_intp extent : shape) {
-    writer.put<std::int64_t>(extent);
-    bytes *= static_cast<std::size_t>(extent);
-  }
-  writer.append(data, bytes);
-}
-
-Bytes skip_value(Reader& reader, int depth) {
+Bytes skip_any_value(Reader& reader, int depth) {
   const Bytes start = reader.rest();
   switch (const auto tag = reader.get<Tag>()) {
     case Tag::kNone:
@@ -89,7 +56,7 @@ Bytes skip_value(Reader& reader, int depth) {
       break;
     case Tag::kScalar:
     case Tag::kArray:
-      Numbers::read(reader, tag);
+      static_cast<void>(Numbers(reader, tag));
       break;
     case Tag::kTuple:
     case Tag::kList:

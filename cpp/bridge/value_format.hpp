@@ -82,8 +82,36 @@ inline const void* scalar_data(py::handle scalar) { return &PyArrayScalar_VAL(sc
 
 // What follows a kScalar or a kArray tag.
 struct Numbers {
-  static Numbers read(Reader& reader, Tag tag);
-  static void write(Writer& writer, Tag tag, int type, Shape shape, const void* data);
+  // NOLINTNEXTLINE(*-member-init): zeroing the extents would cost more than the read.
+  Numbers(Reader& reader, Tag tag)
+      : type(reader.get<std::uint8_t>()),
+        rank(tag == Tag::kArray ? reader.get<std::uint8_t>() : 0) {
+    std::size_t bytes = item_size(type);
+    if (bytes == 0 || rank > kMaxRank) {
+      throw MalformedMessage();
+    }
+    for (std::size_t axis = 0; axis < rank; ++axis) {
+      const auto extent = reader.get<std::int64_t>();
+      if (extent < 0 || __builtin_mul_overflow(bytes, static_cast<std::size_t>(extent), &bytes)) {
+        throw MalformedMessage();
+      }
+      extents[axis] = extent;
+    }
+    data = reader.take(bytes);
+  }
+
+  static void write(Writer& writer, Tag tag, int type, Shape shape, const void* data) {
+    writer.put(tag, static_cast<std::uint8_t>(type));
+    if (tag == Tag::kArray) {
+      writer.put(static_cast<std::uint8_t>(shape.size()));
+    }
+    std::size_t bytes = item_size(type);
+    for (const npy_intp extent : shape) {
+      writer.put(std::int64_t{extent});
+      bytes *= static_cast<std::size_t>(extent);
+    }
+    writer.append(data, bytes);
+  }
 
   [[nodiscard]] Shape shape() const { return {extents.data(), rank}; }
 
@@ -93,7 +121,21 @@ struct Numbers {
   Bytes data;
 };
 
-// Reads past one value, and returns its bytes.
-Bytes skip_value(Reader& reader, int depth = 0);
+Bytes skip_any_value(Reader& reader, int depth);
+
+// Reads past one value, and returns its bytes. Most of an info needs no call.
+inline Bytes skip_value(Reader& reader, int depth = 0) {
+  const Bytes rest = reader.rest();
+  if (rest.size() >= 2) {
+    const auto tag = static_cast<Tag>(rest[0]);
+    if (tag == Tag::kKey) {
+      return reader.take(2 + static_cast<std::size_t>(rest[1]));
+    }
+    if (tag == Tag::kFloat || tag == Tag::kInt) {
+      return reader.take(1 + sizeof(double));
+    }
+  }
+  return skip_any_value(reader, depth);
+}
 
 }  // namespace fastenv

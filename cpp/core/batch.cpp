@@ -4,26 +4,6 @@
 
 namespace fastenv {
 
-Record Record::read(Reader& reply) {
-  const auto row = reply.get<std::uint32_t>();
-  const auto flags = reply.get<std::uint16_t>();
-  const auto field = [&](std::uint16_t bit) {
-    return (flags & bit) != 0 ? reply.sized() : Bytes();
-  };
-  // Braces evaluate in order, which is the order on the wire.
-  return {.row = row,
-          .flags = flags,
-          .reward = field(flag::kStepped),
-          .own_reward = field(flag::kOwnReward),
-          .step_info = field(flag::kStepInfo),
-          .final_observation = field(flag::kFinalObservation),
-          .reset_info = field(flag::kResetInfo),
-          .objects = field(flag::kObjects),
-          .result = field(flag::kResult),
-          .failure = field(flag::kFailure),
-          .notices = field(flag::kNotices)};
-}
-
 Batch::Batch(std::size_t rows, Rules batch_rules)
     : rules(batch_rules),
       ledger(rows),

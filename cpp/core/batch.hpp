@@ -15,7 +15,25 @@ namespace fastenv {
 
 // One row's part of a reply. A field that was not sent is empty.
 struct Record {
-  static Record read(Reader& reply);
+  static Record read(Reader& reply) {
+    const auto row = reply.get<std::uint32_t>();
+    const auto flags = reply.get<std::uint16_t>();
+    const auto field = [&](std::uint16_t bit) {
+      return (flags & bit) != 0 ? reply.sized() : Bytes();
+    };
+    // Braces evaluate in order, which is the order on the wire.
+    return {.row = row,
+            .flags = flags,
+            .reward = field(flag::kStepped),
+            .own_reward = field(flag::kOwnReward),
+            .step_info = field(flag::kStepInfo),
+            .final_observation = field(flag::kFinalObservation),
+            .reset_info = field(flag::kResetInfo),
+            .objects = field(flag::kObjects),
+            .result = field(flag::kResult),
+            .failure = field(flag::kFailure),
+            .notices = field(flag::kNotices)};
+  }
 
   std::uint32_t row = 0;
   std::uint16_t flags = 0;

@@ -11,13 +11,17 @@ namespace fastenv {
 using Clock = std::chrono::steady_clock;
 
 // Waking an idle CPU costs more than a fast batch step, so a waiter first polls. It yields between
-// polls, as the process that it waits for may need this very CPU. After repeated misses it stops
-// polling for a growing number of waits, which leaves the CPUs to the learner.
+// polls, as the process that it waits for may need this very CPU.
+//
+// Polling pays some microseconds when it works. It wastes a millisecond of CPU when nothing comes,
+// and loses a whole time slice when the yield goes to a busy stranger. So misses build up a debt
+// that hits pay off slowly, and a waiter in debt sleeps at once, for a growing number of waits.
 class Patience {
  public:
   static constexpr auto kBudget = std::chrono::milliseconds(1);
+  static constexpr unsigned kMissDebt = 16;
   static constexpr unsigned kMissesForgiven = 2;
-  static constexpr unsigned kMaxDoublings = 9;
+  static constexpr unsigned kMaxDoublings = 10;
 
   // Returns whether `ready` came true. If not, the waiter should sleep.
   template <typename Ready>
@@ -32,13 +36,13 @@ class Patience {
     const auto give_up = Clock::now() + kBudget;
     for (;;) {
       sched_yield();
-      // Lateness counts first: a yield to a busy stranger returns late, with the answer there.
+      // Lateness counts first: a yield to a stranger returns late, with the answer there.
       if (Clock::now() > give_up) {
         note_miss();
         return ready();
       }
       if (ready()) {
-        misses_ -= std::min(misses_, 1U);
+        debt_ -= std::min(debt_, 1U);
         return true;
       }
     }
@@ -46,13 +50,13 @@ class Patience {
 
  private:
   void note_miss() {
-    misses_ = std::min(misses_ + 1, kMissesForgiven + kMaxDoublings);
-    if (misses_ > kMissesForgiven) {
-      waits_to_skip_ = 1U << (misses_ - kMissesForgiven);
+    debt_ = std::min(debt_ + kMissDebt, (kMissesForgiven + kMaxDoublings) * kMissDebt);
+    if (const unsigned misses = debt_ / kMissDebt; misses > kMissesForgiven) {
+      waits_to_skip_ = 1U << (misses - kMissesForgiven);
     }
   }
 
-  unsigned misses_ = 0;
+  unsigned debt_ = 0;
   unsigned waits_to_skip_ = 0;
 };
 

@@ -29,10 +29,19 @@ class MessageTooLarge : public std::length_error {
             "send less at a time, or use more workers") {}
 };
 
+// A memcpy that makes no call for the sizes of single numbers.
+inline void copy_bytes(void* target, const void* source, std::size_t count) {
+  if (count == sizeof(std::uint64_t)) {
+    std::memcpy(target, source, sizeof(std::uint64_t));
+  } else if (count != 0) {
+    std::memcpy(target, source, count);
+  }
+}
+
 class Writer {
  public:
   // Makes room for `count` bytes. The pointer is valid until the next write.
-  std::byte* extend(std::size_t count) {
+  [[gnu::always_inline]] std::byte* extend(std::size_t count) {
     if (count > buffer_.size() - size_) {
       grow(count);
     }
@@ -41,16 +50,14 @@ class Writer {
     return start;
   }
 
-  void append(const void* data, std::size_t count) {
-    if (count != 0) {
-      std::memcpy(extend(count), data, count);
-    }
-  }
+  void append(const void* data, std::size_t count) { copy_bytes(extend(count), data, count); }
 
-  template <typename T>
-  void put(T value) {
-    static_assert(std::is_trivially_copyable_v<T>);
-    std::memcpy(extend(sizeof(T)), &value, sizeof(T));
+  // Several values at once cost one check of the room.
+  template <typename... Values>
+  void put(Values... values) {
+    static_assert((std::is_trivially_copyable_v<Values> && ...));
+    std::byte* at = extend((sizeof(Values) + ...));
+    ((std::memcpy(at, &values, sizeof(Values)), at += sizeof(Values)), ...);
   }
 
   template <typename T>
@@ -72,7 +79,7 @@ class Writer {
   [[nodiscard]] Bytes bytes() const { return {buffer_.data(), size_}; }
 
  private:
-  void grow(std::size_t count) {
+  [[gnu::noinline]] void grow(std::size_t count) {
     if (count > kMaxMessageBytes - size_) {
       throw MessageTooLarge();
     }
@@ -89,7 +96,7 @@ class Reader {
 
   Bytes take(std::size_t count) {
     if (count > rest_.size()) {
-      throw MalformedMessage();
+      refuse();
     }
     const Bytes taken = rest_.first(count);
     rest_ = rest_.subspan(count);
@@ -109,6 +116,9 @@ class Reader {
   [[nodiscard]] Bytes rest() const { return rest_; }
 
  private:
+  // Out of line, so that reads are small enough to inline.
+  [[noreturn, gnu::noinline]] static void refuse() { throw MalformedMessage(); }
+
   Bytes rest_;
 };
 
