@@ -56,9 +56,12 @@ def measure(benchmark):
 
 @pytest.fixture
 def race(measure, benchmark, short):
-    """Interleaves contenders on a workload. What is recorded is the first's time per env step."""
+    """Interleaves contenders on a workload. What is recorded is the first's time per env step.
 
-    def run(workload, contenders, rounds=20, seconds=0.1):
+    ``inspect`` is called after the last round, while the contenders' processes still exist.
+    """
+
+    def run(workload, contenders, rounds=20, seconds=0.1, inspect=lambda comparison: None):
         setup = Setup(workload.make_env, workload.num_envs, seconds, timeout=300)
         with compare(setup, contenders) as comparison:
             results = comparison.results
@@ -69,6 +72,7 @@ def race(measure, benchmark, short):
                 return 1 / results[contenders[0].name].rounds[-1]
 
             measure(seconds_per_step, rounds=2 if short else rounds)
+            inspect(comparison)
         benchmark.extra_info.update(results.as_json())
         return results
 
@@ -80,7 +84,7 @@ def report(benchmark, request):
     """Puts figures into ``extra_info``, and into the summary as a row of the table ``title``."""
 
     def add(title, row, **figures):
-        benchmark.extra_info.update(figures)
+        benchmark.extra_info.setdefault("rows", {})[row] = figures
         request.config.stash.setdefault(_SUMMARY, {}).setdefault(title, {})[row] = figures
 
     return add

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+import gymnasium as gym
+
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import Factory, NamedEnv
 from fastenv.cli.bench.results import Result, Results
-from fastenv.cli.bench.runner import Runner, RunnerError
+from fastenv.cli.bench.runner import Runner, RunnerError, Turn
 from fastenv.cli.bench.steppers import SEED, Timed
 from fastenv.cli.errors import CommandError, describe
 
@@ -33,20 +35,24 @@ class Setup:
         return self.env.load() if isinstance(self.env, NamedEnv) else self.env
 
 
-def check_env(setup: Setup) -> None:
-    """Builds one env, so that a mistake is reported once and before the slow imports."""
+def check_env(setup: Setup) -> bool:
+    """Builds one env, so that a mistake is reported once and before the slow imports.
+
+    Returns whether it was named by a registered id, which only the user's module can tell.
+    """
     runner = Runner(partial(_build_one_env, setup), shows_output=setup.verbose)
     try:
-        runner.wait_until_built(setup.timeout)
+        return runner.wait_until_built(setup.timeout) == "id"
     except RunnerError as error:
         raise CommandError(str(error)) from None
     finally:
         Runner.stop_all([runner], _URGENT_CLOSE_SECONDS)
 
 
-def _build_one_env(setup: Setup) -> None:
+def _build_one_env(setup: Setup) -> str:
     try:
-        env = setup.load_factory()()
+        factory = setup.load_factory()
+        env = factory()
     except CommandError:
         raise
     except Exception as error:
@@ -58,6 +64,7 @@ def _build_one_env(setup: Setup) -> None:
         raise CommandError(f"the factory returned {env!r:.60}; make it return one env")
     if hasattr(env, "close"):
         env.close()
+    return "id" if getattr(factory, "func", None) is gym.make else "factory"
 
 
 def _build(contender: Contender, setup: Setup) -> Timed:
@@ -84,14 +91,23 @@ class Comparison:
             self._take_turns(lambda runner, _: self._time(runner))
 
     def run_round(self) -> None:
-        self._take_turns(lambda runner, result: result.rounds.append(self._time(runner)))
+        self._take_turns(self._record)
+
+    def memory_bytes(self, name: str) -> int:
+        """Of all a contender's processes; 0 for one that has failed."""
+        return self._runners[name].memory_bytes() if name in self._runners else 0
 
     def close(self, patience: float) -> None:
         runners, self._runners = list(self._runners.values()), {}
         Runner.stop_all(runners, patience)
 
-    def _time(self, runner: Runner) -> float:
-        return runner.steps_per_second(self._setup.seconds, self._setup.timeout)
+    def _time(self, runner: Runner) -> Turn:
+        return runner.take_turn(self._setup.seconds, self._setup.timeout)
+
+    def _record(self, runner: Runner, result: Result) -> None:
+        turn = self._time(runner)
+        result.rounds.append(turn.steps_per_second)
+        result.details.append(turn.details)
 
     def _take_turns(self, turn: Callable[[Runner, Result], object]) -> None:
         # In a new order each time, so that none always runs in the wake of the same other.
@@ -101,7 +117,7 @@ class Comparison:
                 try:
                     turn(runner, result)
                 except RunnerError as error:
-                    result.error, result.rounds = str(error), []
+                    result.error, result.rounds, result.details = str(error), [], []
                     Runner.stop_all([self._runners.pop(name)], _URGENT_CLOSE_SECONDS)
                 result.warnings = list(dict.fromkeys(runner.warnings))
             self._on_turn()

@@ -22,7 +22,7 @@ from fastenv.vector import VectorEnv
 Role = Literal["fastenv", "peer", "limit"]
 
 # What a forked interpreter soon comes to own, before any env.
-_LEAST_BYTES_A_PROCESS = 8 * 2**20
+LEAST_BYTES_A_PROCESS = 8 * 2**20
 
 
 class Contender(NamedTuple):
@@ -45,6 +45,13 @@ def gymnasium_face(options: Options, name: str = "fastenv.VectorEnv") -> Contend
 def sb3_face(options: Options) -> Contender:
     build = partial(_sb3_face, options)
     return Contender("fastenv.sb3.VecEnv", "fastenv", build, needs="stable_baselines3")
+
+
+def resized(contender: Contender, num_envs: int, name: str) -> Contender:
+    """With a batch size of its own, so that several sizes can take turns in one comparison."""
+    return contender._replace(
+        name=name, build=lambda factory, _: contender.build(factory, num_envs)
+    )
 
 
 def limit(loops: int) -> Contender:
@@ -95,7 +102,7 @@ def _subproc(factory: Factory, num_envs: int) -> Timed:
 
 def _check_room_for_processes(count: int) -> None:
     # Two peers start a process an env at the same time.
-    if 2 * count * _LEAST_BYTES_A_PROCESS > psutil.virtual_memory().available:
+    if 2 * count * LEAST_BYTES_A_PROCESS > psutil.virtual_memory().available:
         raise CommandError(f"its {count:,} processes would not fit in the free memory")
 
 

@@ -5,25 +5,28 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+from collections.abc import Callable, Iterable
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
 from fastenv.cli.bench.naming import Factory
-from fastenv.cli.bench.steppers import BareStepper
+from fastenv.cli.bench.steppers import BareStepper, Timed
 from fastenv.cli.errors import CommandError, describe
 from fastenv.engine.placement import place_workers
 
 
-class BareLoops:
-    def __init__(self, factory: Factory, count: int) -> None:
+class SideBySide:
+    """Builds each in a process of its own, runs them all at once, and sums their rates."""
+
+    def __init__(self, builds: Iterable[Callable[[], Timed]]) -> None:
         context = multiprocessing.get_context("fork")
         self._connections: list[Connection] = []
         self._processes = []
-        for env_id, place in enumerate(place_workers(count, {"workers": count})):
+        for build in builds:
             ours, theirs = context.Pipe()
             self._connections.append(ours)
-            arguments = (theirs, factory, env_id, place.home_cpu)
-            self._processes.append(context.Process(target=self._loop, args=arguments))
+            self._processes.append(context.Process(target=self._loop, args=(theirs, build)))
             self._processes[-1].start()
             theirs.close()
         self._replies()
@@ -47,16 +50,29 @@ class BareLoops:
                 raise reply
         return replies
 
-    def _loop(self, connection: Connection, factory: Factory, env_id: int, cpu: int) -> None:
+    def _loop(self, connection: Connection, build: Callable[[], Timed]) -> None:
         for inherited in self._connections:
             inherited.close()
         try:
-            with contextlib.closing(BareStepper(factory(), env_id)) as stepper:
-                if cpu >= 0 and hasattr(os, "sched_setaffinity"):
-                    os.sched_setaffinity(0, [cpu])
+            with contextlib.closing(build()) as stepper:
                 connection.send(None)
                 while True:
                     connection.send(stepper.steps_per_second(*connection.recv()))
         except Exception as error:
             with contextlib.suppress(OSError):
                 connection.send(CommandError(describe(error)))
+
+
+class BareLoops(SideBySide):
+    def __init__(self, factory: Factory, count: int) -> None:
+        super().__init__(
+            partial(_bare_loop, factory, env_id, place.home_cpu)
+            for env_id, place in enumerate(place_workers(count, {"workers": count}))
+        )
+
+
+def _bare_loop(factory: Factory, env_id: int, cpu: int) -> Timed:
+    stepper = BareStepper(factory(), env_id)
+    if cpu >= 0 and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [cpu])
+    return stepper

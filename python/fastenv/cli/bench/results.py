@@ -21,6 +21,10 @@ class Result:
     rounds: list[float] = field(default_factory=list)
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    details: list[dict[str, float]] = field(default_factory=list)
+
+    def median_of(self, detail: str) -> float:
+        return statistics.median(each[detail] for each in self.details)
 
     @property
     def steps_per_second(self) -> float | None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,12 +18,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import cloudpickle
 import psutil
 
-from fastenv.cli.bench.steppers import Timed
+from fastenv.cli.bench.steppers import Itemised, Timed
 from fastenv.cli.errors import CommandError, describe, one_line
 
 _BOOTSTRAP = """\
@@ -41,10 +43,15 @@ class RunnerError(Exception):
     """The contender raised, died or ran out of time."""
 
 
-class Runner:
-    """Starts at once, and builds in the background. ``build`` returns None if it only checks."""
+class Turn(NamedTuple):
+    steps_per_second: float
+    details: dict[str, float]
 
-    def __init__(self, build: Callable[[], Timed | None], *, shows_output: bool) -> None:
+
+class Runner:
+    """Starts at once, and builds in the background. A ``build`` that only checks returns text."""
+
+    def __init__(self, build: Callable[[], Timed | str], *, shows_output: bool) -> None:
         self.warnings: list[str] = []
         order = cloudpickle.dumps(build)
         self._connection, theirs = multiprocessing.Pipe()
@@ -61,12 +68,16 @@ class Runner:
             )
         self._send(order)
 
-    def wait_until_built(self, timeout: float) -> None:
-        self._reply(timeout)
+    def wait_until_built(self, timeout: float) -> str:
+        return str(self._reply(timeout))
 
-    def steps_per_second(self, seconds: float, timeout: float) -> float:
+    def memory_bytes(self) -> int:
+        """Over the process and its descendants, with a page that they share counted once."""
+        return sum(map(_data_bytes, [self._process.pid, *(each.pid for each in self._family())]))
+
+    def take_turn(self, seconds: float, timeout: float) -> Turn:
         self._send(cloudpickle.dumps(seconds))
-        return float(self._reply(timeout, after=seconds * (1 + _LEAD_IN_SHARE)))
+        return Turn(*self._reply(timeout, after=seconds * (1 + _LEAD_IN_SHARE)))
 
     def _send(self, message: bytes) -> None:
         # If the process has ended, the wait for its reply says so.
@@ -122,6 +133,17 @@ class Runner:
                     process.kill()
 
 
+def _data_bytes(pid: int) -> int:
+    # Without libraries, whose share moves whenever another process starts or ends.
+    with contextlib.suppress(OSError):
+        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        if sizes := re.findall(r"^Pss_(?:Anon|Shmem): +(\d+) kB", text, re.MULTILINE):
+            return 1024 * sum(map(int, sizes))
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_full_info().uss
+    return 0
+
+
 def serve(descriptor: int) -> None:
     """The runner's side. It ends when the other side hangs up."""
     connection = Connection(descriptor)
@@ -131,21 +153,23 @@ def serve(descriptor: int) -> None:
     warned: list[str] = []
     warnings.showwarning = lambda message, *_, **__: warned.append(one_line(str(message)))
 
-    def reply(value: float | RunnerError | None) -> None:
+    def reply(value: Turn | RunnerError | str) -> None:
         with contextlib.suppress(ConnectionError):
             connection.send((value, warned))
         warned.clear()
 
     try:
         timed = connection.recv()()
-        reply(None)
-        if timed is None:
+        if isinstance(timed, str):
+            reply(timed)
             return
+        reply("")
         with contextlib.closing(timed):
             while (seconds := _next_order(connection)) is not None:
                 try:
                     start_at = time.perf_counter() + seconds * _LEAD_IN_SHARE
-                    reply(timed.steps_per_second(start_at, start_at + seconds))
+                    rate = float(timed.steps_per_second(start_at, start_at + seconds))
+                    reply(Turn(rate, timed.details() if isinstance(timed, Itemised) else {}))
                 except Exception as error:
                     # Reported before the close, in which a broken peer may hang.
                     reply(_failure(error))

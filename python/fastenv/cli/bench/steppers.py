@@ -6,7 +6,7 @@ import abc
 import copy
 import itertools
 import time
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
@@ -26,6 +26,14 @@ class Timed(Protocol):
         """Steps untimed until ``start_at``, then timed until ``stop_at``, on ``perf_counter``."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Itemised(Protocol):
+    """A ``Timed`` that measures more than a rate."""
+
+    def details(self) -> dict[str, float]:
+        """The other figures of the last turn."""
 
 
 def sample_actions(space: Any, num_envs: int) -> list[list[Any]]:
@@ -65,6 +73,17 @@ class Stepper(abc.ABC):
         calls = self._advance_until(stop_at, 2)
         seconds = time.perf_counter() - began
         return self.count_steps(calls) / seconds
+
+    def time_calls(self, deadline: float) -> list[float]:
+        """The clock before the first call of ``step`` and after each. No steps are counted."""
+        step, clock = self.envs.step, time.perf_counter
+        times = [clock()]
+        for actions in self._actions:
+            step(actions)
+            times.append(now := clock())
+            if now >= deadline and len(times) > 2:
+                break
+        return times
 
     def _advance_until(self, deadline: float, chunk: int) -> int:
         calls = 0
