@@ -87,4 +87,4 @@ def returns_nothing():
     pass
 
 
-gym.register("Recorder-v0", Recorder)
+gym.register("Waiting-v0", Waiting)

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
+import psutil
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from fastenv.cli.bench import contenders
+from fastenv.cli.bench import contenders, plot, split, sweep
 from fastenv.cli.bench.comparison import TRACEBACK_HINT, Setup, check_env, compare, count_turns
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.bench.report import make_report, print_report
 from fastenv.cli.bench.results import Results
 from fastenv.cli.errors import CommandError
-from fastenv.engine.placement import place_workers
+from fastenv.engine.placement import place_workers, usable_cpus
 from fastenv.limits import MAX_ENVS
 from fastenv.options import Options
 
 _LONGEST_WAIT = 86_400
+_SPLIT = "split"
 
 Given = TypeVar("Given")
 Parsed = TypeVar("Parsed")
@@ -57,11 +60,24 @@ def bench(
     seconds: Annotated[float, typer.Option(metavar="S", help="Length of a turn.")] = Setup.seconds,
     skip: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Leave out this row of the table. Repeatable."),
+        typer.Option(metavar="NAME", help="Leave out this row, or the split. Repeatable."),
     ] = None,
     timeout: Annotated[
         float, typer.Option(metavar="S", help="Give up on a stepper that is silent this long.")
     ] = Setup.timeout,
+    sweeps: Annotated[
+        bool,
+        typer.Option("--sweep", help="Also try other numbers of workers and envs; recommend one."),
+    ] = False,
+    plot_path: Annotated[
+        Path | None,
+        typer.Option(
+            "--plot",
+            metavar="FILE",
+            readable=False,
+            help="Draw the results: .png, .svg or .pdf. Needs matplotlib.",
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
     verbose: Annotated[
         bool, typer.Option("--verbose", help="Show the envs' output and tracebacks, on stderr.")
@@ -75,12 +91,14 @@ def bench(
       fastenv bench CartPole-v1 --num-envs 64
       fastenv bench ale_py:ALE/Pong-v5 -k frameskip=2
       fastenv bench my_envs:make_env --num-envs 32 --workers 32
+      fastenv bench my_envs:make_env --sweep --plot bench.png
       fastenv bench HalfCheetah-v5 --rounds 50 --json > cheetah.json
     """
     keywords = _parsed("--env-kwarg", parse_keywords, env_kwarg or [])
     options = _parsed("--workers", _worker_options, workers)
+    named_env = NamedEnv(env, keywords)
     setup = Setup(
-        NamedEnv(env, keywords),
+        named_env,
         num_envs,
         _parsed("--seconds", _duration, seconds),
         _parsed("--timeout", _duration, timeout),
@@ -91,8 +109,12 @@ def bench(
     faces = [contenders.gymnasium_face(options), contenders.sb3_face(options)]
     everyone = [*faces, *contenders.PEERS, contenders.limit(loops)]
     wanted = _parsed("--skip", lambda names: _without(names, everyone), skip or [])
+    if plot_path is not None:
+        _parsed("--plot", plot.check_path, plot_path)
+        plot.check_matplotlib()
 
-    results = _measure(setup, [each for each in wanted if each.is_installed], rounds)
+    is_id = check_env(setup)
+    results, memory = _measure(setup, [each for each in wanted if each.is_installed], rounds)
 
     settings: dict[str, Any] = {
         "env": env,
@@ -104,16 +126,37 @@ def bench(
         "seconds": seconds,
     }
     report = make_report(settings, results, [each.name for each in wanted if not each.is_installed])
+    working = [face for face in faces if face.name in results and results[face.name].rounds]
+    if working and _SPLIT not in (skip or []):
+        probes = [split.probe(face) for face in working]
+        splits, _ = _measure(setup, probes, min(rounds, split.MOST_ROUNDS), "Split: ")
+        report["split"] = [split.as_json(result) for result in splits.values()]
+    if sweeps:
+        given = sweep.Cell(num_envs, worker_count)
+        cells = sweep.grid(given, usable_cpus())
+        # The leanest batch so far is the best guess at what the envs themselves take.
+        bytes_an_env = min(memory, default=0) / num_envs
+        fitting = sweep.that_fit(cells, bytes_an_env, psutil.virtual_memory().available)
+        swept, _ = _measure(setup, [cell.contender for cell in fitting], rounds, "Sweep: ")
+        report["sweep"] = sweep.as_json(cells, swept, given, named_env, is_id=is_id)
+
+    has_figures = any(result.rounds for result in results.values())
+    has_figures |= bool(report["sweep"] and report["sweep"]["recommended"])
     if as_json:
         print(json.dumps(report, indent=2))
-    elif any(result.rounds for result in results.values()):
+    elif has_figures:
         print_report(report)
+    if plot_path is not None and has_figures:
+        plot.save(report, plot_path)
     ours = results.with_role("fastenv") or list(results.values())
     if all(result.error for result in ours):
         raise CommandError(f"{ours[0].name} cannot run {env}: {ours[0].error} ({TRACEBACK_HINT})")
 
 
-def _measure(setup: Setup, entrants: list[Contender], rounds: int) -> Results:
+def _measure(
+    setup: Setup, entrants: list[Contender], rounds: int, stage: str = ""
+) -> tuple[Results, list[int]]:
+    """Also returns the bytes of memory that each whole batch took."""
     console = Console(stderr=True)
     # Redrawn between turns only: a thread that drew the bar would take CPU from the one timed.
     progress = Progress(
@@ -123,15 +166,15 @@ def _measure(setup: Setup, entrants: list[Contender], rounds: int) -> Results:
         disable=setup.verbose or not console.is_interactive,
     )
     with progress:
-        task = progress.add_task("Starting", total=count_turns(len(entrants), rounds))
-        check_env(setup)
+        task = progress.add_task(f"{stage}Starting", total=count_turns(len(entrants), rounds))
         with compare(
             setup, entrants, lambda: progress.update(task, advance=1, refresh=True)
         ) as run:
             for number in range(1, rounds + 1):
-                progress.update(task, description=f"Round {number}/{rounds}")
+                progress.update(task, description=f"{stage}Round {number}/{rounds}")
                 run.run_round()
-    return run.results
+            memory = [run.memory_bytes(each.name) for each in entrants if each.role != "limit"]
+    return run.results, [each for each in memory if each]
 
 
 def _parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parsed:
@@ -156,7 +199,7 @@ def _duration(seconds: float) -> float:
 
 
 def _without(names: list[str], everyone: list[Contender]) -> list[Contender]:
-    known = [contender.name for contender in everyone]
+    known = [contender.name for contender in everyone] + [_SPLIT]
     for name in names:
         if name not in known:
             raise ValueError(f"there is no row {name!r}; give one of {', '.join(known)}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import difflib
 import importlib
+import keyword
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -47,6 +48,34 @@ class NamedEnv:
         except gym.error.Error:
             raise CommandError(_not_found(name, module)) from None
         return partial(gym.make, self.name, **self.keywords)
+
+    def source(self, *, is_id: bool) -> tuple[str, str]:
+        """A module to import, and an expression that builds the env. The user's text stays text."""
+        arguments = [
+            f"{name}={_literal(value)}" if _is_name(name) else f"**{{{name!r}: {_literal(value)}}}"
+            for name, value in self.keywords.items()
+        ]
+        module, _, name = self.name.rpartition(":")
+        if is_id:
+            module, function = "gymnasium", "gymnasium.make"
+            arguments.insert(0, repr(self.name))
+        elif all(map(_is_name, [*module.split("."), name])):
+            function = f"{module}.{name}"
+        else:
+            module, function = (
+                "importlib",
+                f"getattr(importlib.import_module({module!r}), {name!r})",
+            )
+        return module, f"{function}({', '.join(arguments)})"
+
+
+def _is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def _literal(value: Any) -> str:
+    # Unlike repr, this spells infinity so that it can be read back.
+    return ast.unparse(ast.Constant(value))
 
 
 def _import(name: str) -> ModuleType:

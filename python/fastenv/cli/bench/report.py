@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from fastenv.cli.bench.results import Results
+from fastenv.cli.bench.split import PARTS
 from fastenv.cli.errors import one_line
 from fastenv.cli.machine import hardware, installed_versions
 
@@ -34,40 +37,68 @@ def make_report(settings: dict[str, Any], results: Results, not_installed: list[
         "hardware": hardware(),
         "not_installed": not_installed,
         **results.as_json(),
+        "split": [],
+        "sweep": None,
     }
 
 
 def print_report(report: Report) -> None:
     # Names and errors are the user's text, so nothing is read as markup.
     console = Console(markup=False, emoji=False, highlight=False)
-    console.print(_heading(report["settings"]), style="bold")
+    console.print(heading(report["settings"]), style="bold")
     console.print(_table(report))
+    if report["split"]:
+        console.print("One step of the batch", style="bold")
+        console.print(_split_table(report["split"]))
+    if report["sweep"]:
+        console.print("Sweep: env steps/s of fastenv.VectorEnv", style="bold")
+        console.print(_sweep_table(report["sweep"]))
     for note in _notes(report):
         console.print(note, style="yellow")
-    for line in _small_print(report):
+    for line in small_print(report):
         console.print(line, style="dim")
+    if report["sweep"] and report["sweep"]["recommended"]:
+        console.print()
+        for line in _advice(report):
+            console.print(line, style="bold")
+        # Not wrapped, so that it can be pasted.
+        console.print("\n" + report["sweep"]["recommended"]["code"], soft_wrap=True)
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _heading(settings: dict[str, Any]) -> str:
+def heading(settings: dict[str, Any]) -> str:
     keywords = [f"{name}={value!r}" for name, value in settings["env_kwargs"].items()]
     env = one_line(" ".join([settings["env"], *keywords]))
-    envs, workers = _count(settings["num_envs"], "env"), _count(settings["workers"], "worker")
+    envs, workers = count(settings["num_envs"], "env"), count(settings["workers"], "worker")
     return f"{env}: {envs}, fastenv on {workers}"
 
 
-def _table(report: Report) -> Table:
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f} us"
+    return f"{seconds * 1e3:,.1f} ms"
+
+
+def row_name(row: dict[str, Any], report: Report) -> str:
+    loops = count(report["settings"]["limit_loops"], "bare loop")
+    return f"{row['name']} ({loops})" if row["role"] == "limit" else str(row["name"])
+
+
+def _empty_table(first: str, others: Iterable[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    table.add_column("stepper", overflow="fold")
-    for heading, _ in _FIGURES.values():
-        table.add_column(heading, justify="right", overflow="fold")
+    table.add_column(first, overflow="fold")
+    for title in others:
+        table.add_column(title, justify="right", overflow="fold")
+    return table
+
+
+def _table(report: Report) -> Table:
+    table = _empty_table("stepper", (title for title, _ in _FIGURES.values()))
     for row in report["results"]:
-        name = row["name"]
-        if row["role"] == "limit":
-            name += f" ({_count(report['settings']['limit_loops'], 'bare loop')})"
+        name = row_name(row, report)
         if row["error"]:
             table.add_row(name, "cannot run", style="yellow")
             continue
@@ -79,19 +110,73 @@ def _table(report: Report) -> Table:
     return table
 
 
+def _split_table(rows: list[dict[str, Any]]) -> Table:
+    table = _empty_table("stepper", PARTS)
+    for row in rows:
+        if row["error"]:
+            table.add_row(row["name"], "cannot run", style="yellow")
+        else:
+            cells = [
+                f"{duration(row['seconds'][part])} {row['shares'][part]:4.0%}" for part in PARTS
+            ]
+            table.add_row(row["name"], *cells)
+    return table
+
+
+def _sweep_table(sweep: dict[str, Any]) -> Table:
+    cells: dict[tuple[int, int], Text] = {}
+    for row in sweep["results"]:
+        figure = "cannot run" if row["error"] else f"{row['steps_per_second']:,.0f}"
+        spread = "" if row["spread"] is None else f" ±{row['spread']:.0%}".rjust(5)
+        cells[row["num_envs"], row["workers"]] = Text(figure + spread)
+    if best := sweep["recommended"]:
+        cells[best["num_envs"], best["workers"]].stylize(_STYLES["fastenv"])
+    sizes = sorted({size for size, _ in cells})
+    table = _empty_table("workers", (count(size, "env") for size in sizes))
+    for workers in sorted({workers for _, workers in cells}):
+        table.add_row(str(workers), *(cells.get((size, workers), "") for size in sizes))
+    return table
+
+
+def _advice(report: Report) -> list[str]:
+    def spell(choice: dict[str, Any]) -> str:
+        workers = "'auto'" if choice["is_auto"] else choice["workers"]
+        text = f"workers={workers}, for {choice['steps_per_second']:,.0f} env steps/s"
+        if all(choice[key] == report["settings"][key] for key in ("num_envs", "workers")):
+            return f"{text} (your settings)"
+        ratio = choice["ratio_to_given"]
+        return f"{text} ({ratio:.2f}x your settings)" if ratio else text
+
+    best, same_size = report["sweep"]["recommended"], report["sweep"]["for_given_size"]
+    lines = [f"Recommended: {count(best['num_envs'], 'env')}, {spell(best)}"]
+    if same_size and same_size != best:
+        lines.append(f"To keep {count(same_size['num_envs'], 'env')}: {spell(same_size)}")
+    return lines
+
+
 def _notes(report: Report) -> list[str]:
     rows = report["results"]
     errors = [f"{row['name']} cannot run this env: {row['error']}" for row in rows if row["error"]]
+    errors += [
+        f"{row['name']}'s step cannot be split: {row['error']}"
+        for row in report["split"]
+        if row["error"]
+    ]
+    errors += [
+        f"num_envs={row['num_envs']}, workers={row['workers']} cannot run: {row['error']}"
+        for row in (report["sweep"]["results"] if report["sweep"] else [])
+        if row["error"]
+    ]
     warnings = [text for row in rows if row["role"] == "fastenv" for text in row["warnings"]]
     return errors + [f"Warning: {text}" for text in dict.fromkeys(warnings)]
 
 
-def _small_print(report: Report) -> list[str]:
+def small_print(report: Report) -> list[str]:
     settings, machine = report["settings"], report["hardware"]
-    rounds = _count(settings["rounds"], "interleaved round")
+    rounds = count(settings["rounds"], "interleaved round")
     lines = [
         f"Medians of {rounds} of {settings['seconds']:g} s. A reset is not counted as a step.",
-        f"{machine['cpu']}, {_count(machine['usable_cpus'], 'usable CPU')}",
+        f"{machine['cpu']}, {count(machine['usable_cpus'], 'usable CPU')}",
         ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
     ]
     if report["not_installed"]:
