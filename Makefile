@@ -23,6 +23,7 @@ quick: install $(VENV)/.test-tools
 	$(PY) -m pytest -m "not slow"
 
 benchmarks: install $(VENV)/.test-tools
+	$(PIP) -r requirements/benchmarks.txt
 	$(PY) -m pytest benchmarks
 
 # Each build is a name and its switch. The last takes the plain POSIX path.

@@ -89,10 +89,14 @@ def test_help_has_examples_and_imports_no_torch():
 
 @pytest.mark.slow
 def test_json_covers_both_faces_every_peer_and_the_limit():
-    done = run("bench", "CartPole-v1", *SHORT, "--workers", "1", "--skip=split", "--json")
+    skipped = ["--skip=split", "--skip=EnvPool"]
+    done = run("bench", "CartPole-v1", *SHORT, "--workers", "1", *skipped, "--json")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     rows = {row["name"]: row for row in report["results"]}
+    native, batched = rows.pop("fastenv native"), rows.pop("Gymnasium batched")
+    ratio = native["steps_per_second"] / batched["steps_per_second"]
+    assert (native["ratio_to_fastest_peer"], native["share_of_limit"]) == (ratio, None)
     peers = ["SyncVectorEnv", "AsyncVectorEnv", "DummyVecEnv", "SubprocVecEnv"]
     assert list(rows) == ["fastenv.VectorEnv", "fastenv.sb3.VecEnv", *peers, "limit"]
     assert (report["format_version"], report["split"], report["sweep"]) == (1, [], None)

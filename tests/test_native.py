@@ -44,9 +44,12 @@ def assert_close(found, expected):
             assert_close(found[key], expected[key])
     elif isinstance(expected, (list, tuple)) or getattr(expected, "dtype", None) == np.dtype("O"):
         for own, other in zip(found, expected, strict=True):
-            assert_close(own, other)
+            if own is not None or other is not None:
+                assert_close(own, other)
     elif isinstance(expected, (np.ndarray, float)) and np.asarray(expected).dtype.kind == "f":
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6, strict=True)
+        found, expected = np.asarray(found), np.asarray(expected)
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert np.abs(found - expected).max() <= 1e-6
     else:
         assert_same(found, expected)
 
@@ -315,7 +318,7 @@ def test_ppo_learns_cartpole():
     try:
         with sb3.make_vec("CartPole-v1", 32, "native", {"record_episodes": True}) as envs:
             settings = {"n_steps": 32, "batch_size": 256, "n_epochs": 4, "learning_rate": 2e-3}
-            model = PPO("MlpPolicy", envs, seed=0, device="cpu", **settings).learn(25_000)
+            model = PPO("MlpPolicy", envs, seed=0, device="cpu", **settings).learn(16_000)
     finally:
         torch.set_num_threads(threads)
     assert np.mean([episode["r"] for episode in model.ep_info_buffer]) > 60  # 22 at random.

@@ -11,7 +11,9 @@
 #include "envs/crew.hpp"
 #include "tests/check.hpp"
 
-namespace fastenv::testing {
+using namespace fastenv;
+using namespace fastenv::testing;
+
 namespace {
 
 using envs::Crew;
@@ -69,10 +71,8 @@ void a_forked_child_leaves_its_parents_helpers_alone() {
 }
 
 }  // namespace
-}  // namespace fastenv::testing
 
 int main() {
-  using namespace fastenv::testing;
   return run({each_part_runs_once, helpers_sleep_when_unused_and_wake_again,
               a_forked_child_leaves_its_parents_helpers_alone});
 }

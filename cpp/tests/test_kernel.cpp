@@ -8,7 +8,9 @@
 #include "envs/maths.hpp"
 #include "tests/check.hpp"
 
-namespace fastenv::testing {
+using namespace fastenv;
+using namespace fastenv::testing;
+
 namespace {
 
 using envs::BulkStepper;
@@ -109,10 +111,8 @@ void bad_arguments_are_refused() {
 }
 
 }  // namespace
-}  // namespace fastenv::testing
 
 int main() {
-  using namespace fastenv::testing;
   return run({direction_agrees_with_the_library, flagged_rows_are_found_in_order,
               instruction_sets_give_the_same_bits, threads_change_nothing,
               bad_arguments_are_refused});

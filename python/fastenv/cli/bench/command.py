@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from fastenv.cli.bench import contenders, plot, split, sweep
+from fastenv.cli.bench import batched, contenders, plot, split, sweep
 from fastenv.cli.bench.comparison import TRACEBACK_HINT, Setup, check_env, compare, count_turns
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
@@ -107,13 +107,17 @@ def bench(
     worker_count = len(place_workers(num_envs, options))
     loops = contenders.limit_loops(num_envs, worker_count)
     faces = [contenders.gymnasium_face(options), contenders.sb3_face(options)]
-    everyone = [*faces, *contenders.PEERS, contenders.limit(loops)]
+    everyone = [*faces, *contenders.PEERS, contenders.limit(loops), *batched.ROWS]
     wanted = _parsed("--skip", lambda names: _without(names, everyone), skip or [])
     if plot_path is not None:
         _parsed("--plot", plot.check_path, plot_path)
         plot.check_matplotlib()
 
     is_id = check_env(setup)
+    existing = batched.existing(setup) if is_id else []
+    wanted = [each for each in wanted if each in existing or each not in batched.ROWS]
+    if not any(each.is_installed for each in wanted):
+        raise typer.BadParameter("nothing is left to time; skip fewer rows", param_hint="'--skip'")
     results, memory = _measure(setup, [each for each in wanted if each.is_installed], rounds)
 
     settings: dict[str, Any] = {
@@ -203,10 +207,7 @@ def _without(names: list[str], everyone: list[Contender]) -> list[Contender]:
     for name in names:
         if name not in known:
             raise ValueError(f"there is no row {name!r}; give one of {', '.join(known)}")
-    kept = [contender for contender in everyone if contender.name not in names]
-    if not any(contender.is_installed for contender in kept):
-        raise ValueError("nothing is left to time; skip fewer rows")
-    return kept
+    return [contender for contender in everyone if contender.name not in names]
 
 
 def _for_json(value: Any) -> Any:

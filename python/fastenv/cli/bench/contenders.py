@@ -19,7 +19,7 @@ from fastenv.engine.placement import usable_cpus
 from fastenv.options import Options
 from fastenv.vector import VectorEnv
 
-Role = Literal["fastenv", "peer", "limit"]
+Role = Literal["fastenv", "peer", "limit", "native", "batched"]
 
 # What a forked interpreter soon comes to own, before any env.
 LEAST_BYTES_A_PROCESS = 8 * 2**20

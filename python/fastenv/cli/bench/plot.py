@@ -17,7 +17,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _FORMATS = (".png", ".svg", ".pdf")
-_ROLE_COLOURS = {"fastenv": "#009e73", "peer": "#7f8c9a", "limit": "#d0d5da"}
+_ROLE_COLOURS = {
+    "fastenv": "#009e73",
+    "peer": "#7f8c9a",
+    "limit": "#d0d5da",
+    "native": "#00614a",
+    "batched": "#4d5866",
+}
 _PART_COLOURS = {"env": "#56b4e9", "waiting": "#f0e442", "overhead": "#e69f00"}
 _SIZE_COLOURS = ("#56b4e9", "#0072b2", "#1b2a41")
 _WIDTH_INCHES = 9.0

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fastenv.cli.bench.results import Results
+from fastenv.cli.bench.results import BATCHED_ROLES, Results
 from fastenv.cli.bench.split import PARTS
 from fastenv.cli.errors import one_line
 from fastenv.cli.machine import hardware, installed_versions
@@ -26,7 +26,13 @@ _FIGURES = {
     "ratio_to_fastest_peer": ("vs fastest peer", "{:.2f}x"),
     "share_of_limit": ("of limit", "{:.0%}"),
 }
-_STYLES = {"fastenv": "bold green", "peer": "", "limit": "dim"}
+_STYLES = {
+    "fastenv": "bold green",
+    "peer": "",
+    "limit": "dim",
+    "native": "bold cyan",
+    "batched": "cyan",
+}
 
 
 def make_report(settings: dict[str, Any], results: Results, not_installed: list[str]) -> Report:
@@ -179,6 +185,8 @@ def small_print(report: Report) -> list[str]:
         f"{machine['cpu']}, {count(machine['usable_cpus'], 'usable CPU')}",
         ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
     ]
+    if any(row["role"] in BATCHED_ROLES for row in report["results"]):
+        lines.append("Rows below the limit step no Python env, and are peers only to each other.")
     if report["not_installed"]:
         lines.append(f"Left out, as SB3 is not installed: {', '.join(report['not_installed'])}")
     return lines

@@ -11,6 +11,9 @@ import numpy as np
 
 from fastenv.cli.bench.contenders import Role
 
+# These step no Python env, so neither the limit nor the other peers are their measure.
+BATCHED_ROLES = ("native", "batched")
+
 
 @dataclass
 class Result:
@@ -56,6 +59,10 @@ class Results(dict[str, Result]):
         return fastest(self.with_role("peer"))
 
     @property
+    def fastest_batched(self) -> Result | None:
+        return fastest(self.with_role("batched"))
+
+    @property
     def limit(self) -> Result | None:
         return fastest(self.with_role("limit"))
 
@@ -70,8 +77,12 @@ class Results(dict[str, Result]):
                 "role": result.role,
                 "steps_per_second": result.steps_per_second,
                 "spread": result.spread,
-                "ratio_to_fastest_peer": result.ratio_to(peer),
-                "share_of_limit": result.ratio_to(self.limit),
+                "ratio_to_fastest_peer": result.ratio_to(
+                    self.fastest_batched if result.role in BATCHED_ROLES else peer
+                ),
+                "share_of_limit": result.ratio_to(
+                    None if result.role in BATCHED_ROLES else self.limit
+                ),
                 "rounds": result.rounds,
                 "error": result.error,
                 "warnings": result.warnings,
