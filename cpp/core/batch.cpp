@@ -46,8 +46,7 @@ void Batch::absorb_steps(double now) {
   ledger.step_unfinished(rewards.values());
   std::ranges::transform(ledger.lengths, ledger.finished, truncated.begin(),
                          [own = rules](std::int64_t length, std::uint8_t rests) {
-                           return static_cast<std::uint8_t>(own.is_out_of_time(length)) &
-                                  (rests ^ 1U);
+                           return static_cast<std::uint8_t>(own.out_of_time(length)) & (rests ^ 1U);
                          });
   for_each_flagged(terminated, truncated,
                    [&](std::size_t row) { end_episode(static_cast<std::uint32_t>(row), now); });

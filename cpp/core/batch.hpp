@@ -46,10 +46,10 @@ struct Rules {
   std::int64_t max_episode_steps = 0;  // 0 means no limit.
   bool defer_resets = false;           // The caller orders same-step resets itself.
 
-  // By a sign bit, as the oldest vector instructions cannot compare 64-bit numbers.
-  [[nodiscard]] bool is_out_of_time(std::int64_t length) const {
+  // 1 or 0. It is a sign bit, as the oldest vector instructions cannot compare 64-bit numbers.
+  [[nodiscard]] std::uint64_t out_of_time(std::int64_t length) const {
     const std::int64_t limit = max_episode_steps != 0 ? max_episode_steps : INT64_MAX;
-    return static_cast<std::uint64_t>(limit - 1 - length) >> 63U != 0;
+    return static_cast<std::uint64_t>(limit - 1 - length) >> 63U;
   }
 };
 
@@ -82,7 +82,7 @@ class Batch {
               .modifiers = 0};
     }
     unsigned modifiers = end_modifiers();
-    if (rules.is_out_of_time(ledger.lengths[row] + 1)) {
+    if (rules.out_of_time(ledger.lengths[row] + 1) != 0) {
       modifiers |= modifier::kTruncate;
     }
     return {.order = Order::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};

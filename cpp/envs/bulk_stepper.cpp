@@ -67,10 +67,13 @@ void BulkStepper::step(Batch& batch, float* observations, bool resets_are_ordere
   for_each_flagged(batch.ledger.finished, batch.ledger.finished, [&](std::size_t row) {
     actions[row] = Kernel::kRest;
     if (!resets_are_ordered && batch.plan_step(row).order == Order::kReset) {
-      kernel_->reset(row);
+      __builtin_prefetch(&kernel_->generator(row));
       reset_rows_.push_back(row);
     }
   });
+  for (const std::size_t row : reset_rows_) {
+    kernel_->reset(row);
+  }
   kernel_->step({.observations = observations,
                  .rewards = batch.rewards.scalars().data(),
                  .terminated = batch.terminated.data()});

@@ -88,13 +88,23 @@ FASTENV_INLINE void overrule_resting(Lanes& values, const Lanes& at_rest, const 
   }
 }
 
-// Several plain loops, as compilers give up on vectorising a single long one.
+// Several plain loops, as compilers give up on vectorising a single long one, and a CPU overlaps
+// the rounds of short ones.
 template <typename Model>
 FASTENV_INLINE void step_block(Block& block, const double* actions, double setting,
                                Columns<Model>& columns) {
+  Lanes sines;
+  Lanes cosines;
+  for (std::size_t lane = 0; lane < kBlockRows; ++lane) {
+    const Direction bearing = Model::bearing(load<Model>(block, lane));
+    sines[lane] = bearing.sin;
+    cosines[lane] = bearing.cos;
+  }
   Block next;
   for (std::size_t lane = 0; lane < kBlockRows; ++lane) {
-    store<Model>(Model::advance(load<Model>(block, lane), actions[lane], setting), next, lane);
+    const Direction bearing{.sin = sines[lane], .cos = cosines[lane]};
+    store<Model>(Model::advance(load<Model>(block, lane), bearing, actions[lane], setting), next,
+                 lane);
   }
   for (std::size_t index = 0; index < kStateSize<Model>; ++index) {
     overrule_resting(next.variables[index], block.variables[index], actions);

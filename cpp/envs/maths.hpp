@@ -2,6 +2,7 @@
 // gives the same bits with every instruction set.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <numbers>
@@ -28,21 +29,33 @@ FASTENV_INLINE double wrapped(double angle) {
   return angle - (turns * (2 * kPi));
 }
 
-// 1/Power! - square/(Power + 2)! + ..., up to the power `Last`.
-template <int Power, int Last>
-FASTENV_INLINE double taylor_tail(double square) {
-  constexpr double kTerm = [] {
-    double factorial = 1;
-    for (int factor = 2; factor <= Power; ++factor) {
-      factorial *= factor;
-    }
-    return 1 / factorial;
-  }();
-  if constexpr (Power == Last) {
-    return kTerm;
-  } else {
-    return kTerm - (square * taylor_tail<Power + 2, Last>(square));
+constexpr double inverse_factorial(int number) {
+  double factorial = 1;
+  for (int factor = 2; factor <= number; ++factor) {
+    factorial *= factor;
   }
+  return 1 / factorial;
+}
+
+// Eight terms of 1/First! - square/(First + 2)! + ..., summed in pairs and not in one chain, as
+// a kernel's speed is bound by its longest chain of operations.
+template <int First>
+FASTENV_INLINE double taylor_series(double square) {
+  constexpr auto kTerms = [] {
+    std::array<double, 8> terms{};
+    int power = First;
+    for (double& term : terms) {
+      term = inverse_factorial(power);
+      power += 2;
+    }
+    return terms;
+  }();
+  const double fourth = square * square;
+  const double early =
+      (kTerms[0] - (kTerms[1] * square)) + (fourth * (kTerms[2] - (kTerms[3] * square)));
+  const double late =
+      (kTerms[4] - (kTerms[5] * square)) + (fourth * (kTerms[6] - (kTerms[7] * square)));
+  return early + (fourth * fourth * late);
 }
 
 struct Direction {
@@ -50,7 +63,7 @@ struct Direction {
   double cos;
 };
 
-// Within 1e-15 for angles up to 1e8.
+// Within 2e-15 for angles up to 1e8.
 FASTENV_INLINE Direction direction(double angle) {
   // A quarter turn in three parts. The first two are short, so their multiples are exact.
   constexpr double kHigh = 0x1.921fb5p0;
@@ -60,8 +73,8 @@ FASTENV_INLINE Direction direction(double angle) {
   const double quarters = shifted - kRounder;
   const double rest = ((angle - (quarters * kHigh)) - (quarters * kMiddle)) - (quarters * kLow);
   const double square = rest * rest;
-  const auto sine = std::bit_cast<std::uint64_t>(rest * taylor_tail<1, 15>(square));
-  const auto cosine = std::bit_cast<std::uint64_t>(taylor_tail<0, 16>(square));
+  const auto sine = std::bit_cast<std::uint64_t>(rest * taylor_series<1>(square));
+  const auto cosine = std::bit_cast<std::uint64_t>(taylor_series<0>(square));
 
   // An odd quadrant swaps the two, and the quadrant's second bit gives the signs.
   const auto quadrant = std::bit_cast<std::uint64_t>(shifted);

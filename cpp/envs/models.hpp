@@ -1,7 +1,8 @@
 // The classic control problems, one env at a time, with Gymnasium's constants and precisions.
 //
-// A model has `start`, `advance`, `judge` and `observe`. The last three run in a vectorised loop,
-// so they choose between values and never branch. `setting` is the env's one keyword.
+// A model has `start`, `bearing`, `advance`, `judge` and `observe`. All but the first run in
+// vectorised loops, so they choose between values and never branch. `bearing` is the sine and
+// cosine that `advance` needs first, and `setting` is the env's one keyword.
 #pragma once
 
 #include <array>
@@ -39,14 +40,16 @@ struct CartPole {
     return state;
   }
 
-  FASTENV_INLINE static State advance(const State& state, double action, double /*setting*/) {
+  FASTENV_INLINE static Direction bearing(const State& state) { return direction(state[2]); }
+
+  FASTENV_INLINE static State advance(const State& state, Direction pole, double action,
+                                      double /*setting*/) {
     constexpr double kGravity = 9.8;
     constexpr double kMass = 1.1;
     constexpr double kPoleShare = 0.1 / kMass;
     constexpr double kHalfPole = 0.5;
     constexpr double kSeconds = 0.02;
     const auto [position, speed, angle, spin] = state;
-    const Direction pole = direction(angle);
     const double push = action > 0 ? 10 / kMass : -10 / kMass;
     const double drive = push + (kPoleShare * kHalfPole * spin * spin * pole.sin);
     const double spin_rate = ((kGravity * pole.sin) - (pole.cos * drive)) /
@@ -79,10 +82,13 @@ struct Pendulum {
     return {generator.uniform(-kPi, kPi), generator.uniform(-1, 1)};
   }
 
-  FASTENV_INLINE static State advance(const State& state, double action, double gravity) {
+  FASTENV_INLINE static Direction bearing(const State& state) { return direction(state[0]); }
+
+  FASTENV_INLINE static State advance(const State& state, Direction rod, double action,
+                                      double gravity) {
     constexpr double kSeconds = 0.05;
     const double motor = single(3 * clamped(action, -2.0, 2.0));
-    const double spin_rate = (1.5 * gravity * direction(state[0]).sin) + motor;
+    const double spin_rate = (1.5 * gravity * rod.sin) + motor;
     const double spin = clamped(state[1] + (spin_rate * kSeconds), -8.0, 8.0);
     return {state[0] + (spin * kSeconds), spin};
   }
@@ -117,11 +123,10 @@ struct Acrobot {
   }
 
   // Each link has unit mass, length and inertia, and its centre of mass halfway along.
-  FASTENV_INLINE static State rates(const State& state, double torque) {
+  FASTENV_INLINE static State rates(const State& state, Direction elbow, double torque) {
     constexpr double kGravity = 9.8;
     constexpr double kElbowInertia = 1.25;
     const Direction shoulder = direction(state[0]);
-    const Direction elbow = direction(state[1]);
     const double shoulder_inertia = 3.5 + elbow.cos;
     const double coupling = kElbowInertia + (0.5 * elbow.cos);
     const double lower_weight =
@@ -139,10 +144,17 @@ struct Acrobot {
             from[3] + (time * rate[3])};
   }
 
-  FASTENV_INLINE static State advance(const State& state, double action, double /*setting*/) {
+  FASTENV_INLINE static Direction bearing(const State& state) { return direction(state[1]); }
+
+  FASTENV_INLINE static State rates(const State& state, double torque) {
+    return rates(state, bearing(state), torque);
+  }
+
+  FASTENV_INLINE static State advance(const State& state, Direction elbow, double action,
+                                      double /*setting*/) {
     constexpr double kSeconds = 0.2;
     const double torque = action - 1;
-    const State first = rates(state, torque);
+    const State first = rates(state, elbow, torque);
     const State second = rates(moved(state, first, kSeconds / 2), torque);
     const State third = rates(moved(state, second, kSeconds / 2), torque);
     const State fourth = rates(moved(state, third, kSeconds), torque);
@@ -177,10 +189,10 @@ struct Valley {
   static State start(Generator& generator) { return {generator.uniform(-0.6, -0.4), 0}; }
 
   template <typename Real>
-  FASTENV_INLINE static State roll(Real position, Real speed, Real engine) {
+  FASTENV_INLINE static State roll(Real position, Real speed, Direction hill, Real engine) {
     constexpr auto kWall = static_cast<Real>(-1.2);
     constexpr auto kTopSpeed = static_cast<Real>(0.07);
-    const auto slope = static_cast<Real>(0.0025 * direction(3 * position).cos);
+    const auto slope = static_cast<Real>(0.0025 * hill.cos);
     speed = clamped(speed + (engine - slope), -kTopSpeed, kTopSpeed);
     position = clamped(position + speed, kWall, static_cast<Real>(0.6));
     const Real least_speed = position == kWall ? 0 : -kTopSpeed;
@@ -196,8 +208,11 @@ struct MountainCar : Valley {
   static constexpr std::string_view kName = "MountainCar";
   static constexpr int kChoices = 3;
 
-  FASTENV_INLINE static State advance(const State& state, double action, double /*setting*/) {
-    return roll(state[0], state[1], (action - 1) * 0.001);
+  FASTENV_INLINE static Direction bearing(const State& state) { return direction(3 * state[0]); }
+
+  FASTENV_INLINE static State advance(const State& state, Direction hill, double action,
+                                      double /*setting*/) {
+    return roll(state[0], state[1], hill, (action - 1) * 0.001);
   }
 
   FASTENV_INLINE static Verdict judge(const State& /*before*/, const State& after,
@@ -211,8 +226,14 @@ struct MountainCarContinuous : Valley {
   static constexpr std::string_view kName = "MountainCarContinuous";
   static constexpr int kChoices = 0;
 
-  FASTENV_INLINE static State advance(const State& state, double action, double /*setting*/) {
-    return roll(single(state[0]), single(state[1]), single(clamped(action, -1.0, 1.0)) * 0.0015F);
+  FASTENV_INLINE static Direction bearing(const State& state) {
+    return direction(3 * single(state[0]));
+  }
+
+  FASTENV_INLINE static State advance(const State& state, Direction hill, double action,
+                                      double /*setting*/) {
+    return roll(single(state[0]), single(state[1]), hill,
+                single(clamped(action, -1.0, 1.0)) * 0.0015F);
   }
 
   FASTENV_INLINE static Verdict judge(const State& /*before*/, const State& after, double action,

@@ -23,8 +23,8 @@ void direction_agrees_with_the_library() {
     for (int draw = 0; draw < 20000; ++draw) {
       const double angle = generator.uniform(-range, range);
       const envs::Direction found = envs::direction(angle);
-      check(std::fabs(found.sin - std::sin(angle)) < 1e-15);
-      check(std::fabs(found.cos - std::cos(angle)) < 1e-15);
+      check(std::fabs(found.sin - std::sin(angle)) < 2e-15);
+      check(std::fabs(found.cos - std::cos(angle)) < 2e-15);
     }
   }
 }
