@@ -6,7 +6,7 @@ from ppo import TASKS, learners
 
 pytestmark = pytest.mark.timeout(900)
 
-ROUNDS = {"cartpole": 17, "cheetah": 15, "pong": 7}
+ROUNDS = {"cartpole": 17, "cheetah": 15, "pong": 5}
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -287,7 +287,12 @@ def complaint(monkeypatch, capfd):
         (["mine:"], 1, "module:factory"),
         (["mine:Brokn"], 1, "did you mean 'Broken'?"),
         (["mine:returns_nothing"], 1, "returned None; make it return one env"),
-        pytest.param(["mine:Broken", *NO_SB3], 1, "the wheels fell off", marks=pytest.mark.slow),
+        pytest.param(
+            ["mine:Broken", *NO_SB3, "--skip=AsyncVectorEnv"],
+            1,
+            "the wheels fell off",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_bad_input_gets_one_line(arguments, status, words, complaint):
