@@ -356,7 +356,9 @@ def test_a_reset_through_env_method_starts_new_accounts():
     with sb3_batch(clocks(2), workers=2) as envs:
         envs.reset()
         envs.step(zeros(envs))
-        envs.env_method("reset", indices=1)
+        ((shown, info),) = envs.env_method("reset", indices=1, seed=4)
+        assert (shown[0].tolist(), info["seed"]) == ([1, first_draw(4), 0], 4)
+        assert envs.restore(envs.snapshot())[:, 0, 2].tolist() == [1, 0]
         envs.step(zeros(envs))
         assert envs.episode_returns.tolist() == [3, 1]
 
@@ -378,3 +380,53 @@ def test_a_reset_through_env_method_starts_new_accounts():
 def test_a_bad_option_is_named(options, error, words):
     with pytest.raises(error, match=words):
         batch(clocks(1), **options)
+
+
+@placements
+@pytest.mark.parametrize("rows", [1, 2000])
+def test_rows_that_are_shown_again_do_not_follow_a_buffer_that_envs_share(workers, rows):
+    scratch = {"pixels": np.zeros((rows, 3)), "notes": Notes()}
+
+    def into_scratch(shown):
+        scratch["pixels"][:] = shown
+        scratch["notes"][:] = [shown[0, 0]]
+        return scratch
+
+    space = gym.spaces.Dict(
+        pixels=Clock(rows=rows).observation_space,
+        notes=gym.spaces.Sequence(gym.spaces.Box(0, 9, ())),
+    )
+    options = {"workers": min(workers, 1), "transform_obs": into_scratch}
+    with batch(clocks(3, rows=rows), observation_space=space, **options) as envs:
+        first = envs.reset()[0]
+        first["pixels"][:] = -1
+        first["notes"][0].clear()
+        masked = envs.reset(options={"reset_mask": np.array([False, False, True])})[0]
+        for shown in (masked, envs.restore(envs.snapshot())):
+            assert shown["pixels"][:, -1, 0].tolist() == [0, 1, 2]
+            assert shown["notes"] == ([0], [1], [2])
+
+
+class Notes(list):
+    """A type that the codec has no tag for."""
+
+
+def test_variables_that_a_schedule_sets_belong_to_the_episode_that_it_starts():
+    def schedule(env_id, episode):
+        envs.variables[env_id]["level"] = episode
+
+    ended = []
+    with batch(clocks(1), workers=0, reset_schedule=schedule, on_episode_end=ended.append) as envs:
+        envs.reset()
+        for _ in range(7):
+            envs.step([0])
+    assert [episode.variables for episode in ended] == [{"level": 0}, {"level": 1}]
+
+
+def test_a_hook_cannot_reset_through_env_method():
+    def reset(episode):
+        envs.env_method("reset", indices=episode.env_id)
+
+    with sb3_batch(clocks(1, length=1), workers=0, on_episode_end=reset) as envs:
+        envs.reset()
+        pytest.raises(AlreadyPendingCallError, envs.step, zeros(envs)).match("hook")

@@ -1,5 +1,6 @@
 """Every failure is named, and none leaves the caller waiting."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle
@@ -263,3 +264,10 @@ def test_an_info_that_cannot_leave_its_worker_is_named_by_key():
     with batch([make], workers=0) as envs:
         envs.reset()
         assert not envs.step(zeros(envs))[4]["extra"][0].locked()
+
+
+def test_an_env_that_is_cancelled_does_not_end_its_worker():
+    with batch(clocks(2, {1: (partial(throw, asyncio.CancelledError), "step", 1)})) as envs:
+        envs.reset()
+        pytest.raises(asyncio.CancelledError, envs.step, [0, 0]).match("env 1")
+        assert envs.reset()[0][1, 0, 0] == 1

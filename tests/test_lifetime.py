@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from gymnasium.error import ClosedEnvironmentError, ResetNeeded
+from gymnasium.error import ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 
 import fastenv
-from rigs import clocks, eventually, is_running, logged, run_script, start_script, zeros
+from rigs import Clock, clocks, eventually, is_running, logged, run_script, start_script, zeros
 
 batch = partial(fastenv.VectorEnv, workers=2, context="fork")
 IMAGE_ROWS = 2000  # Large enough to be leased.
@@ -157,7 +157,8 @@ def test_killing_the_caller_ends_stuck_workers_and_their_children(tmp_path, meth
         import os, subprocess, time, fastenv, rigs
         def start_simulators():
             subprocess.Popen(["sleep", "1000"])
-            subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 1000 & wait"], start_new_session=True)
+            deaf = ["sh", "-c", "trap '' TERM; sleep 1000 & wait"]
+            subprocess.Popen(deaf, start_new_session=True)
             print("stuck", flush=True)
             rigs.misbehave("hang holding the GIL")
         mishaps = {{0: (start_simulators, "reset", 0)}}
@@ -340,3 +341,66 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_steps(tmp_path, wor
         time.sleep(0.1)
         """
     assert run_script(tmp_path, source) == ""
+
+
+def test_a_signal_handler_cannot_take_over_a_step_in_progress(tmp_path):
+    refusals, caller = [], os.getpid()
+
+    def checkpoint(*_):
+        refusals.append(pytest.raises(RuntimeError, envs.snapshot).match("middle of another call"))
+        (tmp_path / "go").touch()
+
+    def signal_caller():
+        os.kill(caller, signal.SIGUSR1)
+        eventually((tmp_path / "go").exists)
+
+    previous = signal.signal(signal.SIGUSR1, checkpoint)
+    try:
+        with batch(clocks(2, {1: (signal_caller, "step", 1)})) as envs:
+            envs.reset()
+            assert envs.step([0, 0])[1].tolist() == [1, 1]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert refusals == [True]
+
+
+def test_a_call_that_ctrl_c_cut_short_in_the_caller_has_no_results():
+    with batch(clocks(2), workers=0) as envs:
+        envs.call_async("poke", partial(signal.raise_signal, signal.SIGINT))
+        pytest.raises(KeyboardInterrupt, envs.call_wait)
+        pytest.raises(NoAsyncCallError, envs.call_wait)
+        assert envs.call("poke") == (0, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_second_close_finishes_one_that_ctrl_c_cut_short(tmp_path, workers):
+    mishaps = {0: (interrupt_caller_until(tmp_path / "go"), "close", 0)}
+    envs = batch(clocks(4, mishaps, log=tmp_path / "log"), workers=workers)
+    pytest.raises(KeyboardInterrupt, envs.close)
+    (tmp_path / "go").touch()
+    envs.close()
+    assert sorted(env_id for env_id, _ in logged(tmp_path / "log", "close")) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dropped_batch_closes_though_its_factories_refer_to_its_owner(tmp_path, workers):
+    class Trainer:
+        def __init__(self):
+            self.envs = batch([self.make] * 2, workers=workers)
+
+        def make(self):
+            return Clock(log=tmp_path / "log")
+
+    Trainer()
+    gc.collect()
+    assert len(logged(tmp_path / "log", "close")) == 2
+
+
+def test_workers_start_though_standard_input_is_closed(tmp_path):
+    source = """
+        import os, fastenv, rigs
+        os.close(0)
+        with fastenv.VectorEnv(rigs.clocks(2)) as envs:
+            print(envs.reset()[0][1, 0, 0])
+        """
+    assert run_script(tmp_path, source) == "1.0\n"

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import subprocess
 from functools import partial
 
 import numpy as np
@@ -163,13 +162,15 @@ def test_a_lost_supervisor_is_replaced(context):
         assert envs.step([0, 0])[1].tolist() == [1, 1]
 
 
-def test_a_dead_workers_simulators_are_ended_before_it_is_replaced():
-    class Server(Clock):
-        def __init__(self):
-            super().__init__()
-            self.server = subprocess.Popen(["sleep", "1000"], start_new_session=True)
-            self.server_pid = self.server.pid
+class Server(Clock):
+    """Starts a simulator in a session of its own, and never ends it."""
 
+    def __init__(self):
+        super().__init__()
+        self.server_pid = os.posix_spawnp("sleep", ["sleep", "1000"], os.environ, setsid=True)
+
+
+def test_a_dead_workers_simulators_are_ended_before_it_is_replaced():
     with restarting([Server] * 2) as envs:
         envs.reset()
         servers = envs.get_attr("server_pid")
@@ -243,3 +244,35 @@ def test_a_worker_is_recycled_only_above_its_memory_limit():
             False,
         ]
     assert len(set(draws)) == 4
+
+
+def test_a_death_while_an_env_is_recycled_costs_no_other_worker_its_episodes():
+    mishaps = {0: ("kill", "close", 3)}
+    with restarting(clocks(2, mishaps), recycle_after_episodes=1) as envs:
+        envs.reset()
+        steps = [envs.step([0, 0]) for _ in range(6)]
+    assert [step[1].tolist() for step in steps[2:]] == [[3, 3], [0, 4], [1, 0], [2, 1]]
+
+
+def test_a_set_attr_that_one_env_refuses_is_replayed_for_the_others():
+    class Fixed(Clock):
+        gain = property(lambda _: 1.0, lambda _, value: 1 / (value == 1.0))
+
+    with restarting([Clock, Fixed]) as envs:
+        envs.reset()
+        pytest.raises(ZeroDivisionError, envs.set_attr, "gain", 5.0)
+        envs.step([KILL, KILL])
+        assert envs.get_attr("gain") == (5, 1)
+
+
+@pytest.mark.parametrize("end", ["recycling", "the supervisor's death"])
+def test_simulators_do_not_outlive_their_worker(end):
+    with restarting([Server], recycle_after_episodes=1) as envs:
+        envs.reset()
+        (server,) = envs.get_attr("server_pid")
+        if end != "recycling":
+            psutil.Process(envs.worker_pids[0]).parent().kill()
+            assert eventually(lambda: not is_running(envs.worker_pids[0]))
+        for _ in range(6):
+            envs.step([0])
+        assert eventually(lambda: not is_running(server))

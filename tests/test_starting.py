@@ -376,6 +376,6 @@ def test_envs_that_wait_in_turn_are_warned_of_once():
 def test_importing_fastenv_loads_no_learner(tmp_path):
     source = """
         import sys, fastenv
-        print([name for name in ("torch", "stable_baselines3", "tensorboard") if name in sys.modules])
+        print(sorted({"torch", "stable_baselines3", "tensorboard"} & set(sys.modules)))
         """
     assert run_script(tmp_path, source) == "[]\n"

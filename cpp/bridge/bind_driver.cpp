@@ -79,10 +79,6 @@ void bind_ledger(py::module_& module) {
            [](const Ledger& ledger, std::size_t row) {
              return ledger.next_index(checked_row(ledger, row));
            })
-      .def("restart",
-           [](Ledger& ledger, std::size_t row) {
-             ledger.restart(checked_row(ledger, row), seconds_now());
-           })
       .def("account", &read_account)
       .def("set_account", &write_account)
       .def_readwrite("total_episodes", &Ledger::total_episodes)

@@ -74,7 +74,7 @@ void bind_shards(py::module_& module) {
       .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
       .def("seat", &Stepper::seat)
       .def("attach", &Stepper::attach)
-      .def("last_observation", &Stepper::last_observation);
+      .def("last_leaves", &Stepper::last_leaves);
 
   const py::class_<Shard, std::shared_ptr<Shard>> shard(module, "Shard");
   py::class_<LocalShard, Shard, std::shared_ptr<LocalShard>>(module, "LocalShard")

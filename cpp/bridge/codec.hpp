@@ -27,6 +27,14 @@ class Codec {
   // Within a process, passes on the object itself.
   void share(Writer& writer, py::handle value);
 
+  // A value as it once was, which can be written again.
+  struct Frozen {
+    Writer bytes;
+    py::object copy;  // Instead, if the bytes refer to held objects.
+  };
+  void encode_and_freeze(Writer& writer, py::handle value, Frozen& frozen);
+  void encode_again(Writer& writer, const Frozen& frozen);
+
   py::object decode(Reader& reader, int depth = 0);
   py::object decode(Bytes bytes) {
     Reader reader(bytes);

@@ -185,6 +185,22 @@ void Codec::encode_dict(Writer& writer, py::handle dict) {
   }));
 }
 
+void Codec::encode_and_freeze(Writer& writer, py::handle value, Frozen& frozen) {
+  const std::size_t held_before = held();
+  frozen.bytes.rewind();
+  encode(frozen.bytes, value);
+  writer.append(frozen.bytes.bytes().data(), frozen.bytes.size());
+  frozen.copy = held() == held_before ? py::object() : copy_(value);
+}
+
+void Codec::encode_again(Writer& writer, const Frozen& frozen) {
+  if (frozen.copy) {
+    encode(writer, frozen.copy);
+  } else {
+    writer.append(frozen.bytes.bytes().data(), frozen.bytes.size());
+  }
+}
+
 void Codec::share(Writer& writer, py::handle value) {
   if (copy_) {
     hold(writer, py::reinterpret_borrow<py::object>(value));

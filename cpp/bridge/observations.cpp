@@ -88,22 +88,50 @@ bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
   return false;
 }
 
-void Observations::store(std::uint32_t slot, std::size_t row, py::handle observation,
-                         py::handle host) const {
+std::byte* Observations::place(std::uint32_t slot, const Leaf& leaf, std::size_t row) const {
   if (row >= rows_) {
     throw MalformedMessage();
   }
+  return slots_->data(slot) + leaf.offset + (row * leaf.row_bytes);
+}
+
+void Observations::store(std::uint32_t slot, std::size_t row, py::handle observation,
+                         py::handle host) const {
   for (const Leaf& leaf : leaves_) {
     if (leaf.type == NPY_NOTYPE) {
       continue;
     }
     const py::object value = leaf.find(observation, host);
-    std::byte* target = slots_->data(slot) + leaf.offset + (row * leaf.row_bytes);
+    std::byte* target = place(0, leaf, row);
     if (!leaf.try_store(value, target) &&
         !leaf.try_store(host.attr("fit_leaf")(leaf.description, value), target)) {
       throw std::logic_error("a cast observation still does not fit its space");
     }
   }
+  repeat(slot, row);
+}
+
+void Observations::repeat(std::uint32_t slot, std::size_t row) const {
+  if (slot == 0) {
+    return;
+  }
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.is_large) {
+      std::memcpy(place(slot, leaf, row), place(0, leaf, row), leaf.row_bytes);
+    }
+  }
+}
+
+py::list Observations::load_row(std::size_t row, const py::tuple& objects) const {
+  py::list loaded;
+  std::size_t position = 0;
+  for (const Leaf& leaf : leaves_) {
+    loaded.append(
+        leaf.type == NPY_NOTYPE
+            ? py::object(objects[position++])
+            : copied_array(leaf.type, Shape(leaf.batch_shape).subspan(1), place(0, leaf, row)));
+  }
+  return loaded;
 }
 
 py::tuple Observations::objects(py::handle observation, py::handle host) const {
@@ -150,7 +178,7 @@ py::list Observations::load(std::uint32_t slot, const Batch& batch, Codec& codec
     } else if (may_lease && slot != 0 && leaf.is_large) {
       loaded[index] = leased_array(leaf, slot);
     } else {
-      loaded[index] = copied_array(leaf.type, leaf.batch_shape, slots_->data(slot) + leaf.offset);
+      loaded[index] = copied_array(leaf.type, leaf.batch_shape, place(0, leaf, 0));
     }
   }
   return loaded;

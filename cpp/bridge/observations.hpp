@@ -13,6 +13,9 @@ namespace fastenv {
 
 // An observation is a tree of leaves. Array leaves have a block each in every slot; the rest
 // travel in the reply. Each end builds its own Observations from the same list of leaves.
+//
+// Slot 0 always has every row's last observation, where neither an env nor the user can change it.
+// Large leaves are copied on from there to the batch's own slot, if it has one, by the shard.
 class Observations {
  public:
   // Below this size, a leaf's batch is cheaper to copy than to lease.
@@ -27,6 +30,12 @@ class Observations {
 
   // Writes one row's array leaves. `host` checks and casts what does not fit as it is.
   void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle host) const;
+
+  // Shows a row's last array leaves in a batch's slot.
+  void repeat(std::uint32_t slot, std::size_t row) const;
+
+  // One row's last observation, as a list of leaves.
+  [[nodiscard]] py::list load_row(std::size_t row, const py::tuple& objects) const;
 
   // One row's other leaves.
   [[nodiscard]] py::tuple objects(py::handle observation, py::handle host) const;
@@ -48,6 +57,7 @@ class Observations {
     [[nodiscard]] bool try_store(py::handle value, std::byte* target) const;
   };
 
+  [[nodiscard]] std::byte* place(std::uint32_t slot, const Leaf& leaf, std::size_t row) const;
   py::object leased_array(const Leaf& leaf, std::uint32_t slot);
 
   std::vector<Leaf> leaves_;

@@ -58,10 +58,7 @@ Stepper::Stepper(py::object host, std::shared_ptr<Codec> codec, std::uint32_t fi
       notices_(host_.attr("notices")),
       codec_(std::move(codec)),
       first_env_(first_env),
-      seats_(env_count, {.env = py::none(),
-                         .transform_obs = py::none(),
-                         .transform_reward = py::none(),
-                         .last_observation = py::none()}) {}
+      seats_(env_count) {}
 
 Stepper::Seat& Stepper::seat_of(std::uint32_t env_id) { return seats_.at(env_id - first_env_); }
 
@@ -69,8 +66,14 @@ void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_ob
                    py::object transform_reward) {
   seat_of(env_id) = {.env = std::move(env),
                      .transform_obs = std::move(transform_obs),
-                     .transform_reward = std::move(transform_reward),
-                     .last_observation = py::none()};
+                     .transform_reward = std::move(transform_reward)};
+}
+
+py::list Stepper::last_leaves(std::uint32_t env_id) {
+  Writer encoded;
+  codec_->encode_again(encoded, seat_of(env_id).last_objects);
+  return observations().load_row(
+      env_id, encoded.size() == 0 ? py::tuple() : py::tuple(codec_->decode(encoded.bytes())));
 }
 
 void Stepper::attach(std::shared_ptr<Observations> observations) {
@@ -117,8 +120,8 @@ void Stepper::take_turn(std::uint32_t env_id, const Work& work) {
   try {
     work(turn);
   } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) {
-      throw;  // Ctrl-C and sys.exit() are not the env's failure.
+    if (!error.matches(PyExc_Exception) && !host_.attr("reports")(error.value()).cast<bool>()) {
+      throw;
     }
     if (error.trace()) {
       PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
@@ -167,7 +170,11 @@ void Stepper::obey(Turn& turn, Order order, unsigned modifiers, const py::object
   Seat& seat = seat_of(turn.env_id);
   switch (order) {
     case Order::kKeep:
-      show(turn, seat, value.is_none() ? seat.last_observation : value[py::int_(0)]);
+      if (value.is_none()) {
+        show_again(turn, seat);
+      } else {
+        show(turn, seat, py::object(value[py::int_(0)]));
+      }
       return;
     case Order::kStep:
       step(turn, seat, modifiers, value);
@@ -213,7 +220,7 @@ void Stepper::step(Turn& turn, Seat& seat, unsigned modifiers, py::handle action
                          (modifiers & modifier::kTruncate) != 0});
 }
 
-void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, Outcome outcome) {
+void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome) {
   if (outcome.terminated) {
     turn.flags |= flag::kTerminated;
   }
@@ -222,7 +229,7 @@ void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, Outcome outco
   }
   write_info(turn, flag::kStepInfo, outcome.info);
   if (!(outcome.terminated || outcome.truncated) || (modifiers & modifier::kSendFinal) == 0) {
-    show(turn, seat, std::move(outcome.observation));
+    show(turn, seat, outcome.observation);
     return;
   }
   // Encoded before the reset, which may write into the same array.
@@ -247,17 +254,31 @@ void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
   show(turn, seat, transformed(seat.transform_obs, item(result, 0)));
 }
 
-void Stepper::show(Turn& turn, Seat& seat, py::object observation) {
+const Observations& Stepper::observations() const {
   if (!observations_) {
     throw std::runtime_error("the batch was closed in the middle of a step");
   }
-  const Observations& observations = *observations_;
-  observations.store(slot_, turn.env_id, observation, host_);
-  if (observations.has_objects()) {
-    field(turn, flag::kObjects,
-          [&] { codec_->encode(reply_, observations.objects(observation, host_)); });
+  return *observations_;
+}
+
+void Stepper::show(Turn& turn, Seat& seat, py::handle observation) {
+  const Observations& target = observations();
+  target.store(slot_, turn.env_id, observation, host_);
+  if (target.has_objects()) {
+    field(turn, flag::kObjects, [&] {
+      // Moved aside, as Python code that runs meanwhile may free the seat.
+      Codec::Frozen frozen = std::exchange(seat.last_objects, {});
+      codec_->encode_and_freeze(reply_, target.objects(observation, host_), frozen);
+      seat.last_objects = std::move(frozen);
+    });
   }
-  seat.last_observation = std::move(observation);
+}
+
+void Stepper::show_again(Turn& turn, Seat& seat) {
+  observations().repeat(slot_, turn.env_id);
+  if (observations().has_objects()) {
+    field(turn, flag::kObjects, [&] { codec_->encode_again(reply_, seat.last_objects); });
+  }
 }
 
 void Stepper::write_reward(std::uint32_t env_id, py::handle reward) {

@@ -26,7 +26,8 @@ class Stepper {
             py::object transform_reward);
   void attach(std::shared_ptr<Observations> observations);
 
-  py::object last_observation(std::uint32_t env_id) { return seat_of(env_id).last_observation; }
+  // The leaves of the observation that the env last showed.
+  py::list last_leaves(std::uint32_t env_id);
 
   void report_progress_to(std::atomic<Progress>* progress);
 
@@ -39,10 +40,10 @@ class Stepper {
 
  private:
   struct Seat {
-    py::object env;
-    py::object transform_obs;
-    py::object transform_reward;
-    py::object last_observation;
+    py::object env = py::none();
+    py::object transform_obs = py::none();
+    py::object transform_reward = py::none();
+    Codec::Frozen last_objects{};
   };
 
   struct Turn {
@@ -72,9 +73,11 @@ class Stepper {
   void advance(Reader& request);
   void obey(Turn& turn, Order order, unsigned modifiers, const py::object& value);
   void step(Turn& turn, Seat& seat, unsigned modifiers, py::handle action);
-  void conclude(Turn& turn, Seat& seat, unsigned modifiers, Outcome outcome);
+  void conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome);
   void reset(Turn& turn, Seat& seat, py::handle keywords);
-  void show(Turn& turn, Seat& seat, py::object observation);
+  void show(Turn& turn, Seat& seat, py::handle observation);
+  void show_again(Turn& turn, Seat& seat);
+  [[nodiscard]] const Observations& observations() const;
   void write_reward(std::uint32_t env_id, py::handle reward);
   void write_info(Turn& turn, std::uint16_t bit, py::handle info);
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fastenv.engine import snapshots
 from fastenv.engine.engine import Engine
-from fastenv.engine.fleet import LocalFleet
+from fastenv.engine.fleet import Call, LocalFleet
 from fastenv.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class Face:
 
     def snapshot(self, indices: Indices = None) -> Snapshot:
         """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
-        return snapshots.take(self._engine, self._chosen(indices))
+        with self._engine.turn("snapshot"):
+            return snapshots.take(self._engine, self._chosen(indices))
 
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None) -> Any:
         """Puts envs back as they were, and returns the whole batch's observations.
@@ -96,7 +97,12 @@ class Face:
         if not isinstance(snapshot, Snapshot):
             snapshot = Snapshot.load(snapshot)
         env_ids = None if indices is None else self._chosen(indices)
-        return snapshots.restore(self._engine, snapshot, env_ids)
+        with self._engine.turn("restore"):
+            return snapshots.restore(self._engine, snapshot, env_ids)
+
+    def _ask(self, call: Call) -> list[Any]:
+        with self._engine.turn("call"):
+            return self._engine.call(call)
 
     def _chosen(self, indices: Indices) -> Sequence[int]:
         """Env ids in the order given. Negative ones count from the end."""

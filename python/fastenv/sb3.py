@@ -12,7 +12,7 @@ import gymnasium as gym
 from numpy.typing import NDArray
 
 from fastenv._core import Autoreset
-from fastenv.engine.engine import CLOSE_SECONDS, RESET, STEP, Engine
+from fastenv.engine.engine import BLOCKING, CLOSE_SECONDS, RESET, SPLIT, STEP, Engine
 from fastenv.engine.episodes import check_seed
 from fastenv.engine.fleet import Call
 from fastenv.engine.orders import DrawnSeed
@@ -86,17 +86,27 @@ class VecEnv(Face, base_vec_env.VecEnv):
             keywords[env_id] = {"seed": DrawnSeed(seed or 0) if is_drawn else check_seed(seed)}
             if options:
                 keywords[env_id]["options"] = options
-        self._engine.start_reset(keywords, may_abandon=True, abandons=True)
-        observations: base_vec_env.VecEnvObs = self._engine.finish(RESET, self._collect)
+        with self._engine.turn("reset"):
+            self._engine.start_reset(keywords, BLOCKING, abandons=True)
+            observations: base_vec_env.VecEnvObs = self._engine.finish(RESET, self._collect)
         self._reset_seeds()
         self._reset_options()
         return observations
 
+    def step(self, actions: NDArray[Any]) -> base_vec_env.VecEnvStepReturn:
+        try:
+            return super().step(actions)
+        except KeyboardInterrupt:
+            self._engine.note_interruption()  # It may have come between the two halves.
+            raise
+
     def step_async(self, actions: NDArray[Any]) -> None:
-        self._engine.start_step(actions)
+        with self._engine.turn("step"):
+            self._engine.start_step(actions, SPLIT)
 
     def step_wait(self) -> base_vec_env.VecEnvStepReturn:
-        return self._engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
+        with self._engine.turn("wait"):
+            return self._engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
 
     def _collect(self) -> Any:
         engine = self._engine
@@ -116,34 +126,51 @@ class VecEnv(Face, base_vec_env.VecEnv):
         self._engine.close(timeout)
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        return self._engine.call(Call("get", self._chosen(indices), (attr_name,), "get_attr"))
+        return self._ask(Call("get", self._chosen(indices), (attr_name,), "get_attr"))
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._engine.call(Call("has", self._chosen(None), (attr_name,), "has_attr")))
+        return all(self._ask(Call("has", self._chosen(None), (attr_name,), "has_attr")))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """As in SB3, this sets the outermost wrapper only. See ``set_wrapper_attr``."""
-        self._engine.call(Call("set_outer", self._chosen(indices), (attr_name, value), "set_attr"))
+        self._ask(Call("set_outer", self._chosen(indices), (attr_name, value), "set_attr"))
 
     def set_wrapper_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """Sets the attribute on the wrapper or the env that has it."""
-        self._engine.call(Call("set_inner", self._chosen(indices), (attr_name, value), "set_attr"))
+        self._ask(Call("set_inner", self._chosen(indices), (attr_name, value), "set_attr"))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: Indices = None, **method_kwargs: Any
     ) -> list[Any]:
         env_ids = self._chosen(indices)
         arguments = (method_name, method_args, method_kwargs)
-        results = self._engine.call(Call("invoke", env_ids, arguments, method_name))
         if method_name == "reset":
-            self._engine.note_own_resets(env_ids)
-        return results
+            if method_args:
+                raise TypeError('reset takes keywords only, as in env_method("reset", seed=0)')
+            return self._reset_chosen(env_ids, method_kwargs)
+        return self._ask(Call("invoke", env_ids, arguments, method_name))
+
+    def _reset_chosen(self, env_ids: Sequence[int], keywords: dict[str, Any]) -> list[Any]:
+        """Goes through the engine, so that the ledger and the rows stay true."""
+        engine = self._engine
+
+        def collect() -> list[Any]:
+            leaves = engine.driver.copy_leaves()
+            infos: list[dict[str, Any]] = [{}] * self.num_envs
+            engine.driver.collect_sb3(infos)
+            return [(engine.layout.row(leaves, env_id), infos[env_id]) for env_id in env_ids]
+
+        if "seed" in keywords:
+            keywords["seed"] = check_seed(keywords["seed"])
+        with engine.turn("reset"):
+            engine.start_reset(dict.fromkeys(env_ids, keywords), BLOCKING)
+            return engine.finish(RESET, collect)
 
     def env_is_wrapped(
         self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: Indices = None
     ) -> list[bool]:
         call = Call("is_wrapped", self._chosen(indices), (wrapper_class,), "env_is_wrapped")
-        return self._engine.call(call)
+        return self._ask(call)
 
     def get_images(self, indices: Indices = None) -> Sequence[NDArray[Any] | None]:
         if self.render_mode != "rgb_array":

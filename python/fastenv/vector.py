@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from numpy.typing import NDArray
 
 from fastenv._core import Autoreset
-from fastenv.engine.engine import CLOSE_SECONDS, RESET, STEP, Engine
+from fastenv.engine.engine import BLOCKING, CLOSE_SECONDS, RESET, SPLIT, STEP, Engine
 from fastenv.engine.episodes import check_seed
 from fastenv.engine.fleet import Call
 from fastenv.engine.setup import Manners
@@ -116,14 +116,17 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> Step:
         engine = self._engine
-        engine.start_step(actions, True)
-        return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
+        with engine.turn("step"):
+            engine.start_step(actions, BLOCKING)
+            return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
 
     def step_async(self, actions: Any) -> None:
-        self._engine.start_step(actions)
+        with self._engine.turn("step"):
+            self._engine.start_step(actions, SPLIT)
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
+        with self._engine.turn("wait"):
+            return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
 
     def _collect_with_episodes(self) -> Any:
         result = self._engine.driver.collect_gymnasium()
@@ -147,13 +150,19 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
 
     def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
         """An int seed gives env *i* ``seed + i``. ``options["reset_mask"]`` resets only some."""
-        self._engine.start_reset(self._reset_keywords(seed, options), may_abandon=True)
-        return self.reset_wait()
+        with self._engine.turn("reset"):
+            self._engine.start_reset(self._reset_keywords(seed, options), BLOCKING)
+            return self._finish_reset(None)
 
     def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
-        self._engine.start_reset(self._reset_keywords(seed, options), may_abandon=False)
+        with self._engine.turn("reset"):
+            self._engine.start_reset(self._reset_keywords(seed, options), SPLIT)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        with self._engine.turn("wait"):
+            return self._finish_reset(timeout)
+
+    def _finish_reset(self, timeout: float | None) -> tuple[Any, Infos]:
         collect = self._engine.driver.collect_gymnasium
         return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
 
@@ -173,13 +182,15 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
 
     def call_on(self, indices: Indices, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """As ``call``, for the chosen envs, in the order given."""
-        return tuple(self._engine.call(self._call(indices, name, args, kwargs)))
+        return tuple(self._ask(self._call(indices, name, args, kwargs)))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._engine.start_call(self._call(None, name, args, kwargs), may_abandon=False)
+        with self._engine.turn("split call"):
+            self._engine.start_call(self._call(None, name, args, kwargs), SPLIT)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return tuple(self._engine.finish_call(timeout))
+        with self._engine.turn("wait"):
+            return tuple(self._engine.finish_call(timeout))
 
     def _call(self, indices: Indices, name: str, args: tuple[Any, ...], kwargs: Infos) -> Call:
         if name in ("reset", "step", "close"):
@@ -203,7 +214,7 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
                     "each, and repeat a list that all envs should get"
                 )
             arguments = [(name, value) for value in values]
-        self._engine.call(Call("set_inner", env_ids, arguments, "set_attr"))
+        self._ask(Call("set_inner", env_ids, arguments, "set_attr"))
 
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
         return self.call_on(indices, "render")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import enum
 import multiprocessing
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from gymnasium.error import (
@@ -19,7 +23,7 @@ from gymnasium.error import (
 
 from fastenv._core import BusyError
 from fastenv.engine.episodes import Episodes
-from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, Fleet, LocalFleet, raise_first
+from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, LocalFleet, raise_first
 from fastenv.engine.orders import Orders, Planner
 from fastenv.engine.setup import Manners, build_envs, checked_factories, make_fleet
 from fastenv.errors import WorkerError, summary_of
@@ -35,7 +39,22 @@ CLOSE_SECONDS = 3.0
 _URGENT_CLOSE_SECONDS = 0.5
 
 
+class Abandon(enum.IntEnum):
+    """Which new requests may discard the pending one."""
+
+    NONE = 0  # A split call, which its wait will finish.
+    RESET = 1  # Its wait timed out.
+    ANY = 2  # It was interrupted, or is blocking and so can only be found pending if it was.
+
+
+BLOCKING, SPLIT = Abandon.ANY, Abandon.NONE
+
+_open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
 class Engine:
+    """A face makes each of its calls inside ``with engine.turn(...)``."""
+
     def __init__(
         self,
         env_fns: Iterable[Callable[[], Any]],
@@ -49,7 +68,8 @@ class Engine:
         self.fleet = fleet = make_fleet(self.env_fns, options, start_method, manners)
         self.driver = fleet.driver
         self.ledger = fleet.driver.ledger
-        self._finalizer = weakref.finalize(self, _close_dropped, fleet, os.getpid())
+        self._owner = os.getpid()
+        _open_engines.add(self)
         with self.closing_on_error():
             built = build_envs(fleet, manners)
         self.descriptions, self.observation_space, self.layout, self._actions = built
@@ -66,61 +86,80 @@ class Engine:
         self._recovery = self.planner.recovery
         self._reset_reason: str | None = "it has not been reset yet"
         self._steps_directly = False
-        self._may_abandon = False  # Whether a new call may discard the pending one.
-        self._timed_out = False
-        self._is_between_rounds = False  # Hooks run then.
+        self._abandon_by = Abandon.NONE
+        # A lock, because `with` releases one wherever Ctrl-C falls. Nothing ever waits for it.
+        self._turn = threading.Lock()
+        self._hooks_thread: int | None = None  # Set between rounds, when hooks and schedules run.
         self._call: Call | None = None
+
+    def turn(self, name: str) -> AbstractContextManager[object]:
+        """Refuses to start inside another call, as from a thread, a hook or a signal handler."""
+        if not self._turn.locked():
+            self._hooks_thread = None  # Ctrl-C may have left it set.
+            return self._turn
+        self.require_open()
+        if self._hooks_thread != threading.get_ident():
+            raise BusyError(
+                f"cannot start a {name}: the batch is in the middle of another call; use it from "
+                "one thread at a time, and have a signal handler only set a flag"
+            )
+        if name != "call":
+            raise AlreadyPendingCallError(
+                f"a hook or a schedule cannot start a {name} on the batch that is calling it; "
+                "do that once step() has returned",
+                "step",
+            )
+        return contextlib.nullcontext()
 
     # Steps and resets
 
-    def start_step(self, actions: Any, may_abandon: bool = False) -> None:
-        """``may_abandon`` is for a blocking call, which can only be left pending by Ctrl-C."""
+    def start_step(self, actions: Any, abandon_by: Abandon) -> None:
         if self._steps_directly and self.driver.try_step(actions):
-            self._may_abandon = may_abandon
+            self._abandon_by = abandon_by
             return
         self.make_way("step")
         self.require_reset_done("step")
         if not self.driver.is_action_array(actions):
             actions = self._actions.split(actions)
         orders = self._planned(self.planner.step_orders)
-        self._may_abandon = may_abandon
+        self._abandon_by = abandon_by
         self.driver.step(actions, orders)
 
     def start_reset(
         self,
         keywords: Mapping[int, Mapping[str, Any]],
+        abandon_by: Abandon,
         *,
-        may_abandon: bool,
         abandons: bool = False,
     ) -> None:
         """Resets the envs in ``keywords``. With ``abandons``, whatever is pending is discarded."""
-        self.make_way("reset", abandons=abandons or self._timed_out)
+        self.make_way("reset", Abandon.NONE if abandons else Abandon.RESET)
         if len(keywords) < self.count:
             self.require_reset_done("reset only some envs")
-        self.start_orders(lambda: self.planner.reset_orders(keywords), may_abandon=may_abandon)
         self.episodes.clear_variables(keywords)
+        self.start_orders(lambda: self.planner.reset_orders(keywords), abandon_by)
 
-    def start_orders(self, plan: Callable[[], Orders], *, may_abandon: bool) -> None:
+    def start_orders(self, plan: Callable[[], Orders], abandon_by: Abandon) -> None:
         if self._recovery is not None:
             self.set_reset_reason("its last reset did not start")  # Planning may replace envs.
         orders = self._planned(plan)
-        self._may_abandon = may_abandon
+        self._abandon_by = abandon_by
         self.driver.reset(orders)
         self.set_reset_reason(None)
 
     def _planned(self, plan: Callable[[], Result]) -> Result:
-        self._is_between_rounds = True
+        self._abandon_by = Abandon.ANY  # For the calls that planning makes.
         try:
+            self._hooks_thread = threading.get_ident()
             return plan()
         finally:
-            self._is_between_rounds = False
-            self._may_abandon = True
+            self._hooks_thread = None
 
     def finish(
         self, kind: int, collect: Callable[[], Result], timeout: float | None = None
     ) -> Result:
         driver = self.driver
-        if driver.pending() != kind or self._reset_reason or self._is_between_rounds:
+        if driver.pending() != kind or self._reset_reason:
             self._refuse_wait(kind)
         if timeout is not None:
             SECONDS.check("timeout", timeout)
@@ -133,37 +172,38 @@ class Engine:
             raise
 
     def _complete(self, timeout: float | None) -> None:
-        self._timed_out = False
         while True:
             losses = self.fleet.wait(timeout)
-            self._is_between_rounds = True
+            self._hooks_thread = threading.get_ident()
             if orders := self.planner.next_orders(losses):
                 self.driver.amend(orders)
-            self._is_between_rounds = False
+            self._hooks_thread = None
             if not orders:
                 return
 
     def _after_exception(self, error: BaseException) -> None:
         """A wait on workers can be resumed. Anything else has lost the batch's results."""
-        was_between_rounds, self._is_between_rounds = self._is_between_rounds, False
+        was_between_rounds, self._hooks_thread = self._hooks_thread is not None, None
         if self.fleet.is_closed:
             if isinstance(error, Exception):
                 self.require_open()
             return
-        if isinstance(error, BusyError):
-            return
         was_waiting = self.driver.is_busy() or not isinstance(error, Exception)
         is_local = isinstance(self.fleet, LocalFleet)
-        self._timed_out = type(error) is multiprocessing.TimeoutError and was_waiting
-        self._may_abandon |= not self._timed_out
+        timed_out = type(error) is multiprocessing.TimeoutError and self.driver.is_busy()
+        self._abandon_by = Abandon.RESET if timed_out and not was_between_rounds else Abandon.ANY
+        if is_local:
+            self._call = None  # It was cut short, and will not go on by itself.
         if self.fleet.fatal_error is not None:
             self.set_reset_reason("it has lost a worker")
         elif self.driver.open_batch() and (was_between_rounds or is_local or not was_waiting):
-            self._may_abandon = True
             self.episodes.recorded.clear()
             self.set_reset_reason(
                 f"its last {_NAMES[self.driver.open_batch()]} ended in {summary_of(error):.200}"
             )
+
+    def note_interruption(self) -> None:
+        self._abandon_by = Abandon.ANY
 
     def set_reset_reason(self, reason: str | None) -> None:
         self._reset_reason = reason
@@ -171,10 +211,10 @@ class Engine:
 
     # Calls
 
-    def start_call(self, call: Call, *, may_abandon: bool) -> None:
-        if not self._is_between_rounds:
+    def start_call(self, call: Call, abandon_by: Abandon) -> None:
+        if self._hooks_thread is None:
             self.make_way("call")
-            self._may_abandon = may_abandon
+            self._abandon_by = abandon_by
         self._call = call
         self.fleet.start_call(call)
 
@@ -188,17 +228,17 @@ class Engine:
         try:
             is_plain = timeout is None and not self.driver.wait(SLICE_SECONDS)
             losses = [] if is_plain else self.fleet.wait(timeout)
-            self._call, self._timed_out = None, False
+            self._call = None
             results, faults = self.fleet.collect_call()
             if losses:
                 self._repeat_for_lost(call, losses, results)
         except BaseException as error:
-            if not self._is_between_rounds:
+            if self._hooks_thread is None:
                 self._after_exception(error)
             raise
-        raise_first(faults)
         if self._recovery is not None and call.method in ("set_outer", "set_inner"):
-            self._recovery.note_setter(call)
+            self._recovery.note_setter(call, {each for fault in faults for each in fault.env_ids})
+        raise_first(faults)
         return results
 
     def _repeat_for_lost(self, call: Call, losses: list[Fault], results: list[Any]) -> None:
@@ -210,14 +250,8 @@ class Engine:
             results[position] = result
 
     def call(self, call: Call) -> list[Any]:
-        self.start_call(call, may_abandon=True)
+        self.start_call(call, Abandon.ANY)
         return self.finish_call()
-
-    def note_own_resets(self, env_ids: Iterable[int]) -> None:
-        """Starts new accounts for envs that a call has reset."""
-        for env_id in env_ids:
-            self.ledger.restart(env_id)
-            self.episodes.clear_variables([env_id])
 
     # Call order
 
@@ -255,17 +289,11 @@ class Engine:
             f"{name}_wait() has nothing to wait for; call {name}_async() first", name
         )
 
-    def make_way(self, name: str, *, abandons: bool = False) -> None:
+    def make_way(self, name: str, needs: Abandon = Abandon.ANY) -> None:
         """Raises unless a new request can start, first discarding one that was abandoned."""
         self._require_usable()
-        if self._is_between_rounds:
-            raise AlreadyPendingCallError(
-                f"a hook or a schedule cannot {name} the batch that is calling it; "
-                "do that once step() has returned",
-                "step",
-            )
         if pending := self.driver.pending():
-            if not (abandons or self._may_abandon):
+            if self._abandon_by < needs:
                 raise AlreadyPendingCallError(
                     f"cannot start a {name} while a {_NAMES[pending]} is pending; "
                     f"call {_NAMES[pending]}_wait() first",
@@ -284,7 +312,7 @@ class Engine:
                 self.driver.drop()
             else:
                 self.finish(pending, self.driver.drop)
-        self._call, self._timed_out = None, False
+        self._call = None
         self.episodes.recorded.clear()
 
     @contextlib.contextmanager
@@ -300,7 +328,6 @@ class Engine:
     def close(self, timeout: float, *, warns: bool = True) -> None:
         SECONDS.require("timeout", timeout)
         self._steps_directly = False
-        self._finalizer.detach()
         if not self.fleet.close(timeout) and warns and timeout > 0:
             warnings.warn(
                 f"some envs had not closed after {timeout:g} s, so their workers were killed; "
@@ -309,7 +336,16 @@ class Engine:
                 stacklevel=3,
             )
 
+    def close_if_owned(self) -> None:
+        """A forked child's copy must not close what its parent is using."""
+        if getattr(self, "_owner", None) == os.getpid():
+            self.fleet.close(CLOSE_SECONDS)
 
-def _close_dropped(fleet: Fleet, owner: int) -> None:
-    if os.getpid() == owner:
-        fleet.close(CLOSE_SECONDS)
+    def __del__(self) -> None:
+        self.close_if_owned()
+
+
+@atexit.register
+def _close_all() -> None:
+    for engine in list(_open_engines):
+        engine.close_if_owned()

@@ -61,6 +61,7 @@ class Fleet(ABC):
         self.driver = _core.Driver(count, *rules, codec, merge_column)
         self.call_name = "a call"
         self.is_closed = False
+        self.has_let_go = False
         self.tolerates_losses = False
         self.fatal_error: BaseException | None = None
         self._attachment: tuple[Any, ...] = ()
@@ -124,7 +125,7 @@ class Fleet(ABC):
             if left <= 0 and self.driver.is_busy():
                 raise multiprocessing.TimeoutError(
                     f"the envs did not answer within {timeout} s; "
-                    "wait again, or reset or close the batch"
+                    "wait again, or close the batch (env_timeout= ends envs that are stuck)"
                 )
 
     def start_call(self, call: Call) -> None:
@@ -152,9 +153,13 @@ class Fleet(ABC):
         return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
 
     def close(self, timeout: float) -> bool:
-        """Returns whether every env had the time to close."""
-        was_closed, self.is_closed = self.is_closed, True
-        return was_closed or self._close_shards(timeout)
+        """Returns whether every env had the time to close. It can be resumed after Ctrl-C."""
+        if self.has_let_go:
+            return True
+        self.is_closed = True
+        had_time = self._close_shards(timeout)
+        self.has_let_go = True
+        return had_time
 
 
 def raise_first(faults: list[Fault]) -> None:
@@ -173,13 +178,14 @@ class LocalFleet(Fleet):
     def __init__(self, recipes: Sequence[Recipe], rules: Rules) -> None:
         codec = _core.Codec.within_process(copy_if_possible)
         super().__init__(len(recipes), rules, codec)
-        self.host = Host(codec, range(self.count), in_worker=False, recipes=recipes)
+        self.host = Host(codec, range(self.count), in_worker=False)
+        self._recipes = recipes
 
     def start(self) -> None:
         self.driver.connect(0, _core.LocalShard(self.host.stepper))
 
     def build_call(self, env_ids: Sequence[int]) -> Call:
-        return Call("build", env_ids, (None,), "construction")
+        return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
         observations = _core.Observations(layout.leaves, self.count, -1)

@@ -59,8 +59,10 @@ class Recovery:
 
     # What is remembered
 
-    def note_setter(self, call: Call) -> None:
+    def note_setter(self, call: Call, refused_by: set[int]) -> None:
         for position, env_id in enumerate(call.env_ids):
+            if env_id in refused_by:
+                continue
             name, value = call.arguments_at(position)
             setters = self._histories[env_id].setters
             setters.pop((call.method, name), None)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastenv._core import Autoreset
-from fastenv.engine.engine import RESET, Engine
+from fastenv.engine.engine import BLOCKING, RESET, Engine
 from fastenv.engine.fleet import Call
 from fastenv.errors import SnapshotError, name_envs, summary_of
 from fastenv.layout import Layout, Leaf
@@ -105,7 +105,7 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
     if is_whole:
         engine.ledger.total_steps = contents["total_steps"]
         engine.ledger.total_episodes = contents["total_episodes"]
-    engine.start_orders(lambda: engine.planner.show_orders(shown), may_abandon=True)
+    engine.start_orders(lambda: engine.planner.show_orders(shown), BLOCKING)
     return engine.finish(RESET, engine.driver.collect_gymnasium)[0]
 
 

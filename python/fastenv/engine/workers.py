@@ -63,6 +63,7 @@ class WorkerFleet(Fleet):
         self._recipes = recipes if start_method == "fork" else ()
         self._inheritance = None if start_method == "fork" else Inheritance()
         self._pickles = self._inheritance.pickle_recipes(recipes) if self._inheritance else None
+        _fill_standard_descriptors()
         self._slots_file = _core.anonymous_file()
         self._crew = Crew(self._slots_file)
         _fleets.add(self)
@@ -120,7 +121,7 @@ class WorkerFleet(Fleet):
     def build_call(self, env_ids: Sequence[int]) -> Call:
         pickles = self._pickles
         arguments = [(pickles[env_id] if pickles else None,) for env_id in env_ids]
-        return Call("build", env_ids, arguments, "construction")
+        return Call("load_and_build", env_ids, arguments, "construction")
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
         return _core.Observations(layout.leaves, self.count, self._slots_file)
@@ -158,14 +159,23 @@ class WorkerFleet(Fleet):
     def _release(self) -> None:
         self.driver.close()
         self.lanes.clear()
-        os.close(self._slots_file)
+        descriptor, self._slots_file = self._slots_file, -1
+        if descriptor >= 0:
+            os.close(descriptor)
 
     def disown(self) -> None:
         """Lets go, in a forked child, of what belongs to its parent."""
         self._crew.forget()
-        if not self.is_closed:
-            self.is_closed = self.is_foreign = True
+        if not self.has_let_go:
+            self.is_closed = self.has_let_go = self.is_foreign = True
             self._release()
+
+
+def _fill_standard_descriptors() -> None:
+    """If one is closed, a file of ours would take its number, and be printed into."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _disown_all() -> None:

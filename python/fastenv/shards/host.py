@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import pickle
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -19,7 +18,7 @@ from fastenv.layout import Leaf
 from fastenv.shards.failure import Failure
 from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
-from fastenv.shards.recipe import FORK_ADVICE, Description, Recipe, transformed_space
+from fastenv.shards.recipe import Description, Recipe, transformed_space
 
 
 class Host:
@@ -31,26 +30,22 @@ class Host:
         env_ids: range,
         *,
         in_worker: bool,
-        recipes: Sequence[Recipe] = (),
         slots_file: int = -1,
     ) -> None:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
         self.notices: list[str] = []
         self._in_worker = in_worker
-        self._recipes = recipes
         self._slots_file = slots_file
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
         self._restores: dict[int, Callable[[], None]] = {}
-        self._leaves: list[Leaf] = []
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
 
     # Calls
 
-    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+    def build(self, env_id: int, recipe: Recipe) -> Description:
         self.remove(env_id)
-        recipe = self._recipes[env_id] if pickled_recipe is None else _load(pickled_recipe)
         env = self._checked_env(recipe.factory())
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
@@ -74,7 +69,7 @@ class Host:
             self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
     def attach(self, _: int, leaves: list[Leaf], rows: int, allows_lossy_casts: bool) -> None:
-        self._leaves, self._allows_lossy_casts = leaves, allows_lossy_casts
+        self._allows_lossy_casts = allows_lossy_casts
         if self._slots_file >= 0:
             self.stepper.attach(_core.Observations(leaves, rows, self._slots_file))
             os.close(self._slots_file)
@@ -125,10 +120,7 @@ class Host:
         """The env's state, and the leaves of its last observation."""
         from fastenv import state
 
-        observation = self.stepper.last_observation(env_id)
-        found = [(leaf, leaf.find(observation)) for leaf in self._leaves]
-        leaves = [value if leaf.dtype is None else leaf.cast(value)[0] for leaf, value in found]
-        return state.capture(self.envs[env_id]), leaves
+        return state.capture(self.envs[env_id]), self.stepper.last_leaves(env_id)
 
     def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
         from fastenv import state
@@ -206,6 +198,10 @@ class Host:
                     f"({summary_of(error)}); leave it out of the info, or use workers=0"
                 ) from error
 
+    def reports(self, error: BaseException) -> bool:
+        """Whether what is not an Exception goes into the reply, rather than ending the loop."""
+        return self._in_worker and not isinstance(error, (KeyboardInterrupt, SystemExit))
+
     def describe_failure(self, error: Exception, env_id: int, activity: _core.Activity) -> Failure:
         failure = Failure.for_sending(env_id, error) if self._in_worker else Failure(env_id, error)
         failure.activity = activity
@@ -214,6 +210,8 @@ class Host:
     # The end
 
     def close(self) -> None:
+        if not hasattr(self, "stepper"):
+            return
         self.notices.clear()
         for env_id in list(self.envs):
             self.remove(env_id)
@@ -231,17 +229,6 @@ class Host:
                 "did; create a new env on each call, as in `lambda: gymnasium.make(...)`"
             )
         return env
-
-
-def _load(pickled_recipe: bytes) -> Recipe:
-    try:
-        recipe: Recipe = pickle.loads(pickled_recipe)
-    except Exception as error:
-        raise pickle.UnpicklingError(
-            f"the factory, or a transform, cannot be unpickled in its worker "
-            f"({summary_of(error)}). {FORK_ADVICE}"
-        ) from error
-    return recipe
 
 
 def _space(env: gym.Env[Any, Any], name: str) -> gym.Space[Any]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from fastenv import _core
 from fastenv.errors import WorkerError
-from fastenv.shards import pickling, supervisor
+from fastenv.shards import pickling, strays, supervisor
 from fastenv.shards.forking import fork
 from fastenv.shards.inheritance import Inheritance
 from fastenv.shards.launch import Line, Message, interpreter_command
@@ -54,11 +54,13 @@ class Worker:
 
     def end(self, *, is_stuck: bool) -> Ending:
         answer = self.crew.ask({"do": "end", "pid": self.pid, "is_stuck": is_stuck})
+        self.crew.worker_pids.discard(self.pid)
         return Ending(answer["exitcode"], answer["stack"]) if answer else Ending(None, "")
 
     def retire(self, grace: float) -> None:
         self.channel.hang_up()
         self.crew.ask({"do": "retire", "pid": self.pid, "grace": grace})
+        self.crew.worker_pids.discard(self.pid)
 
 
 class Crew:
@@ -72,6 +74,8 @@ class Crew:
         self._exitcode: int | None = None
         self._is_ready = False
         self._ids = itertools.count(1)
+        self._kill_at = 0.0
+        self.worker_pids: set[int] = set()
 
     def launch(self, inheritance: Inheritance, environ: Mapping[str, str], *, forks: bool) -> None:
         _refuse_endless_imports()
@@ -145,6 +149,7 @@ class Crew:
             raise WorkerError("the process that starts the workers has ended", env_ids=env_ids)
         if "errno" in answer:
             raise OSError(answer["errno"], f"cannot start a worker: {answer['problem']}")
+        self.worker_pids.add(answer["pid"])
         return Worker(answer["pid"], channel, self)
 
     def ask(self, message: Message, descriptors: Sequence[int] = ()) -> Message | None:
@@ -165,11 +170,11 @@ class Crew:
         """Hang up on the workers first. Returns whether all of them ended by themselves."""
         if self._line is not None and self._is_ready:
             grace = max(timeout - _FORCE_SECONDS, timeout / 2)
+            self._kill_at = time.monotonic() + max(timeout, grace + _FORCE_SECONDS) - 0.1
             with contextlib.suppress(OSError):
                 self._line.send({"do": "close", "grace": grace})
-            self.abandon()
-            self._await_exit(max(timeout - 0.1, grace + _FORCE_SECONDS - 0.1))
         self.abandon()
+        self._await_exit(self._kill_at - time.monotonic())
         self._kill()
         return self._exitcode != supervisor.KILLED_WORKERS
 
@@ -192,6 +197,10 @@ class Crew:
                 os.killpg(self._pid, signal.SIGKILL)
             os.kill(self._pid, signal.SIGKILL)
             self._await_exit(0.5)
+        if self._pid is not None and self._exitcode not in (0, supervisor.KILLED_WORKERS):
+            # It had no chance to clear up after its workers.
+            strays.signal_strays(self._pid, self.worker_pids, signal.SIGKILL)
+        self.worker_pids.clear()
 
     def _await_exit(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -213,7 +222,7 @@ class Crew:
 
 def _refuse_endless_imports() -> None:
     """A module that starts a batch as it is imported would have each worker start another."""
-    if os.environ.get(WORKER_VARIABLE) != str(os.getpid()):
+    if not os.environ.get(WORKER_VARIABLE, "").endswith(f"-{os.getpid()}"):
         return
     for name, module in list(sys.modules.items()):
         spec = getattr(module, "__dict__", {}).get("__spec__")

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
+from collections.abc import Collection
 
 import psutil
 
-from fastenv.shards.worker import WORKER_VARIABLE
+from fastenv.shards.worker import WORKER_VARIABLE, worker_mark
 
 # Between SIGTERM and SIGKILL: enough to remove a lock file, and no more.
 GRACE_SECONDS = 0.2
 
 
-def signal_strays_of(worker_pid: int, number: signal.Signals) -> bool:
-    """Signals what a dead worker left, and returns whether there was anything."""
+def signal_strays(supervisor_pid: int, worker_pids: Collection[int], number: int) -> bool:
+    """Signals what dead workers left, and returns whether there was anything."""
     found = False
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(worker_pid, number)
-        found = True
-    # One that has left the group is our descendant still, and has the variable.
-    for process in psutil.Process().children(recursive=True):
+    for pid in worker_pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if not psutil.pid_exists(pid):  # Or else the number, and the group, are another's.
+                os.killpg(pid, number)
+                found = True
+    # One that has left the group still bears the mark. While the supervisor lives, it adopts them.
+    marks = {worker_mark(supervisor_pid, pid) for pid in worker_pids}
+    is_supervisor = os.getpid() == supervisor_pid
+    for process in psutil.Process().children(True) if is_supervisor else psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(WORKER_VARIABLE) == str(worker_pid):
+            if process.environ().get(WORKER_VARIABLE) in marks:
                 process.send_signal(number)
                 found = True
     return found

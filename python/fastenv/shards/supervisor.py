@@ -33,6 +33,7 @@ _ORPHAN_GRACE_SECONDS = 1.5
 _LOOK_SECONDS = 0.25
 _STACK_SECONDS = 0.25
 _MAX_STACK_BYTES = 32_000
+_NO_REPORT: Message = {"exitcode": None, "stack": ""}
 
 
 @dataclass
@@ -41,6 +42,12 @@ class _Child:
     channel_socket: socket.socket
     exitcode: int | None = None
     kill_at: float | None = None
+
+    def note_exit(self, status: int) -> None:
+        self.exitcode = os.waitstatus_to_exitcode(status)
+        # The caller must hear of it even if an env's own fork holds the socket open.
+        with contextlib.suppress(OSError):
+            self.channel_socket.shutdown(socket.SHUT_RDWR)
 
     def close_files(self) -> None:
         os.close(self.stack_file)
@@ -53,7 +60,7 @@ def main(setup: bytes, setup_file: int, control: int, slots_file: int, may_fork:
         os.set_inheritable(descriptor, False)
     line = Line(socket.socket(fileno=control))
     _take_charge_of_signals()
-    os.environ[worker.WORKER_VARIABLE] = str(os.getpid())
+    os.environ[worker.WORKER_VARIABLE] = worker.worker_mark(os.getpid(), os.getpid())
     supervisor = Supervisor(line, slots_file, setup_file)
     supervisor.run(_preload(setup, line) if may_fork else None)
 
@@ -84,7 +91,7 @@ def _preload(setup: bytes, line: Line) -> Bequest | None:
     """Imports what the workers need. Returns None if they cannot be forked from the result."""
     # An import may hang. The caller is silent until we report, so SIGIO can only mean its end.
     flags = fcntl.fcntl(line.socket, fcntl.F_GETFL)
-    fcntl.fcntl(line.socket, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(line.socket, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(line.socket, fcntl.F_SETFL, flags | os.O_ASYNC)
     try:
         line.receive(0)
@@ -110,7 +117,10 @@ class Supervisor:
         self._children: dict[int, _Child] = {}
         self._wake, self._waker = socket.socketpair()
         self._was_terminated = False
+        self._is_closing = False
         self._killed_any = False
+        self._strays_due: dict[int, float] = {}
+        self._last_report: Message = {}
 
     def run(self, bequest: Bequest | None) -> NoReturn:
         """Forks workers if there is a ``bequest`` for them, and spawns them otherwise."""
@@ -201,7 +211,9 @@ class Supervisor:
     def _end(self, message: Message) -> Message:
         """Reports on a worker that has died or, if it is stuck, on where; then it is gone."""
         pid = message["pid"]
-        child = self._children[pid]
+        child = self._children.get(pid)
+        if child is None:  # Asked again after Ctrl-C.
+            return self._last_report if self._last_report.get("pid") == pid else _NO_REPORT
         if message["is_stuck"] and child.exitcode is None:
             os.kill(pid, worker.STACK_SIGNAL)
             self._await_stack(child)
@@ -211,15 +223,17 @@ class Supervisor:
         self._await_exit(child, 1.0)
         stack = os.pread(child.stack_file, _MAX_STACK_BYTES, 0).decode(errors="replace")
         # A replacement may need the port or the device that a simulator still holds.
-        if strays.signal_strays_of(pid, signal.SIGTERM):
-            time.sleep(strays.GRACE_SECONDS)
-            strays.signal_strays_of(pid, signal.SIGKILL)
+        while pid in self._strays_due:
+            time.sleep(0.01)
+            self._reap()
         child.kill_at = 0.0
-        return {"exitcode": child.exitcode, "stack": stack.strip()}
+        self._last_report = {"pid": pid, "exitcode": child.exitcode, "stack": stack.strip()}
+        return self._last_report
 
     def _retire(self, message: Message) -> Message:
         """Lets a worker that has been hung up on leave in its own time."""
-        self._children[message["pid"]].kill_at = time.monotonic() + message["grace"]
+        if child := self._children.get(message["pid"]):
+            child.kill_at = time.monotonic() + message["grace"]
         return {}
 
     def _await_stack(self, child: _Child) -> None:
@@ -245,29 +259,39 @@ class Supervisor:
     def _reap(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._wake.recv(4096)
+        dead = []
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0] != 0:
-                self._note_exit(*ended)
+                if ended[0] in self._children:
+                    self._children[ended[0]].note_exit(ended[1])
+                    dead.append(ended[0])
+        if not self._is_closing:
+            self._sweep(dead)
         for pid, child in list(self._children.items()):
             if child.kill_at is not None and child.exitcode is not None:
                 self._children.pop(pid).close_files()
             elif child.kill_at is not None and time.monotonic() > child.kill_at:
                 self._kill(pid)
 
-    def _note_exit(self, pid: int, status: int) -> None:
-        if pid in self._children:
-            self._children[pid].exitcode = os.waitstatus_to_exitcode(status)
-            # The caller must hear of it even if an env's own fork holds the socket open.
-            with contextlib.suppress(OSError):
-                self._children[pid].channel_socket.shutdown(socket.SHUT_RDWR)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGTERM)
+    def _sweep(self, dead: list[int]) -> None:
+        """Asks what these workers left to go, and kills what was asked a while ago."""
+        now = time.monotonic()
+        if dead and strays.signal_strays(os.getpid(), dead, signal.SIGTERM):
+            self._strays_due |= dict.fromkeys(dead, now + strays.GRACE_SECONDS)
+        if due := [pid for pid, moment in self._strays_due.items() if moment <= now]:
+            strays.signal_strays(os.getpid(), due, signal.SIGKILL)
+            for pid in due:
+                del self._strays_due[pid]
 
     def _close(self, grace: float) -> None:
+        self._is_closing = True
         deadline = time.monotonic() + grace
         for child in list(self._children.values()):
             self._await_exit(child, deadline - time.monotonic())
         for pid, child in self._children.items():
             self._killed_any |= child.exitcode is None
+            if child.exitcode is None:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(pid, signal.SIGTERM)  # Reaches its children where none is adopted.
             self._kill(pid)
         strays.end_all_descendants()

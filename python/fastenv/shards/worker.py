@@ -17,14 +17,15 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from fastenv import _core
+from fastenv.errors import summary_of
 from fastenv.shards.forking import flush_output
 from fastenv.shards.host import Host
 from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
-from fastenv.shards.recipe import Description, Recipe
+from fastenv.shards.recipe import FORK_ADVICE, Description, Recipe
 
 STACK_SIGNAL = signal.SIGUSR2
-# Set to the worker's pid. The processes that its envs start inherit it.
+# Holds a worker's mark. The processes that its envs start inherit it.
 WORKER_VARIABLE = "FASTENV_WORKER"
 
 _WAITING_NOTICE = (
@@ -58,12 +59,28 @@ class Bequest:
 
 
 class _WorkerHost(Host):
-    specs: dict[str, EnvSpec]
+    bequest: Bequest
 
-    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
-        # Each time, as an earlier env's imports may have replaced what the caller registered.
-        gym.registry.update(self.specs)
-        return super().build(env_id, pickled_recipe)
+    def load_and_build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+        recipe = self.bequest.recipes[env_id] if pickled_recipe is None else _load(pickled_recipe)
+        # Each time, as an import may have replaced what the caller registered.
+        gym.registry.update(self.bequest.specs)
+        return self.build(env_id, recipe)
+
+
+def _load(pickled_recipe: bytes) -> Recipe:
+    try:
+        recipe: Recipe = pickle.loads(pickled_recipe)
+    except Exception as error:
+        raise pickle.UnpicklingError(
+            "the factory, or a transform, cannot be unpickled in its worker "
+            f"({summary_of(error)}). {FORK_ADVICE}"
+        ) from error
+    return recipe
+
+
+def worker_mark(supervisor_pid: int, worker_pid: int) -> str:
+    return f"{supervisor_pid}-{worker_pid}"
 
 
 def ignore_interrupts() -> None:
@@ -105,7 +122,7 @@ def run(post: Post, bequest: Bequest | bytes) -> NoReturn:
 
 def _prepare(post: Post) -> None:
     _core.die_with_parent()
-    os.environ[WORKER_VARIABLE] = str(os.getpid())
+    os.environ[WORKER_VARIABLE] = worker_mark(os.getppid(), os.getpid())
     for descriptor in post.descriptors:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(post.stack_file)
@@ -122,10 +139,9 @@ def _serve(post: Post, bequest: Bequest) -> None:
         _core.Codec.between_processes(dumps_for_caller, pickle.loads),
         range(post.first_env, post.first_env + post.env_count),
         in_worker=True,
-        recipes=bequest.recipes,
         slots_file=post.slots_file,
     )
-    host.specs = bequest.specs
+    host.bequest = bequest
     _core.serve(host.stepper, channel, post.home_cpu, lambda: host.notices.append(_WAITING_NOTICE))
     host.close()
     gc.collect()  # Flushes the files that envs left open.
