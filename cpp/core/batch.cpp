@@ -44,10 +44,14 @@ void Batch::absorb(Bytes reply, double now) {
 
 void Batch::absorb_steps(double now) {
   ledger.step_unfinished(rewards.values());
-  std::ranges::transform(ledger.lengths, ledger.finished, truncated.begin(),
-                         [own = rules](std::int64_t length, std::uint8_t rests) {
-                           return static_cast<std::uint8_t>(own.out_of_time(length)) & (rests ^ 1U);
-                         });
+  // Copies, since a store of a byte could change any member, and the loop would not be vectorised.
+  const Rules limits = rules;
+  const std::span<const std::int64_t> lengths = ledger.lengths;
+  const std::span<const std::uint8_t> rests = ledger.finished;
+  const std::span<std::uint8_t> is_cut = truncated;
+  for (std::size_t row = 0; row < is_cut.size(); ++row) {
+    is_cut[row] = static_cast<std::uint8_t>(limits.out_of_time(lengths[row]) & (rests[row] ^ 1U));
+  }
   for_each_flagged(terminated, truncated,
                    [&](std::size_t row) { end_episode(static_cast<std::uint32_t>(row), now); });
 }

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from fastenv import _core
-from fastenv.engine.fleet import Fleet, LocalFleet, Rules
+from fastenv.engine.fleet import Call, Fleet, LocalFleet, Rules
 from fastenv.engine.placement import usable_cpus
 from fastenv.native.catalogue import NativeFactory, refusal
 from fastenv.options import Options
@@ -41,6 +42,9 @@ class NativeFleet(LocalFleet):
         Fleet.__init__(self, count, rules, codec)
         self.host = NativeHost(codec, count, kernel, factory, prototype)
         self.driver.step_in_bulk(_core.BulkStepper(kernel))
+
+    def build_call(self, env_ids: Sequence[int]) -> Call:
+        return Call("build_row", env_ids, (), "construction")
 
 
 def _instruction_set() -> str:

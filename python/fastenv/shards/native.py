@@ -30,7 +30,7 @@ class NativeHost(Host):
             prototype.observation_space, prototype.action_space, dict(prototype.metadata), None
         )
 
-    def build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
+    def build_row(self, env_id: int) -> Description:
         self.envs[env_id] = cast("gym.Env[Any, Any]", self._rows[env_id])
         self.stepper.seat(env_id, self.envs[env_id], None, None)
         return self._description
