@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = ["test_codec.py", "test_fault_injection.py", "test_snapshots.py"]
+TESTS = ["test_codec.py", "test_fault_injection.py", "test_native_refusals.py", "test_snapshots.py"]
 
 if __name__ == "__main__":
     (library,) = Path(sys.argv[1]).glob("_core*.so")

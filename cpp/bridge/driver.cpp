@@ -137,7 +137,8 @@ void Driver::begin_advance() {
   exchange_.begin_round();
   if (open_batch_ == Pending::kNothing) {
     codec_->drop_held();
-    slot_ = observations_->choose_slot();
+    // Slot 0 must hold every row, and a copy out of it costs no more than a copy to lease.
+    slot_ = bulk_ ? 0 : observations_->choose_slot();
   }
 }
 
@@ -230,7 +231,7 @@ void Driver::start_bulk_step(py::handle actions, PyObject* orders) {
     }
   }
   open(Pending::kStep);
-  bulk_->step(batch_, observations_->floats(slot_), orders != nullptr, seconds_now());
+  bulk_->step(batch_, observations_->floats(), orders != nullptr, seconds_now());
 }
 
 void Driver::reset(const py::dict& orders) {
@@ -242,8 +243,6 @@ void Driver::reset(const py::dict& orders) {
   for (std::size_t row = 0; row < batch_.rows(); ++row) {
     if (PyObject* order = PyDict_GetItem(orders.ptr(), py::int_(row).ptr())) {
       write_order(row, order);
-    } else if (bulk_) {
-      bulk_->show(row, observations_->floats(slot_));
     } else {
       order_for(row, {.order = Order::kKeep, .modifiers = 0}).put(Tag::kNone);
     }

@@ -28,10 +28,8 @@ class Observations {
   [[nodiscard]] bool has_objects() const { return objects_ != 0; }
   std::uint32_t choose_slot() { return slots_->choose(); }
 
-  // The whole batch, where an observation is one array of floats.
-  [[nodiscard]] float* floats(std::uint32_t slot) const {
-    return reinterpret_cast<float*>(slots_->data(slot));
-  }
+  // All of slot 0, where an observation is one array of floats.
+  [[nodiscard]] float* floats() const { return reinterpret_cast<float*>(slots_->data(0)); }
 
   // Writes one row's array leaves. `host` checks and casts what does not fit as it is.
   void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle host) const;

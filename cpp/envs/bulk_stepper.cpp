@@ -102,7 +102,7 @@ void BulkStepper::conclude_episodes(Batch& batch, float* observations, double no
     });
     if (resets) {
       kernel_->reset(ended.row);
-      show(ended.row, observations);
+      kernel_->observe(ended.row, observations + (ended.row * size));
     }
   }
   batch.absorb(reply_.bytes(), now);

@@ -27,10 +27,6 @@ class BulkStepper {
   // for a request to reset.
   void step(Batch& batch, float* observations, bool resets_are_ordered, double now);
 
-  void show(std::size_t row, float* observations) const {
-    kernel_->observe(row, observations + (row * kernel_->observation_size()));
-  }
-
   [[nodiscard]] const Kernel& kernel() const { return *kernel_; }
 
  private:
