@@ -39,7 +39,8 @@ void take_actions(BulkStepper& stepper, py::handle actions, const Batch& batch) 
   py::object array = PyArray_CheckExact(actions.ptr()) ? py::reinterpret_borrow<py::object>(actions)
                                                        : owned(PyArray_FROM_O(actions.ptr()));
   const int given = PyArray_TYPE(as_array(array));
-  if (!PyTypeNum_ISINTEGER(given) && (is_discrete || !PyTypeNum_ISFLOAT(given))) {
+  const bool fits = PyTypeNum_ISINTEGER(given) || (!is_discrete && PyTypeNum_ISFLOAT(given));
+  if (!fits) {
     throw py::type_error("the actions have dtype " + std::string(py::str(array.attr("dtype"))) +
                          ", which the native kernel cannot take; give " +
                          (is_discrete ? "integers" : "real numbers"));
@@ -48,7 +49,8 @@ void take_actions(BulkStepper& stepper, py::handle actions, const Batch& batch) 
     throw py::value_error("the actions are not one number an env");
   }
   const int wanted = is_discrete ? NPY_INT64 : NPY_DOUBLE;
-  if (given != wanted || !PyArray_ISCARRAY_RO(as_array(array))) {
+  const bool is_ready = given == wanted && PyArray_ISCARRAY_RO(as_array(array));
+  if (!is_ready) {
     array = owned(PyArray_Cast(as_array(array), wanted));
   }
   if (is_discrete) {

@@ -10,6 +10,7 @@
 #include "envs/models.hpp"
 
 namespace fastenv::envs {
+namespace {
 
 // A run of rows that starts at the start of a block.
 struct Task {
@@ -21,6 +22,8 @@ struct Task {
 };
 
 constexpr std::array<std::string_view, 3> kInstructionSets = {"avx512", "avx2", "portable"};
+
+}  // namespace
 
 struct Routines {
   std::string_view name;
@@ -181,7 +184,8 @@ constexpr decltype(Routines::step) kSteps = {step_avx512<Model>, step_avx2<Model
 std::array<bool, kInstructionSets.size()> supported() {
   const bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
                           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw");
-  return {has_avx512, static_cast<bool>(__builtin_cpu_supports("avx2")), true};
+  const bool has_avx2 = __builtin_cpu_supports("avx2");
+  return {has_avx512, has_avx2, true};
 }
 
 #else

@@ -139,9 +139,9 @@ struct Acrobot {
             ((shoulder_inertia * on_elbow) - (coupling * on_shoulder)) * scale};
   }
 
-  FASTENV_INLINE static State moved(const State& from, const State& rate, double time) {
-    return {from[0] + (time * rate[0]), from[1] + (time * rate[1]), from[2] + (time * rate[2]),
-            from[3] + (time * rate[3])};
+  FASTENV_INLINE static State moved(const State& state, const State& rate, double time) {
+    return {state[0] + (time * rate[0]), state[1] + (time * rate[1]), state[2] + (time * rate[2]),
+            state[3] + (time * rate[3])};
   }
 
   FASTENV_INLINE static Direction bearing(const State& state) { return direction(state[1]); }

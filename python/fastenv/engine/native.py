@@ -36,7 +36,7 @@ class NativeFleet(LocalFleet):
         kernel = _core.Kernel(factory.model, factory.setting, count, _instruction_set(), threads)
         prototype = factory()
         # The batch's own time limit does the work of the env's TimeLimit as well.
-        limits = rules.max_episode_steps, prototype.spec and prototype.spec.max_episode_steps
+        limits = rules.max_episode_steps, getattr(prototype.spec, "max_episode_steps", None)
         rules = rules._replace(max_episode_steps=min(filter(None, limits), default=0))
         codec = _core.Codec.within_process(copy_if_possible)
         Fleet.__init__(self, count, rules, codec)
