@@ -176,9 +176,8 @@ bool Driver::try_step(py::handle actions) {
 }
 
 void Driver::step(py::handle actions, const py::dict& orders) {
-  if (pending() != Pending::kNothing ||
-      !(is_action_array(actions) ||
-        (PyList_Check(actions.ptr()) && py::len(actions) == batch_.rows()))) {
+  const bool is_list = PyList_Check(actions.ptr()) && py::len(actions) == batch_.rows();
+  if (pending() != Pending::kNothing || (!is_list && !is_action_array(actions))) {
     throw std::logic_error("a step needs an idle batch and one action a row");
   }
   start_step(actions, orders.empty() ? nullptr : orders.ptr());

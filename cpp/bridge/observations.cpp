@@ -64,7 +64,8 @@ bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
     }
     const bool is_real =
         PyTypeNum_ISBOOL(own_type) || PyTypeNum_ISINTEGER(own_type) || PyTypeNum_ISFLOAT(own_type);
-    if (own_type != type && !(is_real && PyTypeNum_ISFLOAT(type))) {
+    const bool only_rounds = is_real && PyTypeNum_ISFLOAT(type);
+    if (own_type != type && !only_rounds) {
       return false;  // The cast could lose value.
     }
     const py::object row = owned(PyArray_SimpleNewFromData(static_cast<int>(row_shape.size()),

@@ -61,7 +61,8 @@ void Batch::apply(const Record& record, double now) {
     was_reset[row] = 1;
     ledger.restart(row, now);
   }
-  if (has(flag::kStepInfo | flag::kFinalObservation | flag::kResetInfo | flag::kObjects)) {
+  if (has(unsigned{flag::kStepInfo} | flag::kFinalObservation | flag::kResetInfo |
+          flag::kObjects)) {
     const auto keep = [](Bytes& kept, Bytes sent) { kept = sent.empty() ? kept : sent; };
     keep(values[row].step_info, record.step_info);
     keep(values[row].final_observation, record.final_observation);

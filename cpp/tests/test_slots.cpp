@@ -22,7 +22,7 @@ struct Ends {
       std::make_unique<Slots>(Descriptor::duplicate(file.number()), kBytes, 3);
   Slots worker{Descriptor::duplicate(file.number()), kBytes, 3};
 
-  Slots::Lease step(int value) {
+  Slots::Lease step(int value) const {
     const std::uint32_t slot = caller->choose();
     std::memset(worker.data(slot), value, kBytes);
     return caller->lease(slot);
