@@ -54,7 +54,10 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
     home.return_home();
     return Wake::kMessage;
   }
-  home.pin();
+  // Debt means that others want the CPUs too, and then the kernel should pick whichever is free.
+  if (!patience_.is_in_debt()) {
+    home.pin();
+  }
   Wake wake = Wake::kMessage;
   while (wake == Wake::kMessage && !has_message()) {
     pollfd socket{.fd = begin_sleep(), .events = POLLIN, .revents = 0};

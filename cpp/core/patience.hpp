@@ -48,6 +48,8 @@ class Patience {
     }
   }
 
+  [[nodiscard]] bool is_in_debt() const { return debt_ > kMissesForgiven * kMissDebt; }
+
  private:
   void note_miss() {
     debt_ = std::min(debt_ + kMissDebt, (kMissesForgiven + kMaxDoublings) * kMissDebt);
