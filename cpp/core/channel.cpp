@@ -54,8 +54,7 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
     home.return_home();
     return Wake::kMessage;
   }
-  // Debt means that others want the CPUs too, and then the kernel should pick whichever is free.
-  if (!patience_.is_in_debt()) {
+  if (!patience_.is_crowded()) {  // Or else the kernel should pick whichever CPU is free.
     home.pin();
   }
   Wake wake = Wake::kMessage;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 namespace fastenv {
 
@@ -33,11 +34,14 @@ class Patience {
       --waits_to_skip_;
       return false;
     }
-    const auto give_up = Clock::now() + kBudget;
+    auto now = Clock::now();
+    const auto give_up = now + kBudget;
     for (;;) {
       sched_yield();
+      const auto before = std::exchange(now, Clock::now());
       // Lateness counts first: a yield to a stranger returns late, with the answer there.
-      if (Clock::now() > give_up) {
+      if (now > give_up) {
+        lost_cpu_ = 4 * (now - before) > kBudget;
         note_miss();
         return ready();
       }
@@ -48,7 +52,8 @@ class Patience {
     }
   }
 
-  [[nodiscard]] bool is_in_debt() const { return debt_ > kMissesForgiven * kMissDebt; }
+  // Whether polls keep missing because something else takes this CPU.
+  [[nodiscard]] bool is_crowded() const { return lost_cpu_ && debt_ > kMissesForgiven * kMissDebt; }
 
  private:
   void note_miss() {
@@ -58,6 +63,7 @@ class Patience {
     }
   }
 
+  bool lost_cpu_ = false;  // In the last miss.
   unsigned debt_ = 0;
   unsigned waits_to_skip_ = 0;
 };
