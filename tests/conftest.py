@@ -19,6 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection, and many tests force one, would walk all of torch.
+
+
 def _new_processes(known):
     return [
         process

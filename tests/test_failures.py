@@ -271,3 +271,13 @@ def test_an_env_that_is_cancelled_does_not_end_its_worker():
         envs.reset()
         pytest.raises(asyncio.CancelledError, envs.step, [0, 0]).match("env 1")
         assert envs.reset()[0][1, 0, 0] == 1
+
+
+def test_a_list_of_flags_is_not_taken_for_true():
+    class Teams(Clock):
+        def step(self, action):
+            return self.observation, 0.0, [False, False], False, {}
+
+    with batch([Teams], workers=0) as envs:
+        envs.reset()
+        pytest.raises(ValueError, envs.step, [0]).match("terminated=.*one bool")

@@ -1,6 +1,7 @@
 """Carrying on after failures, and recycling workers."""
 
 import logging
+import mmap
 import os
 import signal
 from functools import partial
@@ -227,7 +228,9 @@ def test_recycling_loses_no_step(tmp_path, mode, limit):
 def test_a_worker_is_recycled_only_above_its_memory_limit():
     class Leaky(Clock):
         def step(self, action):
-            self.leak = [*getattr(self, "leak", []), np.ones(int(action) * 10**7)]
+            if action:  # Fresh pages, as malloc may hand out some that are already resident.
+                self.leak = mmap.mmap(-1, 80 * 10**6, mmap.MAP_PRIVATE)
+                np.frombuffer(self.leak, np.uint8)[:] = 1
             return super().step(action)
 
     with batch([partial(Leaky, length=1)] * 2) as envs:

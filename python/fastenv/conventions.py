@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from fastenv.layout import is_array_space
+
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 NO_ASYNC = "fastenv cannot step `async def` envs; give the env a plain reset() and step()"
-_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def read_info(info: Any, call: str) -> dict[str, Any]:
@@ -33,8 +34,8 @@ def read_step(result: Any) -> StepResult:
         )
     info = read_info(result[-1], "step")
     if len(result) == 5:
-        return result[0], result[1], _read_flag(result[2]), _read_flag(result[3]), info
-    done = _read_flag(result[2])
+        return result[0], result[1], read_flag(result[2]), read_flag(result[3]), info
+    done = read_flag(result[2])
     truncated = done and bool(info.get("TimeLimit.truncated", False))
     return result[0], result[1], done and not truncated, truncated, info
 
@@ -88,7 +89,7 @@ def _has_form(value: Any, space: Any) -> bool:
         is_sequence = isinstance(value, (tuple, list))
         return is_sequence and all(_has_form(item, space.feature_space) for item in value)
     try:
-        if isinstance(space, _ARRAY_SPACES):
+        if is_array_space(space):
             array = np.asarray(value)
             return array.shape == space.shape and array.dtype.kind in "biuf"
         return bool(space.contains(value))
@@ -100,7 +101,7 @@ def _could_be_info(value: Any) -> bool:
     return value is None or isinstance(value, Mapping)
 
 
-def _read_flag(flag: Any) -> bool:
+def read_flag(flag: Any) -> bool:
     # Any list or dict of flags is true, and would end every episode at its first step.
     if isinstance(flag, (list, tuple, dict)) or getattr(flag, "ndim", 0) > 0:
         if isinstance(flag, dict) or np.asarray(flag).size != 1:

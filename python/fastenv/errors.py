@@ -6,16 +6,16 @@ import multiprocessing
 from collections.abc import Iterable
 
 
-class WorkerError(RuntimeError):
-    """A worker process ended, or had to be ended.
+class _WorkerFault(Exception):
+    """What is known of a worker that is gone.
 
     Attributes:
         env_ids: The envs that it held.
         pid: Its process id.
-        exitcode: Its exit status, negative for a signal; None if that is not known.
         env_id: The env that it was running, or None if it was between calls.
         call: What that env was doing: "step", "reset", "construction" or a call's name.
         stack: Its Python stack at the end, or "" if it left none.
+        exitcode: Its exit status, negative for a signal; None if it is not known.
     """
 
     def __init__(
@@ -24,50 +24,36 @@ class WorkerError(RuntimeError):
         *,
         env_ids: Iterable[int] = (),
         pid: int | None = None,
+        env_id: int | None = None,
+        call: str | None = None,
+        stack: str = "",
         exitcode: int | None = None,
-        env_id: int | None = None,
-        call: str | None = None,
-        stack: str = "",
     ) -> None:
         super().__init__(message)
         self.env_ids = list(env_ids)
         self.pid = pid
+        self.env_id = env_id
+        self.call = call
+        self.stack = stack
         self.exitcode = exitcode
-        self.env_id = env_id
-        self.call = call
-        self.stack = stack
-
-
-class EnvTimeoutError(TimeoutError, multiprocessing.TimeoutError):
-    """An env took longer than ``env_timeout``, so its worker was ended.
-
-    Attributes:
-        env_ids: The envs that the worker held.
-        pid: The worker's process id.
-        env_id: The env that was stuck, or None if the worker froze between calls.
-        call: What that env was doing: "step", "reset", "construction" or a call's name.
-        stack: Where it was stuck, or "" if the worker could not say.
-    """
-
-    def __init__(
-        self,
-        message: str,
-        *,
-        env_ids: Iterable[int] = (),
-        pid: int | None = None,
-        env_id: int | None = None,
-        call: str | None = None,
-        stack: str = "",
-    ) -> None:
-        super().__init__(message)
-        self.env_ids = list(env_ids)
-        self.pid = pid
-        self.env_id = env_id
-        self.call = call
-        self.stack = stack
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.args, vars(self)
+
+
+class WorkerError(_WorkerFault, RuntimeError):
+    """A worker process ended.
+
+    It has ``env_ids``, ``pid``, ``exitcode``, the ``env_id`` and ``call`` in progress, and
+    the worker's ``stack``.
+    """
+
+
+class EnvTimeoutError(_WorkerFault, TimeoutError, multiprocessing.TimeoutError):
+    """An env took longer than ``env_timeout``, so its worker was ended.
+
+    It has the attributes of ``WorkerError``, and ``stack`` shows where the env was stuck.
+    """
 
 
 class SnapshotError(ValueError):

@@ -62,7 +62,7 @@ def stall_of(
     worker: Worker, env_ids: Sequence[int], call_name: str, seconds: float
 ) -> EnvTimeoutError:
     env_id, call = _last_call(worker, call_name)
-    stack = worker.end(is_stuck=True).stack
+    exitcode, stack = worker.end(is_stuck=True)
     who = f"the worker of {name_envs(env_ids)}" if env_id is None else f"env {env_id}"
     what = "did not respond" if call is None else f"did not finish {call}"
     lines = [
@@ -75,6 +75,7 @@ def stall_of(
         _with_stack(lines, stack),
         env_ids=env_ids,
         pid=worker.pid,
+        exitcode=exitcode,
         env_id=env_id,
         call=call,
         stack=stack,

@@ -50,12 +50,12 @@ class Host:
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
         self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)
-        space = _space(env, "observation_space")
+        space = env.observation_space
         if recipe.observation_space is not None:
             space = recipe.observation_space
         elif recipe.transform_obs is not None:
             space = transformed_space(space, recipe.transform_obs)
-        return Description(space, _space(env, "action_space"), dict(env.metadata), env.render_mode)
+        return Description(space, env.action_space, dict(env.metadata), env.render_mode)
 
     def remove(self, env_id: int) -> None:
         env = self.envs.pop(env_id, None)
@@ -145,7 +145,7 @@ class Host:
 
     def read_flag(self, name: str, flag: Any) -> bool:
         try:
-            return bool(flag)
+            return conventions.read_flag(flag)
         except (TypeError, ValueError, RuntimeError):
             raise ValueError(f"step() gave {name}={flag!r:.80}; return one bool") from None
 
@@ -232,13 +232,3 @@ def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
             return True
         env = env.env
     return False
-
-
-def _space(env: gym.Env[Any, Any], name: str) -> gym.Space[Any]:
-    space = getattr(env, name, None)
-    if not isinstance(space, gym.Space):
-        raise TypeError(
-            f"the env's {name} is {space!r:.80}, not a Gymnasium space; set it in the env, or "
-            f"return fastenv.adapt(env, {name}=...) from the factory"
-        )
-    return space
