@@ -227,6 +227,9 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.get_attr("np_random_seed")
 
+    def __del__(self) -> None:
+        """The engine closes itself. Gymnasium 1.1 would also close a half-built or forked copy."""
+
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Takes ``close``'s keywords. Workers still running after ``timeout`` are killed."""
         if timeout is None:
