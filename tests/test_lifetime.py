@@ -78,6 +78,7 @@ def test_an_interruption_at_any_moment_never_yields_a_wrong_row(options):
     def interrupt(*_):
         raise KeyboardInterrupt
 
+    gc.collect()  # An interruption inside an earlier test's finaliser would be swallowed.
     previous = signal.signal(signal.SIGPROF, interrupt)
     try:
         with batch(clocks(3), autoreset_mode="SameStep", **options) as envs:
