@@ -11,6 +11,9 @@ import gymnasium as gym
 from fastenv import conventions, old_spaces
 from fastenv.adapter import Adapter, Env, Habits
 from fastenv.private_generators import PrivateGenerators
+from fastenv.seating.game_env import GameEnv
+from fastenv.seating.one_row import Solo, Turns
+from fastenv.seating.protocol import game_name, is_game, is_turn_based, seats_of
 from fastenv.signatures import Takes, has_env_methods, takes
 
 # Their wrappers are certain to expect today's protocol of the env beneath them.
@@ -31,7 +34,8 @@ def adapt(
     """Returns a Gymnasium env for anything with ``reset`` and ``step``.
 
     Observations, actions and rewards pass through as they are. The object's attributes and
-    methods stay reachable, and the object itself is the result's ``adapted``.
+    methods stay reachable, and the object itself is the result's ``adapted``. A PettingZoo game
+    that needs one row becomes the env that a batch would make of it, ready for wrappers.
 
     Args:
         env: Its ``reset`` may return an observation, with or without an info, and its ``step``
@@ -45,6 +49,11 @@ def adapt(
         render_mode: For an env whose ``render`` takes a ``mode``.
     """
     _check_is_env(env, "fastenv.adapt got")
+    if is_game(env):
+        given = observation_space, action_space, reset_kwargs, step_kwargs, render_mode
+        if own_global_rng or any(each is not None for each in (*given, reset_returns_info)):
+            raise TypeError(f"fastenv.adapt takes no keywords for a game such as {game_name(env)}")
+        return _as_one_row(env)
     if not isinstance(own_global_rng, bool):
         raise TypeError(f"own_global_rng={own_global_rng!r:.80} is not valid: give True or False")
     if not isinstance(reset_returns_info, bool | None):
@@ -73,6 +82,8 @@ def adapt(
 def as_gymnasium_env(env: Any) -> Env:
     """What a factory returned, adapted if it needs that. Calls none of its methods."""
     _check_is_env(env, "the factory returned")
+    if is_game(env):
+        return _as_one_row(env)
     wrapper = env
     while isinstance(wrapper, gym.Wrapper):
         expects_modern = type(wrapper).__module__.startswith(_MODERN_PACKAGES)
@@ -87,7 +98,18 @@ def innermost(env: Env) -> object:
     inner: Any = env.unwrapped
     while isinstance(inner, Adapter):
         inner = getattr(inner.adapted, "unwrapped", inner.adapted)
-    return inner
+    return inner.env if isinstance(inner, GameEnv) else inner
+
+
+def _as_one_row(game: Any) -> Env:
+    if is_turn_based(game):
+        return Turns(game)
+    if len(seats_of(game)) > 1:
+        raise TypeError(
+            f"{game_name(game)} has several seats, so it is not one env; "
+            "fill all but one with fastenv.games.with_opponents"
+        )
+    return Solo(game)
 
 
 def _is_modern(env: Any) -> bool:

@@ -15,6 +15,7 @@ from fastenv import _core, conventions
 from fastenv.adaptation import as_gymnasium_env, innermost
 from fastenv.errors import SnapshotError, summary_of
 from fastenv.layout import Leaf
+from fastenv.seating.protocol import tell_index
 from fastenv.shards.failure import Failure
 from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
@@ -47,6 +48,7 @@ class Host:
     def build(self, env_id: int, recipe: Recipe) -> Description:
         self.remove(env_id)
         env = self._checked_env(recipe.factory())
+        tell_index(env, env_id)
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
         self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)

@@ -12,6 +12,7 @@ import numpy as np
 
 from fastenv.adapter import Adapter
 from fastenv.errors import SnapshotError
+from fastenv.seating.game_env import GameEnv
 from fastenv.state import simulators
 from fastenv.state.objects import attributes_of, full_name, inherits, package_of
 
@@ -113,16 +114,18 @@ def layers_of(env: object) -> list[Layer]:
     layers = [Layer(env)]
     seen = {id(env)}
     for layer in layers:
-        for inner in _inner_objects(layer):
+        is_in_game = any(isinstance(outer.target, GameEnv) for outer in layers)
+        for inner in _inner_objects(layer, is_in_game):
             if id(inner) not in seen:
                 seen.add(id(inner))
                 layers.append(Layer(inner))
     return layers
 
 
-def _inner_objects(layer: Layer) -> Iterator[object]:
+def _inner_objects(layer: Layer, is_in_game: bool) -> Iterator[object]:
     for name, value in layer.attributes.items():
-        if _is_wrapped(layer, name, value) or (
+        role = "env" if is_in_game and name == "aec_env" else name  # PettingZoo's conversions
+        if _is_wrapped(layer, role, value) or (
             not layer.has_own_functions and _must_stay_in_place(value)
         ):
             yield value

@@ -1,0 +1,1 @@
+"""PettingZoo games as a shard steps them. Nothing here imports PettingZoo."""

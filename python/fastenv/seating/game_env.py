@@ -1,0 +1,63 @@
+"""What all the envs that stand in front of a game have in common."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+
+from fastenv.seating.protocol import game_name, layers_of_game, seats_of
+from fastenv.seating.seat import Seat, shared_seats
+
+
+class GameEnv(gym.Env[Any, Any]):
+    """Attributes that it lacks are those of the game, which is its ``env``."""
+
+    def __init__(self, game: Any) -> None:
+        self.env = game
+        self._seats = shared_seats(game, seats_of(game))
+        first = next(iter(self._seats.values()))
+        self.observation_space = first.observation_space
+        self.action_space = first.action_space
+        self.metadata = {"render_modes": [], **getattr(game, "metadata", {})}
+        self.render_mode = getattr(game, "render_mode", None)
+
+    def _seat(self, name: Any) -> Seat:
+        if name not in self._seats:
+            raise ValueError(
+                f"{game_name(self.env)} has an agent {name!r} that was not among its "
+                f"possible_agents, {list(self._seats)}; list it there in the constructor"
+            )
+        return self._seats[name]
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self) -> None:
+        self.env.close()
+
+    def __getattr__(self, name: str) -> Any:
+        # Pickle and copy ask for special names, and before there is any state.
+        if name.startswith("__") or "env" not in vars(self):
+            raise AttributeError(name)
+        for layer in layers_of_game(self.env):
+            try:
+                return getattr(layer, name)
+            except AttributeError:
+                continue
+        raise AttributeError(f"{game_name(self.env)} has no attribute {name!r}")
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        """PettingZoo's wrappers pass on reads but not writes, so this finds the holder."""
+        absent = object()
+        for layer in layers_of_game(self):
+            if inspect.getattr_static(layer, name, absent) is not absent:
+                setattr(layer, name, value)
+                return True
+        if force:
+            setattr(self, name, value)
+        return force
+
+    def __str__(self) -> str:
+        return f"<game {game_name(self.env)}>"

@@ -1,0 +1,75 @@
+"""What fastenv reads from a PettingZoo game."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from fastenv.signatures import has_env_methods
+
+# A game's method that learns which env of a batch it is.
+INDEX_HOOK = "_take_env_index"
+
+
+def is_turn_based(value: object) -> bool:
+    return _is_instance(value, "AECEnv")
+
+
+def is_game(value: object) -> bool:
+    return is_turn_based(value) or _is_instance(value, "ParallelEnv")
+
+
+def _is_instance(value: object, name: str) -> bool:
+    """No game can exist before PettingZoo has been imported."""
+    base = getattr(sys.modules.get("pettingzoo.utils.env"), name, None)
+    return base is not None and isinstance(value, base)
+
+
+def game_name(game: Any) -> str:
+    metadata = getattr(game, "metadata", None) or {}
+    return str(metadata.get("name") or type(game.unwrapped).__name__)
+
+
+def seats_of(game: Any) -> list[Any]:
+    seats = list(getattr(game, "possible_agents", ()))
+    if not seats or len(set(seats)) != len(seats):
+        raise ValueError(
+            f"the possible_agents of {game_name(game)} are {seats!r:.80}; in its constructor, "
+            "list once each agent that can ever play"
+        )
+    return seats
+
+
+def layers_of_game(env: Any) -> list[Any]:
+    """An env or a game and all that it wraps, outermost first."""
+    layers = [env]
+    while True:
+        own = getattr(layers[-1], "__dict__", {})
+        inner = own.get("env", own.get("aec_env"))
+        if not has_env_methods(inner) or any(inner is layer for layer in layers):
+            return layers
+        layers.append(inner)
+
+
+def tell_index(env: Any, env_id: int) -> None:
+    for layer in layers_of_game(env):
+        if hasattr(type(layer), INDEX_HOOK):
+            getattr(layer, INDEX_HOOK)(env_id)
+
+
+def mask_in(observation: Any, info: Any) -> Any:
+    """A seat's action mask from either of the places that PettingZoo allows, or None."""
+    if isinstance(observation, Mapping) and "action_mask" in observation:
+        return observation["action_mask"]
+    return info.get("action_mask")
+
+
+def retire(game: Any, seat: Any) -> None:
+    """Takes the empty step that removes a finished player from a turn-based game."""
+    game.step(None)
+    if seat in game.agents:
+        raise RuntimeError(
+            f"{game_name(game)} still lists {seat!r} in its agents after that player's last "
+            "step(None); have step() call _was_dead_step() for a player who has finished"
+        )
