@@ -4,6 +4,7 @@ project(fastenv LANGUAGES CXX)
 option(FASTENV_PORTABLE "Use plain POSIX in place of what is particular to Linux" OFF)
 option(FASTENV_BRIDGE "Build the Python module" ON)
 option(FASTENV_TESTS "Build the C++ tests" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one file, so that pybind11 is parsed once" ON)
 set(FASTENV_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -13,10 +14,15 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF) # pybind11 would turn it on, but one file needs none.
 
 add_compile_options(-Wall -Wextra -Wshadow)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-Wno-subobject-linkage) # It takes an included source for a header.
+endif()
 if(FASTENV_SANITIZE)
-  add_compile_options(-fsanitize=${FASTENV_SANITIZE} -fno-sanitize-recover=all -g)
+  add_compile_options(-fsanitize=${FASTENV_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${FASTENV_SANITIZE})
 endif()
 
@@ -42,6 +48,9 @@ if(FASTENV_BRIDGE)
   file(GLOB bridge_sources CONFIGURE_DEPENDS cpp/bridge/*.cpp)
   pybind11_add_module(_core ${bridge_sources})
   target_link_libraries(_core PRIVATE fastenv_envs Python::NumPy)
+  # In one file, the first source decides whether NumPy's table of functions is defined.
+  set_target_properties(_core PROPERTIES
+    UNITY_BUILD_CODE_BEFORE_INCLUDE "#define FASTENV_IMPORTS_NUMPY")
   install(TARGETS _core DESTINATION fastenv)
 endif()
 

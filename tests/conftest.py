@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The tests' networks are small, and idle maths threads spin on CPUs that other tests need.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,7 @@ def test_ctrl_c_inside_an_env_of_the_caller_needs_a_reset():
         assert envs.step(zeros(envs))[1].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"on_failure": "restart", "reset_schedule": lambda *_: None}, {"workers": 0}]
 )
@@ -189,9 +191,19 @@ def test_killing_the_caller_during_a_stuck_import_leaves_nothing(tmp_path):
         assert eventually(lambda: not is_running(pid), 3)
 
 
+def held_in_dev_shm(*pids):
+    """The files there that these processes map or have open. Other tests use the folder too."""
+    paths = set()
+    for pid in pids:
+        paths.update(re.findall(r"/.*", Path(f"/proc/{pid}/maps").read_text()))
+        paths.update(map(os.path.realpath, Path(f"/proc/{pid}/fd").iterdir()))
+    return {path for path in paths if path.startswith("/dev/shm/")}
+
+
 def holdings():
     maps = Path("/proc/self/maps").read_text()
-    return psutil.Process().num_fds(), maps.count("fastenv (deleted)"), os.listdir("/dev/shm")
+    in_dev_shm = held_in_dev_shm(os.getpid()), list(Path("/dev/shm").glob("*fastenv*"))
+    return psutil.Process().num_fds(), maps.count("fastenv (deleted)"), in_dev_shm
 
 
 @pytest.mark.parametrize("context", ["fork", None])
@@ -242,10 +254,10 @@ def test_a_hundred_batches_open_and_close_under_128_descriptors(tmp_path):
 @pytest.mark.slow
 def test_large_images_do_not_use_dev_shm():
     """So its size, often 64 MB in a container, cannot matter."""
-    used = psutil.disk_usage("/dev/shm").used
+    held = held_in_dev_shm(os.getpid())
     with batch(clocks(4, rows=1_000_000)) as envs:
         shown = [envs.reset()[0], envs.step(zeros(envs))[0]]
-        assert psutil.disk_usage("/dev/shm").used - used < 2**20
+        assert held_in_dev_shm(os.getpid(), *envs.worker_pids) <= held
     assert shown[1].nbytes > 64 * 2**20
     assert [each[3, -1, 2] for each in shown] == [0, 1]
 

@@ -135,7 +135,8 @@ def test_an_env_can_start_processes_and_batches_of_its_own(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_caller_with_torch_threads_running(tmp_path):
+def test_a_caller_with_torch_threads_running(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     source = """
         import threading, torch, fastenv, rigs
         torch.set_num_threads(4)

@@ -1,3 +1,4 @@
+set(CMAKE_UNITY_BUILD OFF)
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
