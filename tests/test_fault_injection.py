@@ -33,10 +33,12 @@ def test_ppo_finishes_training_while_workers_are_killed():
     envs = make_vec_env("CartPole-v1", 8, seed=0, vec_env_cls=VecEnv, vec_env_kwargs=options)
 
     def kill_workers():
-        turn = 0
-        while not stop.wait(1.5):
-            turn += 1
-            strike(envs.worker_pids[turn % 2], signal.SIGKILL)
+        # By steps and not by the clock, or on a loaded machine this would be a crash loop.
+        turn, due = 0, 2_000
+        while not stop.wait(0.05):
+            if envs.total_steps >= due:
+                turn, due = turn + 1, envs.total_steps + 2_000
+                strike(envs.worker_pids[turn % 2], signal.SIGKILL)
 
     def failures():
         return sum(episode.failure is not None for episode in ended)
