@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import platform
 from importlib import metadata
@@ -13,15 +12,19 @@ import psutil
 
 from fastenv.engine.placement import usable_cpus
 
-_DISTRIBUTIONS = ("fastenv-rl", "numpy", "gymnasium", "stable-baselines3", "torch")
+DISTRIBUTION = "fastenv-rl"
+_DISTRIBUTIONS = (DISTRIBUTION, "numpy", "gymnasium", "stable-baselines3", "torch")
+_NO_QUOTA = 2**62  # Version 1 of cgroups spells "no limit" as a number near 2**63.
 
 
 def installed_versions() -> dict[str, str | None]:
     """None stands for a distribution that is not installed."""
-    return {"python": platform.python_version()} | {name: _version(name) for name in _DISTRIBUTIONS}
+    return {"python": platform.python_version()} | {
+        name: version_of(name) for name in _DISTRIBUTIONS
+    }
 
 
-def _version(distribution: str) -> str | None:
+def version_of(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)
     except metadata.PackageNotFoundError:
@@ -39,9 +42,28 @@ def hardware() -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            key, _, value = line.partition(":")
-            if key.strip() == "model name":
-                return value.strip()
+    for line in _text_of(Path("/proc/cpuinfo")).splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == "model name":
+            return value.strip()
     return platform.processor() or platform.machine()
+
+
+def memory_quota(root: Path = Path("/")) -> int | None:
+    """The tightest limit that a cgroup puts on this process, in bytes."""
+    limits = []
+    for line in _text_of(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for level in (Path(group), *Path(group).parents):
+            limit = _text_of(root / "sys/fs/cgroup" / controllers / str(level).lstrip("/") / name)
+            if limit.isdigit() and int(limit) < _NO_QUOTA:
+                limits.append(int(limit))
+    return min(limits, default=None)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return ""
