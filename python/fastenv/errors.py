@@ -56,6 +56,10 @@ class EnvTimeoutError(_WorkerFault, TimeoutError, multiprocessing.TimeoutError):
     """
 
 
+class WaitTimeoutError(TimeoutError, multiprocessing.TimeoutError):
+    """A wait ran out of time. Nothing is lost, and it can be repeated."""
+
+
 class SnapshotError(ValueError):
     """A state cannot be captured whole, or a snapshot does not fit. Nothing was changed."""
 

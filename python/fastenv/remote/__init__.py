@@ -1,0 +1,40 @@
+"""Envs on other machines. Each name needs an extra, which is imported when the name is used."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from fastenv.remote.dial_in.server import Server
+
+__all__ = ["Server"]
+
+
+class _Extra(NamedTuple):
+    name: str
+    modules: tuple[str, ...]
+    packages: str
+
+
+_GRPC = _Extra("grpc", ("grpc", "google.protobuf"), "grpcio protobuf")
+_HOMES = {"Server": ("dial_in.server", _GRPC)}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home, extra = _HOMES[name]
+    try:
+        for module in extra.modules:
+            importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"fastenv.remote.{name} needs the {extra.name} extra ({error}); "
+            f"run: pip install {extra.packages}"
+        ) from error
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,81 @@
+"""The episodes of a server's envs, as the learner has been given them."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+
+from fastenv.engine.episodes import FAILURE_KEY
+from fastenv.episode import Episode
+from fastenv.errors import mark
+from fastenv.options import Hook
+from fastenv.remote.dial_in import infos
+from fastenv.remote.dial_in.roster import Seat
+
+
+class Accounts:
+    def __init__(self, hooks: Hook | Sequence[Hook] | None) -> None:
+        self._hooks = [hooks] if callable(hooks) else list(hooks or ())
+        self._announcer: int | None = None
+        self.total_steps = 0
+        self._total_episodes = 0
+
+    def count(self, env_ids: list[int], seats: list[Seat]) -> list[Episode]:
+        """Counts each seat's row once, and returns the episodes that hooks must hear of."""
+        ended = []
+        for env_id, seat in zip(env_ids, seats, strict=True):
+            if seat.is_counted:
+                continue
+            assert seat.source is not None
+            results, row = seat.source
+            seat.is_counted = True
+            if not seat.is_in_episode:
+                seat.is_in_episode = True
+                seat.reward, seat.length, seat.began_at = 0.0, 0, results.made_at
+                continue
+            seat.reward += results.rewards[row]
+            seat.length += 1
+            self.total_steps += 1
+            if results.terminated[row] or results.truncated[row]:
+                seat.is_in_episode = False
+                ended.append((env_id, seat))
+        return [self._episode(*each) for each in ended] if self._hooks else []
+
+    def _episode(self, env_id: int, seat: Seat) -> Episode:
+        assert seat.source is not None
+        results, row = seat.source
+        info = infos.row_of(results.entries, row)
+        self._total_episodes += 1
+        return Episode(
+            env_id,
+            self._total_episodes,
+            seat.reward,
+            seat.length,
+            results.terminated[row],
+            results.truncated[row],
+            results.made_at - seat.began_at,
+            self.total_steps,
+            info,
+            failure=str(info[FAILURE_KEY]) if FAILURE_KEY in info else None,
+        )
+
+    @property
+    def is_in_hook(self) -> bool:
+        return self._announcer == threading.get_ident()
+
+    def announce(self, ended: list[Episode]) -> None:
+        self._announcer = threading.get_ident()
+        errors = []
+        try:
+            for episode, hook in itertools.product(ended, self._hooks):
+                try:
+                    hook(episode)
+                except Exception as error:
+                    name = getattr(hook, "__qualname__", type(hook).__qualname__)
+                    mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
+                    errors.append(error)
+        finally:
+            self._announcer = None
+        if errors:
+            raise errors[0]
