@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from fastenv.seating.protocol import game_name, layers_of_game, seats_of
+from fastenv.seating.protocol import forwarded, game_name, layers_of_game, seats_of
 from fastenv.seating.seat import Seat, shared_seats
 
 
@@ -38,15 +38,7 @@ class GameEnv(gym.Env[Any, Any]):
         self.env.close()
 
     def __getattr__(self, name: str) -> Any:
-        # Pickle and copy ask for special names, and before there is any state.
-        if name.startswith("__") or "env" not in vars(self):
-            raise AttributeError(name)
-        for layer in layers_of_game(self.env):
-            try:
-                return getattr(layer, name)
-            except AttributeError:
-                continue
-        raise AttributeError(f"{game_name(self.env)} has no attribute {name!r}")
+        return forwarded(self, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
         """PettingZoo's wrappers pass on reads but not writes, so this finds the holder."""

@@ -52,6 +52,19 @@ def layers_of_game(env: Any) -> list[Any]:
         layers.append(inner)
 
 
+def forwarded(wrapper: Any, name: str) -> Any:
+    """An attribute of the game that is ``wrapper.env``, from the first layer that has it."""
+    # Pickle and copy ask for special names, and before there is any state.
+    if name.startswith("__") or "env" not in vars(wrapper):
+        raise AttributeError(name)
+    for layer in layers_of_game(wrapper.env):
+        try:
+            return getattr(layer, name)
+        except AttributeError:
+            continue
+    raise AttributeError(f"{game_name(wrapper.env)} has no attribute {name!r}")
+
+
 def tell_index(env: Any, env_id: int) -> None:
     for layer in layers_of_game(env):
         if hasattr(type(layer), INDEX_HOOK):

@@ -1,0 +1,383 @@
+"""with_opponents, from_lists and frozen."""
+
+import copy
+import functools
+import pickle
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from pettingzoo.utils import parallel_to_aec
+from sb3_contrib import MaskablePPO, RecurrentPPO
+from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.vec_env import VecNormalize
+
+import fastenv
+import fastenv.sb3
+import toy_games as toys
+from compare import assert_same, error_text
+from fastenv import games
+from fastenv.games import with_opponents
+from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
+from toy_games import Blast, Shifts, blast, connect_four, first_legal, last_legal
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)  # It imports games in the old way.
+    from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, seed_test
+
+TEAMS = [[0, 2], [1, 3]]
+HOSTED = {
+    "lists": blast,
+    "built-in": lambda: with_opponents(blast(), "builtin", "random"),
+    "team": lambda: with_opponents(blast(teams=True), toys.Wanderer, [0, 2]),
+    "padded": lambda: with_opponents(toys.adversary(), "random", "random"),
+    "deaths": lambda: with_opponents(toys.zombies(), "random", ["archer_0", "knight_1"]),
+    "turns": lambda: with_opponents(connect_four(), "random", "random"),
+    "turns-team": lambda: with_opponents(toys.adversary("env"), "random", [1, 2]),
+    "turns-deaths": lambda: with_opponents(toys.zombies("aec"), "random", [1, 2]),
+}
+
+
+# Its advice on style, which is about the games themselves.
+@pytest.mark.filterwarnings(
+    "ignore:(Observation|Agent's m..imum|Action mask numpy array is all zeros)"
+)
+@pytest.mark.parametrize("name", HOSTED)
+def test_pettingzoos_own_tests_pass(name):
+    make = HOSTED[name]
+    if name.startswith("turns"):
+        api_test(make(), 30)
+        seed_test(make, 30)
+    else:
+        parallel_api_test(make(), 30)
+        parallel_seed_test(make, 30)
+
+
+def rollout(game_fn, count=3, steps=30, policy=None, **options):
+    with fastenv.VectorEnv([game_fn] * count, **options) as envs:
+        results = [envs.reset(seed=1)]
+        for step in range(steps):
+            actions = [policy(mask) for mask in envs.call("action_masks")] if policy else None
+            results.append(envs.step(actions or [step % 5] * count))
+    return results
+
+
+@pytest.mark.parametrize("seat", [0, 1])
+def test_a_turn_based_learner_sees_what_a_plain_loop_shows_its_seat(seat):
+    game, expected = connect_four(), []
+    game.reset(seed=0)
+    for agent in game.agent_iter():
+        observation, reward, terminated, _, _ = game.last()
+        is_learner = agent == f"player_{seat}"
+        if is_learner:
+            expected.append((observation, float(reward), terminated))
+        game.step(None if terminated else (first_legal if is_learner else last_legal)(observation))
+
+    env = fastenv.adapt(with_opponents(connect_four(), last_legal, seat))
+    found = [(env.reset(seed=0)[0], 0.0, False)]
+    while not found[-1][2]:
+        found.append(env.step(first_legal(found[-1][0]))[:3])
+    assert_same(found, expected)
+    assert found[-1][1] == (-1 if seat else 1)
+
+
+def test_a_parallel_team_sees_what_a_plain_loop_shows_its_seats():
+    def chase(observation):
+        return int(observation.argmax()) % 5
+
+    plain, hosted = toys.adversary(), with_opponents(toys.adversary(), {"adversary_0": chase})
+    assert hosted.possible_agents == ["agent_0", "agent_1"]
+    observations, _ = plain.reset(seed=3)
+    hosted.reset(seed=3)
+    while plain.agents:
+        own = {"agent_0": 1, "agent_1": 3}
+        expected = plain.step({"adversary_0": chase(observations["adversary_0"]), **own})
+        observations = expected[0]
+        for found, whole in zip(hosted.step(own)[:4], expected, strict=False):
+            assert_same(found, {seat: whole[seat] for seat in own})
+    assert not hosted.agents
+
+
+@in_caller_and_workers
+def test_seats_rotate_with_the_envs_index(where):
+    results = rollout(lambda: with_opponents(blast(), "builtin", "rotate"), 6, 0, **where)
+    assert list(results[0][1]["seat"]) == [f"player_{n % 4}" for n in range(6)]
+
+
+def test_teams_are_drawn_from_the_seed():
+    def seats(seed):
+        game = with_opponents(blast(teams=True), "builtin", "random", teams=TEAMS)
+        resets = [game.reset(seed=seed), *(game.reset() for _ in range(19))]
+        return [tuple(info["seat"] for info in infos.values()) for _, infos in resets]
+
+    assert seats(0) == seats(0) != seats(1)
+    assert set(seats(0)) == {("player_0", "player_2"), ("player_1", "player_3")}
+
+
+class Counter:
+    """Has state, a generator of its own, and a taste for the global ones."""
+
+    def __init__(self):
+        self.moves, self.generator = 0, np.random.default_rng(0)
+
+    def act(self, observation):
+        self.moves += 1
+        assert self.moves == observation["step_count"] + 1
+        return int(self.generator.integers(3) + random.randrange(2) + np.random.randint(2))
+
+
+def test_placement_does_not_change_what_opponents_do():
+    def game():
+        opponents = {1: Counter(), 2: "builtin", 3: [Counter, "random", toys.Wanderer]}
+        return with_opponents(blast(), opponents)
+
+    before = random.getstate()
+    assert_same(rollout(game, **IN_CALLER), rollout(game, **IN_WORKERS))
+    assert random.getstate() == before
+
+
+def test_a_pool_is_drawn_by_weight():
+    pool = [(first_legal, 3), (last_legal, 1), ("random", 0)]
+    game = with_opponents(toys.tictactoe(), pool)
+    game.reset(seed=0)
+    drawn = []
+    for _ in range(400):
+        game.reset()
+        drawn += game.infos["player_1"]["opponents"]
+    assert set(drawn) == {"first_legal", "last_legal"}
+    assert 270 < drawn.count("first_legal") < 330
+
+
+def test_swaps_wait_for_the_next_episode():
+    def second_column(observation):
+        return 1
+
+    env = fastenv.adapt(with_opponents(connect_four(), last_legal))
+    env.reset(seed=0)
+    env.set_opponents(second_column)
+    assert env.step(0)[0]["observation"][-1, :, 1].tolist() == [0, 0, 0, 0, 0, 0, 1]
+    assert env.reset()[1]["opponents"] == ("second_column",)
+    assert env.step(0)[0]["observation"][-1, :, 1].tolist() == [0, 1, 0, 0, 0, 0, 0]
+
+    env = fastenv.adapt(with_opponents(Shifts((0, 3), (0, 3)), "random"))
+    env.reset(seed=0)
+    env.set_game(lambda: Shifts((0, 3), (0, 3), bonus=10))
+    assert env.step(1)[1] == 1
+    env.reset()
+    assert env.step(1)[1] == 11
+    assert env.seed is not None  # So that the new game follows from the first seed too.
+    with pytest.raises(ValueError, match="their seats must be the same"):
+        env.set_game(lambda: Shifts((0, 3)))
+
+
+@pytest.mark.parametrize("kind", [lambda game: game, parallel_to_aec], ids=["parallel", "turns"])
+def test_opponents_play_on_until_a_late_learner_joins(kind):
+    env = fastenv.adapt(with_opponents(kind(Shifts((0, 9), (3, 5))), "random", 1))
+    assert env.reset(seed=0)[0].tolist() == [4, 2]
+    assert env.step(2)[1:3] == (2, False)
+    assert env.step(3)[1:3] == (3, True)
+    assert env.unwrapped.now == 5
+    with pytest.raises(RuntimeError, match=r"shifts ended 1000 times .*'worker_1'"):
+        with_opponents(kind(Shifts((0, 1), (3, 5))), "random", 1).reset()
+
+
+def raises(observation):
+    raise KeyError("board")
+
+
+@pytest.mark.parametrize(
+    ("game", "opponents", "keywords", "words"),
+    [
+        (connect_four, "clever", {}, ["connect_four", "'player_1'", "'clever'", "unknown"]),
+        (connect_four, 7, {}, ["connect_four", "'player_1'", "agent 7"]),
+        (connect_four, "builtin", {}, ["connect_four", "'player_1'", "'builtin'"]),
+        (connect_four, {"north": first_legal}, {}, ["connect_four", "'north'", "first_legal"]),
+        (connect_four, "random", {"learners": 2}, ["connect_four", "no seat 2", "learners"]),
+        (connect_four, {0: raises}, {"learners": 0}, ["connect_four", "'player_0'", "raises"]),
+        (connect_four, {1: raises}, {"learners": "rotate"}, ["connect_four", "'player_0'"]),
+        (connect_four, [], {}, ["connect_four", "'player_1'", "no agent"]),
+        (connect_four, [(raises, -1)], {}, ["connect_four", "'player_1'", "raises", "-1"]),
+        (connect_four, {0: raises, 1: raises}, {}, ["connect_four", "at least one seat"]),
+        (connect_four, raises, {}, ["connect_four", "'player_1'", "'raises'", "board"]),
+        (connect_four, lambda _: 7, {}, ["connect_four", "'player_1'", "<lambda>", "action 7"]),
+        (connect_four, lambda _: None, {}, ["'player_1'", "action None"]),
+        (toys.tictactoe, lambda _: 0, {}, ["tictactoe", "'player_2'", "<lambda>", "mask"]),
+        (blast, {1: raises}, {"learners": 0}, ["Blast", "'player_2'", "no agent"]),
+        (blast, toys.Wanderer(), {}, ["Blast", "'player_1'", "Wanderer", "give its class"]),
+        (blast, "random", {"teams": TEAMS}, ['"rotate"']),
+        (blast, "random", {"teams": [[0], [1, 2]], "learners": "rotate"}, ["differ in size"]),
+        (lambda: blast(agents=[toys.Placeholder()] * 2), "builtin", {}, ["Blast", "'player_1'"]),
+        (Blast, "random", {}, ["not a PettingZoo game", "from_lists"]),
+    ],
+)
+def test_errors_name_the_game_the_seat_and_the_agent(game, opponents, keywords, words):
+    with pytest.raises((ValueError, TypeError, KeyError, NotImplementedError)) as caught:
+        rollout(lambda: with_opponents(game(), opponents, **keywords), 1, 1, **IN_CALLER)
+    assert [word for word in words if word not in error_text(caught.value)] == []
+
+
+# from_lists
+
+
+def test_the_stand_in_has_pommermans_quirks():
+    env = Blast()
+    for unloadable in (env, toys.Wanderer()):
+        pytest.raises(RecursionError, pickle.loads, pickle.dumps(unloadable))
+    env.set_training_agent(2)
+    assert len(env.act(env.reset())) == 3
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_list_game_equals_its_own_loop(seed):
+    random.seed(seed)
+    env, expected, done = Blast(), [], False
+    raw = env.reset()
+    while not done and 11 in raw[1]["alive"]:
+        env.set_training_agent(1)
+        actions = env.act(raw)
+        env.set_training_agent(None)
+        actions.insert(1, 2)
+        raw, rewards, done, info = env.step(actions)
+        expected.append((env.featurize(raw[1]), rewards[1], info["result"]))
+
+    agents = [toys.Wanderer(), toys.Placeholder(), toys.Wanderer(), toys.Wanderer()]
+    adapted = fastenv.adapt(with_opponents(blast(agents=agents), "builtin", 1))
+    adapted.reset(seed=seed)
+    steps = [adapted.step(np.int64(2)) for _ in expected]
+    assert_same([(step[0], step[1], step[4]["result"]) for step in steps], expected)
+    assert [step[2] for step in steps] == [False] * (len(steps) - 1) + [True]
+
+
+def test_the_dead_of_a_list_game_are_paid_once():
+    game, saw_an_early_death = blast(), False
+    for seed in range(5):
+        game.reset(seed=seed)
+        paid = {seat: [] for seat in game.agents}
+        while game.agents:
+            for seat, reward in game.step(dict.fromkeys(game.agents, 0))[1].items():
+                paid[seat].append(reward)
+        saw_an_early_death |= len({len(each) for each in paid.values()}) > 1
+        assert all(not any(each[:-1]) and each[-1] for each in paid.values())
+    assert saw_an_early_death
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"seats": 3}, "one item for each of 3 seats"),
+        ({"is_alive": lambda observation, number: number < 2}, "'player_2' of Blast seems dead"),
+        ({"featurize": 3}, "featurize=3"),
+        ({"action_space": 6}, "action_space="),
+    ],
+)
+def test_from_lists_refuses(keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        games.from_lists(Blast(), **keywords).reset()
+
+
+@pytest.mark.parametrize(
+    "game",
+    [
+        lambda: with_opponents(blast(), {1: "builtin", 2: Counter, 3: ["random", Counter()]}),
+        lambda: with_opponents(toys.adversary(), "random", "random"),
+    ],
+    ids=["json", "mpe"],
+)
+def test_a_snapshot_carries_the_game_and_its_opponents_into_a_new_batch(game):
+    with (
+        fastenv.VectorEnv([game] * 2, workers=0) as first,
+        fastenv.VectorEnv([game] * 3, **IN_WORKERS) as second,
+    ):
+        first.reset(seed=0)
+        first.step([1, 1])
+        second.reset()
+        second.restore(first.snapshot(), [0, 1])
+        for step in range(40):  # Past several resets, which must not start from the snapshot.
+            expected, found = first.step([step % 5] * 2), second.step([step % 5] * 3)
+            assert_same([each[:2] for each in found[:4]], list(expected[:4]))
+
+
+# frozen
+
+
+def moves_against(agent, game=toys.tictactoe, seed=0):
+    """What an agent sees and does in the first seat."""
+    results = games.tournament(
+        game,
+        {"it": agent, "other": "random"},
+        episodes=4,
+        seed=seed,
+        winners=lambda returns, infos: [0],
+        demonstrations="it",
+        workers=0,
+    )
+    return results.demonstrations
+
+
+def test_a_frozen_model_plays_as_the_model_did(tmp_path):
+    envs = fastenv.sb3.VecEnv([lambda: with_opponents(toys.tictactoe(), "random")], workers=0)
+    model = MaskablePPO("MultiInputPolicy", envs, seed=0)
+    model.save(tmp_path / "first")
+    policy, agent = copy.deepcopy(model.policy), games.frozen(model)
+    for given in (model, tmp_path / "first.zip", str(tmp_path / "first"), agent):
+        shown = moves_against(given)[0]
+        masks = shown.observations["action_mask"]
+        expected, _ = policy.predict(shown.observations, deterministic=True, action_masks=masks)
+        assert shown.actions.tolist() == expected.tolist()
+        with torch.no_grad():
+            model.policy.action_net.weight.neg_()
+
+    sampling = games.frozen(model, deterministic=False)
+    before = torch.get_rng_state()
+    game = functools.partial(with_opponents, toys.tictactoe(), sampling, 1)
+    runs = [rollout(game, 1, 12, np.argmax, workers=0) for _ in range(2)]
+    assert_same(*runs)
+    assert len({step[0]["observation"].tobytes() for step in runs[0]}) > 6
+    assert torch.equal(torch.get_rng_state(), before)
+    envs.close()
+
+
+class Scale(torch.nn.Linear):
+    def __init__(self, space):
+        super().__init__(space.shape[0], 6)
+        self.features_dim = 6
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keywords"),
+    [
+        (DQN, {"buffer_size": 9}),
+        (SAC, {"buffer_size": 9}),
+        (PPO, {"use_sde": True}),
+        (
+            PPO,
+            {
+                "policy_kwargs": {
+                    "features_extractor_class": Scale,
+                    "share_features_extractor": False,
+                }
+            },
+        ),
+    ],
+)
+def test_a_model_keeps_its_padding_and_normalisation(algorithm, keywords):
+    game = functools.partial(toys.speaker_listener, continuous_actions=algorithm is not DQN)
+    learner = fastenv.sb3.VecEnv([lambda: with_opponents(game(), "random", "random")], workers=0)
+    envs = VecNormalize(learner)
+    envs.obs_rms.mean += 2
+    model = algorithm("MlpPolicy", envs, seed=0, **keywords)
+    shown = moves_against(model, game)[0]
+    padded = np.pad(shown.observations, [(0, 0), (0, 8)])
+    expected, _ = model.predict(envs.normalize_obs(padded), deterministic=True)
+    own = np.where(expected < 3, expected, 0) if algorithm is DQN else expected[:, :3]
+    np.testing.assert_allclose(shown.actions, own, atol=1e-6)
+    envs.close()
+
+
+def test_frozen_refuses():
+    pytest.raises(TypeError, games.frozen, first_legal).match("give an SB3 model")
+    pytest.raises(TypeError, games.frozen, RecurrentPPO("MlpLstmPolicy", "CartPole-v1")).match(
+        "recurrent"
+    )
