@@ -1,9 +1,30 @@
 cmake_minimum_required(VERSION 3.21)
+
+# Before project(), which would fail first, and less clearly, where there is no compiler.
+set(system "${CMAKE_SYSTEM_NAME}")
+if(NOT system)
+  set(system "${CMAKE_HOST_SYSTEM_NAME}")
+endif()
+if(NOT system MATCHES "^(Linux|Darwin)$")
+  message(FATAL_ERROR "fastenv does not support ${system}: it needs Linux or macOS. "
+    "On Windows, install it inside WSL 2.")
+endif()
+
 project(fastenv LANGUAGES CXX)
+
+if(NOT CMAKE_SIZEOF_VOID_P EQUAL 8 OR CMAKE_CXX_BYTE_ORDER STREQUAL "BIG_ENDIAN")
+  message(FATAL_ERROR "fastenv does not support this processor: "
+    "it needs a 64-bit, little-endian one, such as x86-64 or aarch64.")
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "fastenv does not support GCC ${CMAKE_CXX_COMPILER_VERSION}: set CXX to "
+    "GCC 11 or later, or install a wheel that `make wheels` built. See docs/install.md.")
+endif()
 
 option(FASTENV_PORTABLE "Use plain POSIX in place of what is particular to Linux" OFF)
 option(FASTENV_BRIDGE "Build the Python module" ON)
 option(FASTENV_TESTS "Build the C++ tests" OFF)
+option(FASTENV_SELF_CONTAINED "Link libstdc++ into the module, for manylinux wheels" OFF)
 option(CMAKE_UNITY_BUILD "Compile each folder as one file, so that pybind11 is parsed once" ON)
 set(FASTENV_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -51,6 +72,14 @@ if(FASTENV_BRIDGE)
   # In one file, the first source decides whether NumPy's table of functions is defined.
   set_target_properties(_core PROPERTIES
     UNITY_BUILD_CODE_BEFORE_INCLUDE "#define FASTENV_IMPORTS_NUMPY")
+  if(FASTENV_SELF_CONTAINED)
+    # This copy of libstdc++ must not meet another module's: no symbol of it is exported, and the
+    # name keeps pybind11 from sharing its registry of types and exceptions.
+    target_compile_definitions(_core PRIVATE PYBIND11_COMPILER_TYPE="_fastenv")
+    file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };")
+    target_link_options(_core PRIVATE
+      -static-libstdc++ LINKER:--gc-sections LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map)
+  endif()
   install(TARGETS _core DESTINATION fastenv)
 endif()
 

@@ -4,6 +4,12 @@ VENV ?= .venv
 ENV ?= CartPole-v1
 # Many tests wait on processes, so pytest gets more workers than a small machine has CPUs.
 TEST_WORKERS ?= 3
+# For `make wheels` and `make bundle`: see docs/install.md.
+WHEELHOUSE ?= wheelhouse
+PYTHONS ?=
+GLIBC ?= 2.17
+EXTRAS ?=
+ALSO ?=
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 PY := $(abspath $(VENV))/bin/python
@@ -19,13 +25,30 @@ BUILD := nice cmake --build
 FIND_PYTHON := -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
 OLD_GYMS := 0.23.1 0.26.2
 
-CPP_BUILDS := test-cpp-thread test-cpp-address test-cpp-portable
+# What only packaging needs is kept apart, and installed when first used.
+TOOLS := $(abspath $(VENV))/packaging
+WHEEL_PY := $(TOOLS)/python/bin/python
+MACHINE := $(shell uname -m)
+CONDA_NAME_x86_64 := linux-64
+CONDA_NAME_aarch64 := linux-aarch64
+# So that a requirement such as numpy<2 reaches the script as text.
+quoted = '$(subst ','\'',$(value $(1)))'
+compiler = $(TOOLS)/gcc-$(1)/bin/$(1)-conda-linux-gnu-g++
+AARCH64_ROOT := $(TOOLS)/gcc-aarch64/aarch64-conda-linux-gnu/sysroot
+BUILD_WHEELS := $(WHEEL_PY) scripts/wheels.py --compiler $(call compiler,$(MACHINE))
+WHEEL_TOOLS := $(TOOLS)/.python $(TOOLS)/.gcc-$(MACHINE)
+
+CPP_BUILDS := test-cpp-thread test-cpp-address test-cpp-portable test-cpp-aarch64
 SWITCHES_thread := -DFASTENV_SANITIZE=thread
 SWITCHES_address := -DFASTENV_SANITIZE=address,undefined
 SWITCHES_portable := -DFASTENV_PORTABLE=ON
+SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+  -DCMAKE_CXX_COMPILER=$(call compiler,aarch64) -DCMAKE_CXX_FLAGS=-O1 \
+  -DCMAKE_EXE_LINKER_FLAGS="-static-libstdc++ -static-libgcc" \
+  -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64-static;-L;$(AARCH64_ROOT)"
 
-.PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge lint format benchmarks \
-  install clean
+.PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge test-shipping test-wheels \
+  wheels-to-test qemu lint format benchmarks benchmark-wheel wheels bundle install clean
 
 bench: install
 	fastenv bench $(ENV) --num-envs 64
@@ -41,9 +64,38 @@ quick: $(VENV)/.test-tools install
 
 benchmarks: $(VENV)/.test-tools install
 	$(PIP) -r requirements/benchmarks.txt
-	$(PY) -m pytest benchmarks
+	$(PY) -m pytest benchmarks --ignore=benchmarks/test_wheel.py
 
-test-cpp: $(CPP_BUILDS)
+benchmark-wheel: $(VENV)/.test-tools install $(WHEEL_TOOLS)
+	rm -rf build/benchmarked
+	$(BUILD_WHEELS) --folder build/benchmarked $$($(PY) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+	$(PY) -m pytest benchmarks/test_wheel.py
+
+wheels: $(WHEEL_TOOLS)
+	$(BUILD_WHEELS) --folder $(call quoted,WHEELHOUSE) $(PYTHONS)
+
+bundle: $(WHEEL_TOOLS)
+	$(if $(PYTHONS),,$(error give the nodes' version of Python, as in: make bundle PYTHONS=3.11))
+	$(BUILD_WHEELS) --folder $(call quoted,WHEELHOUSE) $(PYTHONS)
+	$(WHEEL_PY) scripts/bundle.py --folder $(call quoted,WHEELHOUSE) --glibc $(call quoted,GLIBC) \
+	  --extras $(call quoted,EXTRAS) --also $(call quoted,ALSO) $(PYTHONS)
+
+test-shipping: test-wheels test-cpp-aarch64
+
+test-wheels: wheels-to-test qemu $(TOOLS)/.checkers $(VENV)/.test-tools install
+	FASTENV_TOOLS=$(TOOLS) $(PY) -m pytest tests/shipping
+
+wheels-to-test: $(WHEEL_TOOLS)
+	rm -rf build/wheelhouse
+	nice $(BUILD_WHEELS) --folder build/wheelhouse 3.10 3.13
+
+test-cpp: test-cpp-thread test-cpp-address test-cpp-portable
+
+test-cpp-aarch64: $(TOOLS)/.gcc-aarch64 qemu
+
+# The other builds of qemu-user abort when a forked child starts a thread, as one C++ test does.
+qemu:
+	scripts/need.sh qemu-aarch64-static qemu-user-static
 
 $(CPP_BUILDS): test-cpp-%: $(VENV)/.build-tools
 	$(CMAKE) -B build/cpp-$* -DFASTENV_BRIDGE=OFF -DFASTENV_TESTS=ON $(SWITCHES_$*)
@@ -62,6 +114,7 @@ lint: $(VENV)/.test-tools install
 	ruff check .
 	ruff format --check .
 	nice mypy
+	lint-imports --no-cache --no-logo
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(CMAKE) -B build/tidy -DFASTENV_TESTS=ON -DCMAKE_UNITY_BUILD=OFF $(FIND_PYTHON)
 	nice $(PY) scripts/tidy.py build/tidy
@@ -93,4 +146,20 @@ $(VENV)/.test-tools: $(VENV)/.build-tools requirements/test.txt requirements/env
 	set -e; for version in $(OLD_GYMS); do \
 	  $(PIP) --no-deps --upgrade --target $(VENV)/old/gym-$$version gym==$$version gym-notices; \
 	done
+	touch $@
+
+$(TOOLS)/.python: requirements/wheels.txt
+	$(PYTHON) -m venv $(TOOLS)/python
+	$(WHEEL_PY) $(INSTALL) -r $<
+	touch $@
+
+# Without its specs file, the compiler does not write its own folder into what it links.
+$(TOOLS)/.gcc-%:
+	$(if $(CONDA_NAME_$*),,$(error wheels are built on Linux x86-64 or aarch64; here, run: pip install .))
+	scripts/conda_forge.sh $(TOOLS)/gcc-$* gxx_impl_$(CONDA_NAME_$*)=14.3 sysroot_$(CONDA_NAME_$*)=2.17
+	rm -f $(TOOLS)/gcc-$*/lib/gcc/*/*/specs
+	touch $@
+
+$(TOOLS)/.checkers:
+	scripts/conda_forge.sh $(TOOLS)/checkers actionlint shellcheck
 	touch $@

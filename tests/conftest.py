@@ -12,6 +12,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The tests' networks are small, and idle maths threads spin on CPUs that other tests need.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+collect_ignore = ["shipping"]  # `make test-shipping` first builds what those tests need.
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,0 +1,56 @@
+"""Builds the sdist, and from it a manylinux wheel for each CPython. `make wheels` runs this."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pythons
+
+ROOT = Path(__file__).resolve().parent.parent
+PLATFORM = f"manylinux_2_17_{platform.machine()}"
+
+
+def run(*arguments: str | Path, **variables: str) -> None:
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    environ = os.environ | {"PATH": path} | variables
+    if subprocess.run([sys.executable, "-m", *arguments], env=environ).returncode:
+        sys.exit(f"{arguments[0]} failed; its own message is above")
+
+
+def build_wheel(sdist: Path, python: Path, compiler: Path, folder: Path) -> None:
+    # The user's own flags are overridden: a -march=native would tie the wheel to this CPU.
+    flags = {"CXXFLAGS": "", "LDFLAGS": "", "SKBUILD_CMAKE_DEFINE": "FASTENV_SELF_CONTAINED=ON"}
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ["--quiet", "--no-deps", "--wheel-dir", scratch]
+        run("pip", "--python", python, "wheel", *options, sdist, CXX=str(compiler), **flags)
+        (wheel,) = Path(scratch).glob("*.whl")
+        # This refuses a wheel that needs anything newer from the system.
+        run("auditwheel", "repair", "--plat", PLATFORM, "--only-plat", "-w", folder, wheel)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compiler", type=Path, required=True, help="one that targets glibc 2.17")
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("versions", nargs="*", help="of Python; by default, all that are found")
+    given = parser.parse_args()
+    found = [*map(pythons.require, given.versions)] or [*map(pythons.find, pythons.VERSIONS)]
+    if not any(found):
+        sys.exit("no CPython from 3.10 to 3.13 with its headers was found; put one on the PATH")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        run("build", "--quiet", "--sdist", "--outdir", scratch, ROOT)
+        (built,) = Path(scratch).iterdir()
+        given.folder.mkdir(parents=True, exist_ok=True)
+        (given.folder / built.name).write_bytes(built.read_bytes())
+        for python in filter(None, found):
+            print(f"Building for {python}", flush=True)
+            build_wheel(built, python, given.compiler.absolute(), given.folder)
+
+
+if __name__ == "__main__":
+    main()
