@@ -6,6 +6,7 @@
 
 #include "bridge/bindings.hpp"
 #include "bridge/driver.hpp"
+#include "bridge/stream.hpp"
 
 namespace fastenv {
 namespace {
@@ -85,6 +86,32 @@ void bind_ledger(py::module_& module) {
       .def_readwrite("total_steps", &Ledger::total_steps);
 }
 
+template <typename Kind>
+std::unique_ptr<Kind> make_driver(std::size_t envs, Autoreset autoreset,
+                                  std::int64_t max_episode_steps, std::size_t max_busy,
+                                  std::shared_ptr<Codec> codec, py::object merge_infos) {
+  const Rules rules{.autoreset = autoreset, .max_episode_steps = max_episode_steps};
+  return std::make_unique<Kind>(envs, rules, max_busy, std::move(codec), std::move(merge_infos));
+}
+
+void bind_stream(py::module_& module) {
+  py::class_<Stream, Driver>(module, "Stream")
+      .def(py::init(&make_driver<Stream>))
+      .def("try_send", &Stream::try_send)
+      .def("send", &Stream::send)
+      .def("order", &Stream::order)
+      .def("discard", &Stream::discard)
+      .def("wait_for", &Stream::wait_for)
+      .def("descriptors_to_await", &Stream::descriptors_to_await)
+      .def("states", &Stream::states)
+      .def("held_envs", &Stream::held_envs)
+      .def("ready_rows", &Stream::ready_rows)
+      .def("coming_rows", &Stream::coming_rows)
+      .def("first_ready", &Stream::first_ready)
+      .def("leaves_of", &Stream::leaves_of)
+      .def("take", &Stream::take);
+}
+
 }  // namespace
 
 void bind_driver(py::module_& module) {
@@ -92,15 +119,11 @@ void bind_driver(py::module_& module) {
   bind_enums(module);
   bind_ledger(module);
   py::class_<Driver>(module, "Driver")
-      .def(py::init([](std::size_t rows, Autoreset autoreset, std::int64_t max_episode_steps,
-                       std::size_t max_busy, std::shared_ptr<Codec> codec, py::object merge_infos) {
-        const Rules rules{.autoreset = autoreset, .max_episode_steps = max_episode_steps};
-        return std::make_unique<Driver>(rows, rules, max_busy, std::move(codec),
-                                        std::move(merge_infos));
-      }))
+      .def(py::init(&make_driver<Driver>))
       .def("connect", &Driver::connect)
       .def("disconnect", &Driver::disconnect)
       .def("assign", &Driver::assign)
+      .def("seat_games", &Driver::seat_games)
       .def("attach", &Driver::attach)
       .def("step_in_bulk", &Driver::step_in_bulk)
       .def("close", &Driver::close)
@@ -110,6 +133,7 @@ void bind_driver(py::module_& module) {
       .def("reset", &Driver::reset)
       .def("amend", &Driver::amend)
       .def("call", &Driver::call)
+      .def("post", &Driver::post)
       .def("wait", &Driver::wait)
       .def("is_busy", &Driver::is_busy)
       // Plain ints, as making an enum member would be a good part of a fast step.
@@ -127,7 +151,11 @@ void bind_driver(py::module_& module) {
       .def("defer_resets", [](Driver& driver) { driver.batch().rules.defer_resets = true; })
       .def("watch_episodes", [](Driver& driver) { driver.watches_episodes = true; })
       .def_property_readonly("ledger",
-                             [](Driver& driver) -> Ledger& { return driver.batch().ledger; });
+                             [](Driver& driver) -> Ledger& { return driver.batch().ledger; })
+      .def_property_readonly("env_ledger", [](Driver& driver) -> const Ledger& {
+        return driver.batch().env_ledger();
+      });
+  bind_stream(module);
 }
 
 }  // namespace fastenv

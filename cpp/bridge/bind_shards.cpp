@@ -1,10 +1,11 @@
 #include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
 
 #include <exception>
-#include <string_view>
 #include <system_error>
 
 #include "bridge/bindings.hpp"
+#include "bridge/messages.hpp"
 #include "bridge/serving.hpp"
 #include "core/platform.hpp"
 
@@ -19,8 +20,6 @@ void translate_system_error(std::exception_ptr error) {  // NOLINT(*-value-param
   }
 }
 
-Bytes bytes_of(const py::bytes& data) { return std::as_bytes(std::span(std::string_view(data))); }
-
 void bind_codec(py::module_& module) {
   py::class_<Codec, std::shared_ptr<Codec>>(module, "Codec")
       .def_static("between_processes", &Codec::between_processes)
@@ -29,7 +28,7 @@ void bind_codec(py::module_& module) {
            [](Codec& codec, py::handle value) {
              Writer writer;
              codec.encode(writer, value);
-             return py::bytes(reinterpret_cast<const char*>(writer.bytes().data()), writer.size());
+             return copied_bytes(writer.bytes());
            })
       .def("decode",
            [](Codec& codec, const py::bytes& encoded) { return codec.decode(bytes_of(encoded)); })
@@ -47,11 +46,50 @@ void bind_channel(py::module_& module) {
                                          std::move(own_file), Descriptor::duplicate(socket));
       }))
       .def("hang_up", &Channel::hang_up)
+      // For a worker's end that Python serves.
+      .def("send", [](Channel& channel, const py::bytes& data) { channel.send(bytes_of(data)); })
+      .def("receive",
+           [](Channel& channel) -> py::object {
+             return channel.messages() == 0 ? py::object(py::none())
+                                            : copied_bytes(channel.receive());
+           })
+      .def("begin_sleep", [](Channel& channel) { return channel.begin_sleep(1); })
+      .def("end_sleep", &Channel::end_sleep)
+      .def("set_progress",
+           [](Channel& channel, std::uint32_t ticket, std::uint32_t env_id, Activity activity) {
+             channel.progress().store(Progress::of(ticket, env_id, activity));
+           })
       .def("progress", [](const Channel& channel) {
         const Progress now = channel.progress().load(std::memory_order_relaxed);
         return py::make_tuple(now.ticket, std::uint32_t{now.env},
                               static_cast<Activity>(now.activity));
       });
+}
+
+void bind_stepper(py::module_& module) {
+  py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
+      .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
+      .def("seat", &Stepper::seat)
+      .def("seat_games", &Stepper::seat_games)
+      .def("attach", &Stepper::attach)
+      .def("last_leaves", &Stepper::last_leaves)
+      .def_readwrite("is_concurrent", &Stepper::is_concurrent)
+      .def("serve", [](Stepper& stepper, const py::bytes& request) {
+        Writer buffer;
+        py::list replies;
+        stepper.serve(bytes_of(request), buffer, [&](Bytes reply) {
+          replies.append(copied_bytes(reply));
+          return true;
+        });
+        return replies;
+      });
+  module.def("split_request", [](const py::bytes& request) {
+    py::list parts;
+    split_request(bytes_of(request), [&](std::uint32_t env_id, Writer&& part) {
+      parts.append(py::make_tuple(env_id, copied_bytes(part.bytes())));
+    });
+    return parts;
+  });
 }
 
 }  // namespace
@@ -70,11 +108,7 @@ void bind_shards(py::module_& module) {
   py::class_<Observations, std::shared_ptr<Observations>>(module, "Observations")
       .def(py::init<const py::list&, std::size_t, int>());
 
-  py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
-      .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
-      .def("seat", &Stepper::seat)
-      .def("attach", &Stepper::attach)
-      .def("last_leaves", &Stepper::last_leaves);
+  bind_stepper(module);
 
   const py::class_<Shard, std::shared_ptr<Shard>> shard(module, "Shard");
   py::class_<LocalShard, Shard, std::shared_ptr<LocalShard>>(module, "LocalShard")

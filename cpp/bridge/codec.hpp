@@ -2,9 +2,9 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <memory>
 #include <utility>
-#include <vector>
 
 #include "bridge/python.hpp"
 #include "bridge/value_format.hpp"
@@ -41,9 +41,11 @@ class Codec {
     return decode(reader);
   }
 
-  // Held objects last until they are dropped.
-  [[nodiscard]] std::size_t held() const { return held_.size(); }
-  void drop_held(std::size_t keep = 0);
+  // Held objects last until they are dropped. They are numbered, and held() is the next number.
+  [[nodiscard]] std::size_t held() const { return first_held_ + held_.size(); }
+  [[nodiscard]] bool holds_any() const { return !held_.empty(); }
+  void drop_held(std::size_t from = 0);
+  void drop_held_before(std::size_t number);
 
  private:
   static constexpr std::size_t kCachedKeys = 256;
@@ -64,7 +66,8 @@ class Codec {
   py::object dumps_;
   py::object loads_;
   py::object copy_;
-  std::vector<py::object> held_;
+  std::deque<py::object> held_;
+  std::size_t first_held_ = 0;
   std::array<py::object, kCachedKeys> keys_;  // Interned and hashed once, not on every step.
   std::array<py::object, kCachedInts> small_ints_;
 };

@@ -112,7 +112,9 @@ py::object Codec::decode(Reader& reader, int depth) {
       }
       break;
     case Tag::kHeld:
-      if (const auto index = reader.get<std::uint32_t>(); index < held_.size()) {
+      // The number has wrapped around if it needs more than 32 bits.
+      if (const auto index = static_cast<std::uint32_t>(reader.get<std::uint32_t>() - first_held_);
+          index < held_.size()) {
         return held_[index];
       }
       break;

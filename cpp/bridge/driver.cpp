@@ -30,10 +30,6 @@ void decode_troubles(const Record& record, Codec& codec, py::list& failures, py:
 
 }  // namespace
 
-double seconds_now() {
-  return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
-}
-
 py::object reward_array(const Rewards& rewards, int type) {
   const auto width = static_cast<npy_intp>(rewards.width());
   const std::array<npy_intp, 2> extents = {std::ssize(rewards.values()) / width, width};
@@ -47,32 +43,42 @@ py::object reward_array(const Rewards& rewards, int type) {
   return array;
 }
 
-// Other threads run while the GIL is released, and so may any Python code that we call.
-class Driver::Guard {
- public:
-  explicit Guard(Driver& driver) : driver_(&driver) {
-    if (driver.is_in_use_) {
-      throw BusyError();
-    }
-    if (driver.is_closed_) {
-      throw std::runtime_error("the batch was closed in the middle of this call");
-    }
-    driver.is_in_use_ = true;
+Driver::Guard::Guard(Driver& driver) : driver_(&driver) {
+  if (driver.is_in_use_) {
+    throw BusyError();
   }
-  Guard(const Guard&) = delete;
-  Guard& operator=(const Guard&) = delete;
-  Guard(Guard&&) = delete;
-  Guard& operator=(Guard&&) = delete;
-  ~Guard() {
-    driver_->is_in_use_ = false;
-    if (driver_->is_closed_) {
-      driver_->release();
-    }
+  if (driver.is_closed_) {
+    throw std::runtime_error("the batch was closed in the middle of this call");
   }
+  driver.is_in_use_ = true;
+}
 
- private:
-  Driver* driver_;
-};
+Driver::Guard::~Guard() {
+  driver_->is_in_use_ = false;
+  if (driver_->is_closed_) {
+    driver_->release();
+  }
+}
+
+Driver::ActionRows::ActionRows(py::handle actions, Codec& codec)
+    : actions_(actions), codec_(&codec) {
+  if (PyArray_Check(actions.ptr())) {
+    dense_ = owned(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(actions))));
+    row_bytes_ = static_cast<std::size_t>(PyArray_NBYTES(as_array(dense_)) /
+                                          std::max<npy_intp>(shape_of(dense_).front(), 1));
+  }
+}
+
+inline void Driver::ActionRows::write(Writer& request, std::size_t position) const {
+  if (dense_) {
+    const Shape shape = shape_of(dense_).subspan(1);
+    Numbers::write(request, shape.empty() ? Tag::kScalar : Tag::kArray,
+                   PyArray_TYPE(as_array(dense_)), shape,
+                   data_of(dense_) + (position * row_bytes_));
+  } else {
+    codec_->encode(request, py::object(actions_[py::int_(position)]));
+  }
+}
 
 Driver::Driver(std::size_t rows, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
                py::object merge_infos)
@@ -95,6 +101,14 @@ void Driver::disconnect(std::size_t lane) {
 void Driver::assign(std::size_t env_id, std::size_t lane) {
   const Guard guard(*this);
   lanes_.at(env_id) = lane;
+}
+
+void Driver::seat_games(std::vector<std::uint32_t> first_rows) {
+  const Guard guard(*this);
+  if (observations_ || first_rows.size() != lanes_.size() + 1) {
+    throw std::logic_error("games are seated once, with a first row for each");
+  }
+  batch_.seat_games(std::move(first_rows));
 }
 
 void Driver::attach(std::shared_ptr<Observations> observations, py::object assemble,
@@ -121,12 +135,12 @@ void Driver::release() {
   codec_->drop_held();
 }
 
-bool Driver::is_action_array(py::handle actions) const {
+bool Driver::fits_actions(py::handle actions, std::size_t rows) const {
   if (!action_shape_ || !is_plain_array(actions)) {
     return false;
   }
   const Shape shape = shape_of(actions);
-  return !shape.empty() && std::cmp_equal(shape.front(), batch_.rows()) &&
+  return !shape.empty() && std::cmp_equal(shape.front(), rows) &&
          std::ranges::equal(shape.subspan(1), *action_shape_);
 }
 
@@ -142,22 +156,42 @@ void Driver::begin_advance() {
   }
 }
 
-inline Writer& Driver::order_for(std::size_t env_id, Plan plan) {
+inline Writer& Driver::request_for(std::size_t env_id) {
   Writer& request = exchange_.lanes().at(lanes_.at(env_id)).request;
   if (request.size() == 0) {
     request.put(Request::kAdvance, slot_);
   }
-  request.put(static_cast<std::uint32_t>(env_id), plan.order, plan.modifiers);
   return request;
 }
 
-void Driver::write_order(std::size_t env_id, py::handle order) {
-  const auto [kind, value] = order.cast<std::pair<Order, py::object>>();
-  if (env_id >= batch_.rows()) {
-    throw std::out_of_range("no such env");
+void Driver::write_step(Writer& request, std::size_t env_id, const ActionRows& actions,
+                        std::size_t position) const {
+  const Plan plan = batch_.plan_step(env_id);
+  request.put(static_cast<std::uint32_t>(env_id), plan.order, plan.modifiers);
+  if (plan.order != Order::kStep) {
+    request.put(Tag::kNone);
+    return;
   }
-  Writer& request = order_for(env_id, {kind, batch_.plan_step(env_id).modifiers});
+  const std::size_t rows = batch_.rows_of(env_id);
+  if (batch_.has_games()) {
+    request.put(Tag::kList, static_cast<std::uint32_t>(rows));
+  }
+  for (std::size_t index = 0; index < rows; ++index) {
+    actions.write(request, position + index);
+  }
+}
+
+void Driver::write_order(Writer& request, std::size_t env_id, py::handle order) const {
+  const auto [kind, value] = order.cast<std::pair<Order, py::object>>();
+  request.put(static_cast<std::uint32_t>(env_id), kind, batch_.plan_step(env_id).modifiers);
   codec_->share(request, value);
+}
+
+void Driver::write_orders(py::handle orders) {
+  for (const auto [number, order] : py::reinterpret_borrow<py::dict>(orders)) {
+    const auto env_id = number.cast<std::size_t>();
+    write_order(request_for(env_id), env_id, order);
+  }
 }
 
 // Nothing is sent until every request is written, so a value that cannot be sent changes nothing.
@@ -194,28 +228,13 @@ void Driver::start_step(py::handle actions, PyObject* orders) {
     start_bulk_step(actions, orders);
     return;
   }
-  py::object dense;
-  if (PyArray_Check(actions.ptr())) {
-    dense = owned(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(actions))));
-  }
-  const std::size_t row_bytes =
-      dense ? static_cast<std::size_t>(PyArray_NBYTES(as_array(dense))) / batch_.rows() : 0;
-  for (std::size_t row = 0; row < batch_.rows(); ++row) {
+  const ActionRows rows(actions, *codec_);
+  for (std::size_t env_id = 0; env_id < lanes_.size(); ++env_id) {
     if (PyObject* order =
-            orders != nullptr ? PyDict_GetItem(orders, py::int_(row).ptr()) : nullptr) {
-      write_order(row, order);
-      continue;
-    }
-    const Plan plan = batch_.plan_step(row);
-    Writer& request = order_for(row, plan);
-    if (plan.order != Order::kStep) {
-      request.put(Tag::kNone);
-    } else if (dense) {
-      const Shape shape = shape_of(dense).subspan(1);
-      Numbers::write(request, shape.empty() ? Tag::kScalar : Tag::kArray,
-                     PyArray_TYPE(as_array(dense)), shape, data_of(dense) + (row * row_bytes));
+            orders != nullptr ? PyDict_GetItem(orders, py::int_(env_id).ptr()) : nullptr) {
+      write_order(request_for(env_id), env_id, order);
     } else {
-      codec_->encode(request, py::object(actions[py::int_(row)]));
+      write_step(request_for(env_id), env_id, rows, batch_.first_row(env_id));
     }
   }
   open(Pending::kStep);
@@ -225,9 +244,7 @@ void Driver::start_step(py::handle actions, PyObject* orders) {
 void Driver::start_bulk_step(py::handle actions, PyObject* orders) {
   take_actions(*bulk_, actions, batch_);
   if (orders != nullptr) {
-    for (const auto [env_id, order] : py::reinterpret_borrow<py::dict>(orders)) {
-      write_order(env_id.cast<std::size_t>(), order);
-    }
+    write_orders(orders);
   }
   open(Pending::kStep);
   bulk_->step(batch_, observations_->floats(), orders != nullptr, seconds_now());
@@ -239,11 +256,11 @@ void Driver::reset(const py::dict& orders) {
     throw std::logic_error("a reset needs an idle batch");
   }
   begin_advance();
-  for (std::size_t row = 0; row < batch_.rows(); ++row) {
-    if (PyObject* order = PyDict_GetItem(orders.ptr(), py::int_(row).ptr())) {
-      write_order(row, order);
+  for (std::uint32_t env_id = 0; env_id < lanes_.size(); ++env_id) {
+    if (PyObject* order = PyDict_GetItem(orders.ptr(), py::int_(env_id).ptr())) {
+      write_order(request_for(env_id), env_id, order);
     } else {
-      order_for(row, {.order = Order::kKeep, .modifiers = 0}).put(Tag::kNone);
+      request_for(env_id).put(env_id, Order::kKeep, std::uint8_t{0}, Tag::kNone);
     }
   }
   open(Pending::kReset);
@@ -253,24 +270,26 @@ void Driver::amend(const py::dict& orders) {
   const Guard guard(*this);
   expect_collectable();
   begin_advance();
-  for (const auto [env_id, order] : orders) {
-    write_order(env_id.cast<std::size_t>(), order);
-  }
+  write_orders(orders);
   open(open_batch_);
 }
 
-void Driver::call(const py::str& method, const py::object& env_ids, const py::object& arguments) {
+void Driver::call(const py::str& method, const py::object& env_ids, const py::object& arguments,
+                  const py::object& lanes) {
   const Guard guard(*this);
   if (call_is_open_ || replies_are_due_) {
     throw std::logic_error("a call needs idle shards");
   }
   exchange_.begin_round();
   held_before_call_ = codec_->held();
-  called_envs_.clear();
+  called_lanes_.clear();
   const bool is_common = PyTuple_Check(arguments.ptr());
   for (const py::handle number : env_ids) {
     const auto env_id = number.cast<std::uint32_t>();
-    Writer& request = exchange_.lanes().at(lanes_.at(env_id)).request;
+    const std::size_t position = called_lanes_.size();
+    const std::size_t lane =
+        lanes.is_none() ? lanes_.at(env_id) : lanes[py::int_(position)].cast<std::size_t>();
+    Writer& request = exchange_.lanes().at(lane).request;
     const bool is_repeat = is_common && request.size() != 0;
     if (request.size() == 0) {
       request.put(Request::kCall);
@@ -279,14 +298,24 @@ void Driver::call(const py::str& method, const py::object& env_ids, const py::ob
     request.put(env_id, static_cast<std::uint8_t>(is_repeat));
     if (!is_repeat) {
       request.sized([&] {
-        codec_->share(request,
-                      is_common ? arguments : py::object(arguments[py::int_(called_envs_.size())]));
+        codec_->share(request, is_common ? arguments : py::object(arguments[py::int_(position)]));
       });
     }
-    called_envs_.push_back(env_id);
+    called_lanes_.push_back(lane);
   }
   call_is_open_ = true;
   exchange_.send();
+}
+
+void Driver::post(const py::str& method, std::uint32_t env_id, const py::tuple& arguments,
+                  std::size_t lane) {
+  const Guard guard(*this);
+  Writer request;
+  request.put(Request::kPost);
+  codec_->encode(request, method);
+  request.put(env_id, std::uint8_t{0});
+  request.sized([&] { codec_->share(request, arguments); });
+  exchange_.post(lane, request.bytes(), 0);
 }
 
 bool Driver::wait(double seconds) {
@@ -307,16 +336,14 @@ bool Driver::wait(double seconds) {
       batch_.absorb(lane.reply, now);
     }
   }
-  return any_unanswered ||
-         (!call_is_open_ && (!batch_.troubles.empty() ||
-                             (watches_episodes && batch_.ended.size() > episodes_taken_)));
+  return any_unanswered || (!call_is_open_ && has_news());
 }
 
 py::list Driver::busy_lanes() {
   const Guard guard(*this);
   py::list found;
   for (std::size_t lane = 0; lane < exchange_.lanes().size(); ++lane) {
-    if (exchange_.lanes()[lane].state == State::kBusy) {
+    if (exchange_.lanes()[lane].is_awaited()) {
       found.append(lane);
     }
   }
@@ -328,7 +355,7 @@ py::list Driver::lost_lanes() {
   py::list found;
   for (std::size_t index = 0; index < exchange_.lanes().size(); ++index) {
     const Exchange::Lane& lane = exchange_.lanes()[index];
-    if (lane.state == State::kLost && lane.request.size() != 0) {
+    if (lane.state == State::kLost && (lane.request.size() != 0 || lane.was_cut)) {
       found.append(index);
     }
   }
@@ -369,22 +396,24 @@ void Driver::expect_collectable() const {
   }
 }
 
-py::object Driver::load_observations() {
+py::list Driver::load_leaves(std::uint32_t slot) {
   expect_collectable();
-  const py::list leaves = observations_->load(slot_, batch_, *codec_, true);
+  return observations_->load(slot, batch_, Selection(batch_.rows()), *codec_);
+}
+
+py::object Driver::assembled(const py::list& leaves) const {
   return assemble_.is_none() ? py::object(leaves[0]) : assemble_(leaves);
 }
 
 py::list Driver::copy_leaves() {
   const Guard guard(*this);
-  expect_collectable();
-  return observations_->load(slot_, batch_, *codec_, false);
+  return load_leaves(0);
 }
 
 py::tuple Driver::collect_gymnasium() {
   const Guard guard(*this);
-  const py::object observations = load_observations();
-  const py::dict infos = info_columns_.build(batch_, *codec_);
+  const py::object observations = assembled(load_leaves(slot_));
+  const py::dict infos = info_columns_.build(batch_, Selection(batch_.rows()), *codec_);
   if (std::exchange(open_batch_, Pending::kNothing) == Pending::kReset) {
     return py::make_tuple(observations, infos);
   }
@@ -395,7 +424,7 @@ py::tuple Driver::collect_gymnasium() {
 
 py::object Driver::collect_sb3(const py::object& reset_infos) {
   const Guard guard(*this);
-  py::object result = load_observations();
+  py::object result = assembled(load_leaves(slot_));
   InfoRows::replace_reset_infos(batch_, *codec_, reset_infos);
   if (open_batch_ == Pending::kStep) {
     const py::object dones = copied_vector(NPY_BOOL, batch_.terminated);
@@ -420,16 +449,16 @@ py::tuple Driver::collect_call() {
   for (const Exchange::Lane& lane : exchange_.lanes()) {
     replies.emplace_back(lane.reply);
   }
-  py::list results(called_envs_.size());
+  py::list results(called_lanes_.size());
   py::list failures;
   py::list notices;
-  for (std::size_t position = 0; position < called_envs_.size(); ++position) {
-    Reader& reply = replies.at(lanes_[called_envs_[position]]);
+  for (std::size_t position = 0; position < called_lanes_.size(); ++position) {
+    Reader& reply = replies.at(called_lanes_[position]);
     const Record record = reply.done() ? Record() : Record::read(reply);
     results[position] = record.result.empty() ? py::none() : codec_->decode(record.result);
     decode_troubles(record, *codec_, failures, notices);
   }
-  codec_->drop_held(held_before_call_);
+  drop_held_by_call(held_before_call_);
   return py::make_tuple(results, failures, notices);
 }
 

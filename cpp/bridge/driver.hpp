@@ -36,9 +36,17 @@ class Driver {
   Driver(std::size_t rows, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
          py::object merge_infos);
 
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  Driver(Driver&&) = delete;
+  Driver& operator=(Driver&&) = delete;
+  virtual ~Driver() = default;
+
   void connect(std::size_t lane, std::shared_ptr<Shard> shard);
   void disconnect(std::size_t lane);
   void assign(std::size_t env_id, std::size_t lane);
+  // As Batch::seat_games. It must precede attach().
+  void seat_games(std::vector<std::uint32_t> first_rows);
   // `assemble` makes an observation of its leaves; None if there is one leaf and it is the whole.
   // `action_shape` is that of one action, if actions are plain arrays.
   void attach(std::shared_ptr<Observations> observations, py::object assemble,
@@ -48,7 +56,9 @@ class Driver {
   void close();
 
   // Whether this is a plain array of the right shape.
-  [[nodiscard]] bool is_action_array(py::handle actions) const;
+  [[nodiscard]] bool is_action_array(py::handle actions) const {
+    return fits_actions(actions, batch_.rows());
+  }
   // Starts a step if nothing is pending and `actions` is such an array.
   bool try_step(py::handle actions);
   // `actions` is such an array, or a list. `orders` maps an env to an (Order, value) pair that
@@ -57,8 +67,13 @@ class Driver {
   // Envs with no order keep their observation.
   void reset(const py::dict& orders);
   void amend(const py::dict& orders);
-  // `arguments` is a tuple for all, or a list with a tuple for each.
-  void call(const py::str& method, const py::object& env_ids, const py::object& arguments);
+  // `arguments` is a tuple for all, or a list with a tuple for each. `lanes` is None, or says
+  // where to find each env in place of its assignment.
+  void call(const py::str& method, const py::object& env_ids, const py::object& arguments,
+            const py::object& lanes);
+  // A call to one env that nothing waits for, at any time. Its result and its errors are dropped.
+  void post(const py::str& method, std::uint32_t env_id, const py::tuple& arguments,
+            std::size_t lane);
 
   // Waits up to `seconds`, or until a signal. Returns whether the engine has to attend to
   // anything: shards still busy or lost, troubles, or ended episodes that it watches.
@@ -86,45 +101,81 @@ class Driver {
 
   bool watches_episodes = false;
 
- private:
-  class Guard;
+ protected:
+  // Other threads run while the GIL is released, and so may any Python code that we call.
+  class Guard {
+   public:
+    explicit Guard(Driver& driver);
+    Guard(const Guard&) = delete;
+    Guard& operator=(const Guard&) = delete;
+    Guard(Guard&&) = delete;
+    Guard& operator=(Guard&&) = delete;
+    ~Guard();
 
-  void begin_advance();
-  Writer& order_for(std::size_t env_id, Plan plan);
-  void write_order(std::size_t env_id, py::handle order);
-  void start_step(py::handle actions, PyObject* orders);
-  void start_bulk_step(py::handle actions, PyObject* orders);
-  void open(Pending kind);
-  void expect_collectable() const;
-  py::object load_observations();
-  void release();
+   private:
+    Driver* driver_;
+  };
+
+  // Actions for some rows, as a plain array or a list.
+  class ActionRows {
+   public:
+    ActionRows(py::handle actions, Codec& codec);
+    void write(Writer& request, std::size_t position) const;
+
+   private:
+    py::handle actions_;
+    Codec* codec_;
+    py::object dense_;
+    std::size_t row_bytes_ = 0;
+  };
+
+  [[nodiscard]] bool fits_actions(py::handle actions, std::size_t rows) const;
+  // The env's first row is at `position` among the actions.
+  void write_step(Writer& request, std::size_t env_id, const ActionRows& actions,
+                  std::size_t position) const;
+  void write_order(Writer& request, std::size_t env_id, py::handle order) const;
+  [[nodiscard]] py::object assembled(const py::list& leaves) const;
+  [[nodiscard]] bool has_news() const {
+    return !batch_.troubles.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);
+  }
+  // Drops what the codec has held since `number`, once a call's results have been decoded.
+  virtual void drop_held_by_call(std::size_t number) { codec_->drop_held(number); }
 
   Batch batch_;
   Exchange exchange_;
   std::vector<std::size_t> lanes_;  // Of each env.
   std::shared_ptr<Codec> codec_;
   std::shared_ptr<Observations> observations_;
+  InfoColumns info_columns_;
+  std::size_t episodes_taken_ = 0;
+
+ private:
+  void begin_advance();
+  Writer& request_for(std::size_t env_id);
+  void write_orders(py::handle orders);
+  void start_step(py::handle actions, PyObject* orders);
+  void start_bulk_step(py::handle actions, PyObject* orders);
+  void open(Pending kind);
+  void expect_collectable() const;
+  py::list load_leaves(std::uint32_t slot);
+  void release();
+
   std::shared_ptr<envs::BulkStepper> bulk_;
   py::object assemble_;
   std::optional<std::vector<npy_intp>> action_shape_;
   InfoRows info_rows_;
-  InfoColumns info_columns_;
 
   std::uint32_t slot_ = 0;
   Pending open_batch_ = Pending::kNothing;
   bool replies_are_due_ = false;  // To be absorbed into the batch.
   bool call_is_open_ = false;
-  std::vector<std::uint32_t> called_envs_;
+  std::vector<std::size_t> called_lanes_;
   std::size_t held_before_call_ = 0;
-  std::size_t episodes_taken_ = 0;
   bool is_in_use_ = false;
   bool is_closed_ = false;
 };
 
 // The rewards of all rows: shape (rows,), or (rows, width) for vectors.
 py::object reward_array(const Rewards& rewards, int type);
-
-// In seconds, on the clock of Ledger::starts.
-double seconds_now();
 
 }  // namespace fastenv

@@ -155,15 +155,23 @@ void Codec::write_other(Writer& writer, py::handle value) {
 
 void Codec::hold(Writer& writer, py::object value) {
   writer.put(Tag::kHeld);
-  writer.put(static_cast<std::uint32_t>(held_.size()));
+  writer.put(static_cast<std::uint32_t>(held()));
   held_.push_back(std::move(value));
 }
 
-void Codec::drop_held(std::size_t keep) {
-  while (held_.size() > keep) {
+void Codec::drop_held(std::size_t from) {
+  while (holds_any() && held() > from) {
     // Released after the pop, as a finaliser may come back into the codec.
     const py::object dropped = std::move(held_.back());
     held_.pop_back();
+  }
+}
+
+void Codec::drop_held_before(std::size_t number) {
+  while (holds_any() && first_held_ < number) {
+    const py::object dropped = std::move(held_.front());
+    held_.pop_front();
+    ++first_held_;
   }
 }
 

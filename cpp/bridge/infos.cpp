@@ -122,14 +122,14 @@ class InfoColumns::Table {
   std::size_t next_ = 0;
 };
 
-py::dict InfoColumns::build(const Batch& batch, Codec& codec) {
+py::dict InfoColumns::build(const Batch& batch, const Selection& rows, Codec& codec) {
   if (!batch.has_values) {
     return {};
   }
-  rows_ = static_cast<npy_intp>(batch.rows());
-  Table table(codec, batch.rows());
-  for (std::uint32_t row = 0; row < batch.rows(); ++row) {
-    const RowValues& values = batch.values[row];
+  rows_ = static_cast<npy_intp>(rows.size());
+  Table table(codec, rows.size());
+  for (std::uint32_t row = 0; row < rows.size(); ++row) {
+    const RowValues& values = batch.values[rows[row]];
     if (values.final_observation.empty()) {
       table.add_items(row, values.step_info);
     } else {

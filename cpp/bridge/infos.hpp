@@ -32,7 +32,7 @@ class InfoColumns {
   // `merge(rows, values, row_count)` makes the column for values that differ in type or shape.
   explicit InfoColumns(py::object merge) : merge_(std::move(merge)) {}
 
-  py::dict build(const Batch& batch, Codec& codec);
+  py::dict build(const Batch& batch, const Selection& rows, Codec& codec);
 
  private:
   struct Cell {

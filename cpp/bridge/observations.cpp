@@ -160,10 +160,22 @@ py::object Observations::leased_array(const Leaf& leaf, std::uint32_t slot) {
   return array;
 }
 
-py::list Observations::load(std::uint32_t slot, const Batch& batch, Codec& codec, bool may_lease) {
+py::object Observations::gathered_array(const Leaf& leaf, const Selection& rows) const {
+  std::vector<npy_intp> shape = leaf.batch_shape;
+  shape.front() = static_cast<npy_intp>(rows.size());
+  py::object array = new_array(leaf.type, shape);
+  for (std::size_t position = 0; position < rows.size(); ++position) {
+    copy_bytes(data_of(array) + (position * leaf.row_bytes), place(0, leaf, rows[position]),
+               leaf.row_bytes);
+  }
+  return array;
+}
+
+py::list Observations::load(std::uint32_t slot, const Batch& batch, const Selection& rows,
+                            Codec& codec) {
   std::vector<py::tuple> rows_of_objects;
-  for (std::size_t row = 0; has_objects() && row < rows_; ++row) {
-    rows_of_objects.emplace_back(codec.decode(batch.values[row].objects));
+  for (std::size_t position = 0; has_objects() && position < rows.size(); ++position) {
+    rows_of_objects.emplace_back(codec.decode(batch.values[rows[position]].objects));
   }
   py::list loaded(leaves_.size());
   std::size_t position = 0;
@@ -176,7 +188,9 @@ py::list Observations::load(std::uint32_t slot, const Batch& batch, Codec& codec
       }
       loaded[index] = column;
       ++position;
-    } else if (may_lease && slot != 0 && leaf.is_large) {
+    } else if (!rows.is_whole()) {
+      loaded[index] = gathered_array(leaf, rows);
+    } else if (slot != 0 && leaf.is_large) {
       loaded[index] = leased_array(leaf, slot);
     } else {
       loaded[index] = copied_array(leaf.type, leaf.batch_shape, place(0, leaf, 0));

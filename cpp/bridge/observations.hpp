@@ -44,7 +44,8 @@ class Observations {
   [[nodiscard]] py::tuple objects(py::handle observation, py::handle host) const;
 
   // One item a leaf: an array, or a list with one object a row. It all belongs to the caller.
-  py::list load(std::uint32_t slot, const Batch& batch, Codec& codec, bool may_lease);
+  // Large leaves are leased from `slot`, unless that is 0; some rows only can be had from slot 0.
+  py::list load(std::uint32_t slot, const Batch& batch, const Selection& rows, Codec& codec);
 
  private:
   struct Leaf {
@@ -61,6 +62,7 @@ class Observations {
   };
 
   [[nodiscard]] std::byte* place(std::uint32_t slot, const Leaf& leaf, std::size_t row) const;
+  [[nodiscard]] py::object gathered_array(const Leaf& leaf, const Selection& rows) const;
   py::object leased_array(const Leaf& leaf, std::uint32_t slot);
 
   std::vector<Leaf> leaves_;

@@ -18,6 +18,7 @@
 #include <cstddef>
 #include <cstring>
 #include <span>
+#include <string_view>
 
 namespace fastenv {
 
@@ -44,6 +45,14 @@ inline py::object interned(const char* text) { return owned(PyUnicode_InternFrom
 
 inline void set_item(py::handle dict, py::handle key, py::handle value) {
   checked(PyDict_SetItem(dict.ptr(), key.ptr(), value.ptr()));
+}
+
+inline std::span<const std::byte> bytes_of(const py::bytes& data) {
+  return std::as_bytes(std::span(std::string_view(data)));
+}
+
+inline py::bytes copied_bytes(std::span<const std::byte> data) {
+  return {reinterpret_cast<const char*>(data.data()), data.size()};
 }
 
 inline PyArrayObject* as_array(py::handle object) {

@@ -1,34 +1,99 @@
 #include "bridge/serving.hpp"
 
+#include "bridge/messages.hpp"
 #include "core/platform.hpp"
 #include "core/wait_detector.hpp"
 
 namespace fastenv {
 
-void serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& on_waiting) {
+void LocalShard::send(Bytes message) {
+  if (kind_of(message) == Request::kStream) {
+    split_request(message,
+                  [&](std::uint32_t, Writer&& part) { streamed_.push_back(std::move(part)); });
+  } else {
+    whole_.rewind();
+    whole_.append(message.data(), message.size());
+  }
+}
+
+void LocalShard::work() {
+  if (unread_ == 0) {
+    replies_.rewind();
+    read_at_ = 0;
+  }
+  // Taken first, so that no later call finds it after an exception.
+  std::swap(whole_, serving_);
+  whole_.rewind();
+  while (!streamed_.empty()) {
+    const Writer request = std::move(streamed_.front());
+    streamed_.pop_front();
+    try {
+      serve(request.bytes());
+    } catch (const std::exception&) {
+      Writer nothing;
+      begin_arrival(nothing, first_env_of(request.bytes()));
+      add_reply(nothing.bytes());
+      throw;
+    }
+  }
+  if (serving_.size() != 0) {
+    serve(serving_.bytes());
+  }
+}
+
+void LocalShard::serve(Bytes request) {
+  stepper_->serve(request, [this](Bytes reply) {
+    add_reply(reply);
+    return true;
+  });
+}
+
+void LocalShard::add_reply(Bytes reply) {
+  replies_.sized([&] { replies_.append(reply.data(), reply.size()); });
+  ++unread_;
+}
+
+Bytes LocalShard::receive() {
+  Reader rest(replies_.bytes().subspan(read_at_));
+  const Bytes reply = rest.sized();
+  read_at_ = replies_.size() - rest.rest().size();
+  --unread_;
+  return reply;
+}
+
+bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& on_waiting) {
   platform::HomeCpu home(home_cpu);
   WaitDetector detector;
+  const Stepper::Send send = [&](Bytes reply) {
+    channel.send(reply);
+    return !channel.is_hung_up();
+  };
   stepper.report_progress_to(&channel.progress());
-  for (;;) {
+  while (!stepper.is_concurrent) {
     const Channel::Wake wake = without_gil([&] { return channel.await_message(home); });
     if (wake == Channel::Wake::kHungUp) {
-      stepper.report_progress_to(nullptr);
-      return;
+      break;
     }
     if (wake == Channel::Wake::kSignal) {
       checked(PyErr_CheckSignals());
       continue;
     }
+    const Bytes request = channel.receive();
+    if (channel.is_hung_up() && !has_whole_reply(kind_of(request))) {
+      continue;  // A queue of such work would only delay the close.
+    }
     const bool is_watching = detector.is_watching();
     if (is_watching) {
       detector.begin_step();
     }
-    channel.send(stepper.serve(channel.receive()));
+    stepper.serve(request, send);
     const std::uint32_t steps = stepper.steps_in_last_request();
     if (is_watching && steps > 1 && detector.end_step(steps)) {
       on_waiting();
     }
   }
+  stepper.report_progress_to(nullptr);
+  return !stepper.is_concurrent;
 }
 
 }  // namespace fastenv

@@ -4,6 +4,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "bridge/messages.hpp"
+#include "core/patience.hpp"
+
 namespace fastenv {
 namespace {
 
@@ -39,6 +42,8 @@ py::object checked_result(py::object result, Py_ssize_t size) {
 
 py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
 
+py::object at(py::handle sequence, std::uint32_t index) { return sequence[py::int_(index)]; }
+
 [[gnu::noinline]] bool is_odd_flag_true(py::handle flag, const char* name, py::handle host) {
   if (PyArray_IsScalar(flag.ptr(), Bool)) {
     return PyArrayScalar_VAL(flag.ptr(), Bool) != 0;
@@ -69,11 +74,12 @@ void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_ob
                      .transform_reward = std::move(transform_reward)};
 }
 
-py::list Stepper::last_leaves(std::uint32_t env_id) {
+py::list Stepper::last_leaves(std::uint32_t env_id, std::uint32_t seat_index) {
   Writer encoded;
-  codec_->encode_again(encoded, seat_of(env_id).last_objects);
+  codec_->encode_again(encoded, last_objects(seat_of(env_id), seat_index));
   return observations().load_row(
-      env_id, encoded.size() == 0 ? py::tuple() : py::tuple(codec_->decode(encoded.bytes())));
+      first_row(env_id) + seat_index,
+      encoded.size() == 0 ? py::tuple() : py::tuple(codec_->decode(encoded.bytes())));
 }
 
 void Stepper::attach(std::shared_ptr<Observations> observations) {
@@ -83,42 +89,70 @@ void Stepper::attach(std::shared_ptr<Observations> observations) {
 void Stepper::report_progress_to(std::atomic<Progress>* progress) { progress_ = progress; }
 
 void Stepper::announce(std::uint32_t env_id, Activity activity) {
-  now_ = {.ticket = now_.ticket + 1,
-          .env = env_id & ((1U << Progress::kEnvBits) - 1),
-          .activity = static_cast<std::uint8_t>(activity)};
+  now_ = Progress::of(now_.ticket + 1, env_id, activity);
   if (progress_ != nullptr) {
     progress_->store(now_, std::memory_order_relaxed);
   }
 }
 
-Bytes Stepper::serve(Bytes request) {
+void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
   // Python code that runs below may detach them.
   const std::shared_ptr<Observations> kept_observations = observations_;
-  reply_.rewind();
   steps_in_last_request_ = 0;
   Reader reader(request);
-  if (reader.get<Request>() == Request::kAdvance) {
-    advance(reader);
+  const auto kind = reader.get<Request>();
+  reply.rewind();
+  reply.put(Reply::kWhole);
+  if (is_call(kind)) {
+    call(reader, reply);
   } else {
-    call(reader);
+    const auto slot = reader.get<std::uint32_t>();
+    for (bool is_wanted = true; is_wanted && !reader.done();) {
+      if (kind == Request::kStream) {
+        const std::size_t stamp_at = begin_arrival(reply, Reader(reader).get<std::uint32_t>());
+        advance_one(reader, slot, reply);
+        reply.patch(stamp_at, seconds_now());
+        is_wanted = send(reply.bytes());
+      } else {
+        advance_one(reader, slot, reply);
+      }
+    }
   }
   announce(first_env_, Activity::kIdle);
-  return reply_.bytes();
+  if (has_whole_reply(kind)) {
+    send(reply.bytes());
+  }
+}
+
+inline void Stepper::Turn::open_record(std::uint32_t row, std::uint16_t flags) {
+  draft = {.flags_at = reply->size() + sizeof(row), .row = row, .flags = flags};
+  reply->put(row, flags);
+}
+
+void Stepper::Turn::next_record(std::uint32_t row, std::uint16_t flags) {
+  close_record();
+  open_record(row, flags);
+}
+
+inline void Stepper::Turn::keep() {
+  kept = draft;
+  kept_size = reply->size();
 }
 
 template <typename Write>
-void Stepper::field(Turn& turn, std::uint16_t bit, const Write& write) {
-  reply_.sized(write);
-  turn.flags |= bit;
+void Stepper::Turn::field(std::uint16_t bit, const Write& write) {
+  reply->sized(write);
+  draft.flags |= bit;
 }
 
+// A turn starts and ends in a record that names its env, where failures and notices go.
 template <typename Work>
-void Stepper::take_turn(std::uint32_t env_id, const Work& work) {
-  const std::size_t flags_at = reply_.size() + sizeof(env_id);
-  reply_.put(env_id, std::uint16_t{0});
-  Turn turn{.env_id = env_id, .kept_size = reply_.size()};
+void Stepper::take_turn(Turn& turn, const Work& work) {
+  announce(turn.env_id, turn.activity);
+  turn.open_record(turn.env_id, has_games() ? flag::kGame : 0);
+  turn.keep();
   try {
-    work(turn);
+    work();
   } catch (py::error_already_set& error) {
     if (!error.matches(PyExc_Exception) && !host_.attr("reports")(error.value()).cast<bool>()) {
       throw;
@@ -131,125 +165,221 @@ void Stepper::take_turn(std::uint32_t env_id, const Work& work) {
     fail(turn, py::handle(PyExc_ValueError)(error.what()));
   }
   if (PyList_GET_SIZE(notices_.ptr()) != 0) {
-    field(turn, flag::kNotices, [&] { codec_->encode(reply_, notices_); });
+    turn.field(flag::kNotices, [&] { codec_->encode(*turn.reply, notices_); });
     notices_.attr("clear")();
   }
-  reply_.patch(flags_at, turn.flags);
+  turn.close_record();
 }
 
 void Stepper::fail(Turn& turn, py::handle error) {
-  reply_.rewind(turn.kept_size);
-  turn.flags = turn.kept_flags;
-  const py::object failure =
-      host_.attr("describe_failure")(error, turn.env_id, static_cast<Activity>(now_.activity));
-  field(turn, flag::kFailure, [&] { codec_->share(reply_, failure); });
+  turn.reply->rewind(turn.kept_size);
+  turn.draft = turn.kept;
+  const py::object failure = host_.attr("describe_failure")(error, turn.env_id, turn.activity);
+  turn.field(flag::kFailure, [&] { codec_->share(*turn.reply, failure); });
 }
 
-void Stepper::advance(Reader& request) {
-  slot_ = request.get<std::uint32_t>();
-  while (!request.done()) {
-    const auto env_id = request.get<std::uint32_t>();
-    const auto order = request.get<Order>();
-    const unsigned modifiers = request.get<std::uint8_t>();
-    announce(env_id, order == Order::kReset ? Activity::kReset : Activity::kStep);
-    Reader after_value = request;
-    py::object value;
-    take_turn(env_id, [&](Turn& turn) {
-      value = codec_->decode(after_value);
-      obey(turn, order, modifiers, value);
-    });
-    if (value) {
-      request = after_value;
+inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& reply) {
+  const auto env_id = request.get<std::uint32_t>();
+  const auto order = request.get<Order>();
+  const unsigned modifiers = request.get<std::uint8_t>();
+  Turn turn{.reply = &reply,
+            .env_id = env_id,
+            .slot = slot,
+            .activity = order == Order::kReset ? Activity::kReset : Activity::kStep};
+  Reader after_value = request;
+  py::object value;
+  take_turn(turn, [&] {
+    value = codec_->decode(after_value);
+    if (has_games()) {
+      obey_as_game(turn, order, modifiers, value);
     } else {
-      skip_value(request);  // It could not be unpickled, which failed this env alone.
+      obey(turn, order, modifiers, value);
     }
+  });
+  if (value) {
+    request = after_value;
+  } else {
+    skip_value(request);  // It could not be unpickled, which failed this env alone.
   }
 }
 
-void Stepper::obey(Turn& turn, Order order, unsigned modifiers, const py::object& value) {
+inline void Stepper::obey(Turn& turn, Order order, unsigned modifiers, const py::object& value) {
   Seat& seat = seat_of(turn.env_id);
   switch (order) {
     case Order::kKeep:
       if (value.is_none()) {
         show_again(turn, seat);
       } else {
-        show(turn, seat, py::object(value[py::int_(0)]));
+        show(turn, seat, at(value, 0));
       }
       return;
     case Order::kStep:
-      step(turn, seat, modifiers, value);
+      ++steps_in_last_request_;
+      if (write_step(turn, seat, modifiers, call_method(step_name_, py::object(seat.env), value))) {
+        reset_at_once(turn, seat, modifiers);
+      }
       return;
     case Order::kReset:
       reset(turn, seat, value);
       return;
-    case Order::kAbort: {
-      const py::dict info = value[py::int_(1)];
-      field(turn, flag::kStepped, [] {});
-      conclude(turn, seat, modifiers,
-               {.observation = value[py::int_(0)],
-                .info = info,
-                .terminated = false,
-                .truncated = true});
+    case Order::kAbort:
+      write_abort(turn, seat, modifiers, at(value, 0), at(value, 1));
+      reset_at_once(turn, seat, modifiers);
       return;
-    }
   }
   throw MalformedMessage();
 }
 
-void Stepper::step(Turn& turn, Seat& seat, unsigned modifiers, py::handle action) {
-  ++steps_in_last_request_;
-  py::object result = call_method(step_name_, py::object(seat.env), action);
-  if (!is_result(result, 5)) {
-    result = checked_result(host_.attr("mend_step_result")(result), 5);
+// Gives each of a game's rows a record. With None for `entries`, every entry is None.
+template <typename Write>
+void Stepper::for_each_row(Turn& turn, py::handle entries, const Write& write) {
+  const std::uint32_t first = first_row(turn.env_id);
+  const std::uint32_t count = first_row(turn.env_id + 1) - first;
+  if (!entries.is_none() && py::len(entries) != count) {
+    throw std::logic_error("a game must give one entry for each of its rows");
   }
-  const py::handle reward = item(result, 1);
-  if (seat.transform_reward.is_none()) {
-    field(turn, flag::kStepped, [&] { write_reward(turn.env_id, reward); });
-  } else {
-    // The transform may change a vector in place, so the env's own reward is read first.
-    const py::object own = host_.attr("reward_values")(turn.env_id, reward);
-    field(turn, flag::kStepped,
-          [&] { write_reward(turn.env_id, transformed(seat.transform_reward, reward)); });
-    field(turn, flag::kOwnReward, [&] { write_reward(turn.env_id, own); });
+  for (std::uint32_t index = 0; index < count; ++index) {
+    turn.next_record(first + index);
+    write(entries.is_none() ? py::none() : at(entries, index), index);
   }
-  conclude(turn, seat, modifiers,
-           {.observation = transformed(seat.transform_obs, item(result, 0)),
-            .info = item(result, 4),
-            .terminated = is_true(item(result, 2), "terminated", host_),
-            .truncated = is_true(item(result, 3), "truncated", host_) ||
-                         (modifiers & modifier::kTruncate) != 0});
+  turn.next_record(turn.env_id, flag::kGame);
 }
 
-void Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome) {
-  if (outcome.terminated) {
-    turn.flags |= flag::kTerminated;
-  }
-  if (outcome.truncated) {
-    turn.flags |= flag::kTruncated;
-  }
-  write_info(turn, flag::kStepInfo, outcome.info);
-  if (!(outcome.terminated || outcome.truncated) || (modifiers & modifier::kSendFinal) == 0) {
-    show(turn, seat, outcome.observation);
+void Stepper::obey_as_game(Turn& turn, Order order, unsigned modifiers, const py::object& value) {
+  Seat& seat = seat_of(turn.env_id);
+  bool is_over = true;
+  if (order == Order::kReset) {
+    reset(turn, seat, value);
     return;
   }
-  // Encoded before the reset, which may write into the same array.
-  field(turn, flag::kFinalObservation, [&] { codec_->encode(reply_, outcome.observation); });
-  if ((modifiers & modifier::kThenReset) != 0) {
-    turn.kept_flags = turn.flags;
-    turn.kept_size = reply_.size();
-    announce(turn.env_id, Activity::kReset);
-    reset(turn, seat, py::none());
+  if (order == Order::kKeep) {
+    for_each_row(turn, value.is_none() ? value : at(value, 0), [&](py::handle shown, auto) {
+      value.is_none() ? show_again(turn, seat) : show(turn, seat, shown);
+    });
+    return;
   }
+  if (order == Order::kAbort) {  // A row whose info is None has no episode to end.
+    for_each_row(turn, at(value, 0), [&](py::handle shown, std::uint32_t index) {
+      if (const py::object info = at(at(value, 1), index); info.is_none()) {
+        show(turn, seat, shown);
+      } else {
+        write_abort(turn, seat, modifiers, shown, info);
+      }
+    });
+  } else {
+    ++steps_in_last_request_;
+    const py::tuple arguments = py::make_tuple(value, (modifiers & modifier::kTruncate) != 0);
+    is_over =
+        write_game_step(turn, seat, modifiers, call_function(seat.env.attr(step_name_), arguments));
+  }
+  turn.field(flag::kStepped, [] {});
+  if (is_over) {
+    turn.draft.flags |= flag::kTerminated;
+    reset_at_once(turn, seat, modifiers);
+  }
+}
+
+// Returns whether the game is over, which is when no row has an episode running.
+bool Stepper::write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries) {
+  bool is_over = true;
+  for_each_row(turn, entries, [&](py::object entry, auto) {
+    const bool joins = is_result(entry, 2);
+    if (entry.is_none() || (joins && (modifiers & modifier::kTruncate) != 0)) {
+      show_again(turn, seat);
+    } else if (joins) {
+      write_reset(turn, seat, std::move(entry));
+      is_over = false;
+    } else if (!write_step(turn, seat, modifiers, std::move(entry))) {
+      is_over = false;
+    }
+  });
+  return is_over;
 }
 
 void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
   py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
                                          : call_function(host_.attr("reset_with"),
                                                          py::make_tuple(turn.env_id, keywords));
+  if (!has_games()) {
+    write_reset(turn, seat, std::move(result));
+    return;
+  }
+  for_each_row(turn, result, [&](py::object entry, auto) {
+    if (py::len(entry) == 1) {
+      turn.draft.flags |= flag::kAbsent;
+      entry = py::make_tuple(at(entry, 0), py::dict());
+    }
+    write_reset(turn, seat, std::move(entry));
+  });
+  turn.draft.flags |= flag::kReset;
+}
+
+void Stepper::reset_at_once(Turn& turn, Seat& seat, unsigned modifiers) {
+  if ((modifiers & modifier::kThenReset) != 0) {
+    turn.keep();
+    turn.activity = Activity::kReset;
+    announce(turn.env_id, turn.activity);
+    reset(turn, seat, py::none());
+  }
+}
+
+bool Stepper::write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result) {
+  if (!is_result(result, 5)) {
+    result = checked_result(host_.attr("mend_step_result")(result), 5);
+  }
+  const py::handle reward = item(result, 1);
+  if (seat.transform_reward.is_none()) {
+    turn.field(flag::kStepped, [&] { write_reward(turn, reward); });
+  } else {
+    // The transform may change a vector in place, so the env's own reward is read first.
+    const py::object own = host_.attr("reward_values")(turn.env_id, reward);
+    turn.field(flag::kStepped,
+               [&] { write_reward(turn, transformed(seat.transform_reward, reward)); });
+    turn.field(flag::kOwnReward, [&] { write_reward(turn, own); });
+  }
+  return conclude(turn, seat, modifiers,
+                  {.observation = transformed(seat.transform_obs, item(result, 0)),
+                   .info = item(result, 4),
+                   .terminated = is_true(item(result, 2), "terminated", host_),
+                   .truncated = is_true(item(result, 3), "truncated", host_) ||
+                                (modifiers & modifier::kTruncate) != 0});
+}
+
+void Stepper::write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+                          py::handle info) {
+  turn.field(flag::kStepped, [] {});
+  conclude(turn, seat, modifiers,
+           {.observation = py::reinterpret_borrow<py::object>(observation),
+            .info = info.cast<py::dict>(),
+            .terminated = false,
+            .truncated = true});
+}
+
+inline bool Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome) {
+  if (outcome.terminated) {
+    turn.draft.flags |= flag::kTerminated;
+  }
+  if (outcome.truncated) {
+    turn.draft.flags |= flag::kTruncated;
+  }
+  write_info(turn, flag::kStepInfo, outcome.info);
+  const bool has_ended = outcome.terminated || outcome.truncated;
+  if (has_ended && (modifiers & modifier::kSendFinal) != 0) {
+    // Encoded before the reset, which may write into the same array.
+    turn.field(flag::kFinalObservation, [&] { codec_->encode(*turn.reply, outcome.observation); });
+    if (!has_games()) {
+      return true;  // A reset fills the row. A game's row may have to wait for the others.
+    }
+  }
+  show(turn, seat, outcome.observation);
+  return has_ended;
+}
+
+void Stepper::write_reset(Turn& turn, Seat& seat, py::object result) {
   if (!is_result(result, 2)) {
     result = checked_result(host_.attr("mend_reset_result")(turn.env_id, result), 2);
   }
-  turn.flags |= flag::kReset;
+  turn.draft.flags |= flag::kReset;
   write_info(turn, flag::kResetInfo, item(result, 1));
   show(turn, seat, transformed(seat.transform_obs, item(result, 0)));
 }
@@ -261,45 +391,55 @@ const Observations& Stepper::observations() const {
   return *observations_;
 }
 
+Codec::Frozen& Stepper::last_objects(Seat& seat, std::uint32_t index) {
+  if (index >= seat.last_objects.size()) {
+    seat.last_objects.resize(index + 1);
+  }
+  return seat.last_objects[index];
+}
+
 void Stepper::show(Turn& turn, Seat& seat, py::handle observation) {
   const Observations& target = observations();
-  target.store(slot_, turn.env_id, observation, host_);
+  target.store(turn.slot, turn.draft.row, observation, host_);
   if (target.has_objects()) {
-    field(turn, flag::kObjects, [&] {
+    const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
+    turn.field(flag::kObjects, [&] {
       // Moved aside, as Python code that runs meanwhile may free the seat.
-      Codec::Frozen frozen = std::exchange(seat.last_objects, {});
-      codec_->encode_and_freeze(reply_, target.objects(observation, host_), frozen);
-      seat.last_objects = std::move(frozen);
+      Codec::Frozen frozen = std::exchange(last_objects(seat, index), {});
+      codec_->encode_and_freeze(*turn.reply, target.objects(observation, host_), frozen);
+      last_objects(seat, index) = std::move(frozen);
     });
   }
 }
 
 void Stepper::show_again(Turn& turn, Seat& seat) {
-  observations().repeat(slot_, turn.env_id);
+  observations().repeat(turn.slot, turn.draft.row);
   if (observations().has_objects()) {
-    field(turn, flag::kObjects, [&] { codec_->encode_again(reply_, seat.last_objects); });
+    const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
+    turn.field(flag::kObjects,
+               [&] { codec_->encode_again(*turn.reply, last_objects(seat, index)); });
   }
 }
 
-void Stepper::write_reward(std::uint32_t env_id, py::handle reward) {
+inline void Stepper::write_reward(Turn& turn, py::handle reward) {
   if (PyFloat_Check(reward.ptr())) {
-    reply_.put(PyFloat_AS_DOUBLE(reward.ptr()));
+    turn.reply->put(PyFloat_AS_DOUBLE(reward.ptr()));
   } else if (PyLong_Check(reward.ptr()) || PyArray_IsScalar(reward.ptr(), Floating) ||
              PyArray_IsScalar(reward.ptr(), Integer)) {
-    reply_.put(PyFloat_AS_DOUBLE(owned(PyNumber_Float(reward.ptr())).ptr()));
+    turn.reply->put(PyFloat_AS_DOUBLE(owned(PyNumber_Float(reward.ptr())).ptr()));
   } else {
-    for (const py::handle value : host_.attr("reward_values")(env_id, reward)) {
-      reply_.put(value.cast<double>());
+    for (const py::handle value : host_.attr("reward_values")(turn.env_id, reward)) {
+      turn.reply->put(value.cast<double>());
     }
   }
 }
 
-void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
+inline void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
   if (PyDict_GET_SIZE(info.ptr()) == 0) {
     return;
   }
   try {
-    field(turn, bit, [&] { codec_->encode_dict(reply_, info); });
+    turn.field(bit, [&] { codec_->encode_dict(*turn.reply, info); });
   } catch (py::error_already_set& error) {
     if (error.matches(PyExc_Exception)) {
       host_.attr("blame_info_key")(info);
@@ -308,27 +448,26 @@ void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
   }
 }
 
-void Stepper::call(Reader& request) {
+void Stepper::call(Reader& request, Writer& reply) {
   const py::object method = host_.attr(codec_->decode(request));
   Bytes encoded_arguments;
   std::vector<PyObject*> all;
   while (!request.done()) {
-    const auto env_id = request.get<std::uint32_t>();
+    Turn turn{.reply = &reply, .env_id = request.get<std::uint32_t>()};
     if (request.get<std::uint8_t>() == 0) {
       encoded_arguments = request.sized();
     }
-    announce(env_id, Activity::kCall);
-    take_turn(env_id, [&](Turn& turn) {
+    take_turn(turn, [&] {
       // Decoded for each env, so that no two share an object that they may change.
       const py::tuple arguments = codec_->decode(encoded_arguments);
-      const py::int_ number(env_id);
+      const py::int_ number(turn.env_id);
       all.assign(1, number.ptr());
       for (const py::handle argument : arguments) {
         all.push_back(argument.ptr());
       }
       const py::object result = owned(surviving_exit(
           [&] { return PyObject_Vectorcall(method.ptr(), all.data(), all.size(), nullptr); }));
-      field(turn, flag::kResult, [&] { codec_->share(reply_, result); });
+      turn.field(flag::kResult, [&] { codec_->share(reply, result); });
     });
   }
 }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -25,33 +26,62 @@ class Stepper {
   void seat(std::uint32_t env_id, py::object env, py::object transform_obs,
             py::object transform_reward);
   void attach(std::shared_ptr<Observations> observations);
+  // Makes every env a game, as in Batch::seat_games. A game's `step(actions, is_last)` and `reset`
+  // return a list with an entry for each row: five values for a seat that acted, (observation,
+  // info) for one that begins an episode, (observation,) for one that is empty as the game begins,
+  // and None for one that stays empty.
+  void seat_games(std::vector<std::uint32_t> first_rows) { first_rows_ = std::move(first_rows); }
 
-  // The leaves of the observation that the env last showed.
-  py::list last_leaves(std::uint32_t env_id);
+  // The leaves of the observation that the env last showed, in one of its rows.
+  py::list last_leaves(std::uint32_t env_id, std::uint32_t seat_index);
 
   void report_progress_to(std::atomic<Progress>* progress);
 
+  // Takes a reply, valid only during the call. Returns whether the rest are still wanted.
+  using Send = std::function<bool(Bytes)>;
+
   // An env's exception becomes part of the reply, and the other envs still take their turn, so
   // that what happens to one env never depends on which others share its shard.
-  // The reply is valid until the next request.
-  Bytes serve(Bytes request);
+  void serve(Bytes request, const Send& send) { serve(request, reply_, send); }
+  // With a buffer of its own, a request can be served while another waits inside an env.
+  void serve(Bytes request, Writer& reply, const Send& send);
 
   [[nodiscard]] std::uint32_t steps_in_last_request() const { return steps_in_last_request_; }
+
+  // Set by a host whose envs must be awaited together. It ends the blocking serve().
+  bool is_concurrent = false;
 
  private:
   struct Seat {
     py::object env = py::none();
     py::object transform_obs = py::none();
     py::object transform_reward = py::none();
-    Codec::Frozen last_objects{};
+    std::vector<Codec::Frozen> last_objects{};  // Of each row.
+  };
+
+  // The record that is being written.
+  struct Draft {
+    std::size_t flags_at = 0;
+    std::uint32_t row = 0;
+    std::uint16_t flags = 0;
   };
 
   struct Turn {
+    Writer* reply;
     std::uint32_t env_id;
-    std::uint16_t flags = 0;
+    std::uint32_t slot = 0;
+    Activity activity = Activity::kCall;
+    Draft draft{};
     // What survives if the env raises later in its turn.
-    std::uint16_t kept_flags = 0;
+    Draft kept{};
     std::size_t kept_size = 0;
+
+    void open_record(std::uint32_t row, std::uint16_t flags);
+    void close_record() const { reply->patch(draft.flags_at, draft.flags); }
+    void next_record(std::uint32_t row, std::uint16_t flags = 0);
+    void keep();
+    template <typename Write>
+    void field(std::uint16_t bit, const Write& write);
   };
 
   struct Outcome {
@@ -62,26 +92,39 @@ class Stepper {
   };
 
   Seat& seat_of(std::uint32_t env_id);
+  [[nodiscard]] bool has_games() const { return !first_rows_.empty(); }
+  [[nodiscard]] std::uint32_t first_row(std::uint32_t env_id) const {
+    return has_games() ? first_rows_.at(env_id) : env_id;
+  }
   void announce(std::uint32_t env_id, Activity activity);
 
   template <typename Work>
-  void take_turn(std::uint32_t env_id, const Work& work);
-  template <typename Write>
-  void field(Turn& turn, std::uint16_t bit, const Write& write);
+  void take_turn(Turn& turn, const Work& work);
   void fail(Turn& turn, py::handle error);
 
-  void advance(Reader& request);
+  void advance_one(Reader& request, std::uint32_t slot, Writer& reply);
   void obey(Turn& turn, Order order, unsigned modifiers, const py::object& value);
-  void step(Turn& turn, Seat& seat, unsigned modifiers, py::handle action);
-  void conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome);
+  void obey_as_game(Turn& turn, Order order, unsigned modifiers, const py::object& value);
+  template <typename Write>
+  void for_each_row(Turn& turn, py::handle entries, const Write& write);
+  bool write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries);
   void reset(Turn& turn, Seat& seat, py::handle keywords);
+  void reset_at_once(Turn& turn, Seat& seat, unsigned modifiers);
+
+  // Those that return a bool say whether the row's episode ended.
+  bool write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result);
+  void write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+                   py::handle info);
+  bool conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome);
+  void write_reset(Turn& turn, Seat& seat, py::object result);
   void show(Turn& turn, Seat& seat, py::handle observation);
   void show_again(Turn& turn, Seat& seat);
+  static Codec::Frozen& last_objects(Seat& seat, std::uint32_t index);
   [[nodiscard]] const Observations& observations() const;
-  void write_reward(std::uint32_t env_id, py::handle reward);
+  void write_reward(Turn& turn, py::handle reward);
   void write_info(Turn& turn, std::uint16_t bit, py::handle info);
 
-  void call(Reader& request);
+  void call(Reader& request, Writer& reply);
 
   py::object host_;
   py::list notices_;
@@ -91,7 +134,7 @@ class Stepper {
   std::shared_ptr<Observations> observations_;
   std::uint32_t first_env_;
   std::vector<Seat> seats_;
-  std::uint32_t slot_ = 0;
+  std::vector<std::uint32_t> first_rows_;
   std::uint32_t steps_in_last_request_ = 0;
   Writer reply_;
   Progress now_;

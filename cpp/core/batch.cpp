@@ -1,6 +1,8 @@
 #include "core/batch.hpp"
 
 #include <algorithm>
+#include <stdexcept>
+#include <utility>
 
 #include "core/flags.hpp"
 
@@ -14,6 +16,25 @@ Batch::Batch(std::size_t rows, Rules batch_rules)
       truncated(rows),
       was_reset(rows),
       values(rows) {}
+
+void Batch::seat_games(std::vector<std::uint32_t> first_rows) {
+  const bool rise =
+      std::ranges::adjacent_find(first_rows, std::greater_equal()) == first_rows.end();
+  if (first_rows.size() < 2 || first_rows.front() != 0 || !rise) {
+    throw std::invalid_argument("every game needs at least one row");
+  }
+  *this = Batch(first_rows.back(), rules);
+  games_.emplace(first_rows.size() - 1);
+  first_rows_ = std::move(first_rows);
+}
+
+void Batch::clear_rows_of(std::size_t env) {
+  for (std::size_t row = first_row(env); row < first_row(env + 1); ++row) {
+    rewards.clear(row);
+    terminated[row] = truncated[row] = was_reset[row] = 0;
+    values[row] = {};
+  }
+}
 
 void Batch::clear() {
   rewards.clear();
@@ -37,9 +58,24 @@ void Batch::absorb(Bytes reply, double now) {
   Writer& copy = replies_[replies_used_++];
   copy.rewind();
   copy.append(reply.data(), reply.size());
-  for (Reader records(copy.bytes()); !records.done();) {
-    apply(Record::read(records), now);
+  absorb_in_place(copy.bytes(), now);
+}
+
+bool Batch::absorb_in_place(Bytes records, double now) {
+  unsigned seen = 0;
+  for (Reader rest(records); !rest.done();) {
+    const Record record = Record::read(rest);
+    seen |= record.flags;
+    if ((record.flags & flag::kGame) != 0) {
+      apply_to_game(record, now);
+    } else {
+      apply(record, now);
+    }
+    if ((record.flags & (unsigned{flag::kFailure} | flag::kNotices)) != 0) {
+      troubles.push_back(record);
+    }
   }
+  return (seen & flag::kFailure) != 0;
 }
 
 void Batch::absorb_steps(double now) {
@@ -75,6 +111,7 @@ void Batch::apply(const Record& record, double now) {
   }
   if (has(flag::kReset)) {
     absorb_reset(row, now);
+    ledger.finished[row] = has(flag::kAbsent) ? 1 : 0;
   }
   if (has(unsigned{flag::kStepInfo} | flag::kFinalObservation | flag::kResetInfo |
           flag::kObjects)) {
@@ -85,8 +122,20 @@ void Batch::apply(const Record& record, double now) {
     keep(values[row].objects, record.objects);
     has_values = true;
   }
-  if (has(flag::kFailure | flag::kNotices)) {
-    troubles.push_back(record);
+}
+
+void Batch::apply_to_game(const Record& record, double now) {
+  if (!games_ || record.row >= games_->lengths.size()) {
+    throw MalformedMessage();
+  }
+  if ((record.flags & flag::kStepped) != 0) {
+    games_->step(record.row, {});
+  }
+  if ((record.flags & flag::kTerminated) != 0) {
+    games_->finish(record.row);
+  }
+  if ((record.flags & flag::kReset) != 0) {
+    games_->restart(record.row, now);
   }
 }
 

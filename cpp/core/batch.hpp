@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <optional>
 #include <vector>
 
 #include "core/ledger.hpp"
@@ -71,18 +72,49 @@ struct RowValues {
   Bytes step_info, final_observation, reset_info, objects;
 };
 
+// The rows that are handed out: all of a batch's, or some in a given order.
+class Selection {
+ public:
+  explicit Selection(std::size_t all) : size_(all) {}
+  explicit Selection(std::span<const std::int64_t> rows) : size_(rows.size()), rows_(rows) {}
+
+  [[nodiscard]] std::size_t size() const { return size_; }
+  [[nodiscard]] bool is_whole() const { return rows_.empty(); }
+  std::size_t operator[](std::size_t position) const {
+    return is_whole() ? position : static_cast<std::size_t>(rows_[position]);
+  }
+
+ private:
+  std::size_t size_;
+  std::span<const std::int64_t> rows_;
+};
+
 class Batch {
  public:
   Batch(std::size_t rows, Rules batch_rules);
 
-  // What a batch step means for this row.
-  [[nodiscard]] Plan plan_step(std::size_t row) const {
-    if (ledger.finished[row] != 0) {
+  // Makes every env a game. Env i owns the rows from `first_rows[i]` up to the next entry.
+  void seat_games(std::vector<std::uint32_t> first_rows);
+
+  [[nodiscard]] bool has_games() const { return games_.has_value(); }
+  [[nodiscard]] std::size_t first_row(std::size_t env) const {
+    return games_ ? first_rows_[env] : env;
+  }
+  [[nodiscard]] std::size_t rows_of(std::size_t env) const {
+    return first_row(env + 1) - first_row(env);
+  }
+  // The accounts that decide on resets and time limits. A game's has no rewards.
+  [[nodiscard]] const Ledger& env_ledger() const { return games_ ? *games_ : ledger; }
+
+  // What a batch step means for this env.
+  [[nodiscard]] Plan plan_step(std::size_t env) const {
+    const Ledger& accounts = env_ledger();
+    if (accounts.finished[env] != 0) {
       return {.order = rules.autoreset == Autoreset::kDisabled ? Order::kKeep : Order::kReset,
               .modifiers = 0};
     }
     unsigned modifiers = end_modifiers();
-    if (rules.out_of_time(ledger.lengths[row] + 1) != 0) {
+    if (rules.out_of_time(accounts.lengths[env] + 1) != 0) {
       modifiers |= modifier::kTruncate;
     }
     return {.order = Order::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};
@@ -97,9 +129,12 @@ class Batch {
   }
 
   void clear();
+  void clear_rows_of(std::size_t env);
 
   // Copies a shard's reply into the batch and the ledger. A later reply may add to the same rows.
   void absorb(Bytes reply, double now);
+  // Likewise, for bytes that outlive the rows' use. Returns whether any env failed.
+  bool absorb_in_place(Bytes records, double now);
 
   // In place of a reply: every unfinished row has stepped, and `rewards` and `terminated` hold
   // the results.
@@ -126,8 +161,11 @@ class Batch {
 
  private:
   void apply(const Record& record, double now);
+  void apply_to_game(const Record& record, double now);
   void end_episode(std::uint32_t row, double now);
 
+  std::vector<std::uint32_t> first_rows_;
+  std::optional<Ledger> games_;
   std::deque<Writer> replies_;  // What `values` and `troubles` point into.
   std::size_t replies_used_ = 0;
 };

@@ -3,8 +3,6 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-#include <bit>
-#include <cstring>
 #include <utility>
 
 namespace fastenv {
@@ -12,9 +10,10 @@ namespace {
 
 static_assert(std::atomic<Progress>::is_always_lock_free);
 
-Mapping map_part(const Descriptor& file, std::size_t offset, std::size_t bytes) {
-  file.reserve(offset + bytes);
-  return {file, offset, bytes};
+// The caller's end is made first, so the file is never lengthened here while a ring grows.
+Mapping map_header(const Descriptor& file, std::size_t bytes) {
+  file.reserve(first_ring_file_bytes());
+  return {file, 0, round_up_to_pages(bytes)};
 }
 
 }  // namespace
@@ -22,35 +21,26 @@ Mapping map_part(const Descriptor& file, std::size_t offset, std::size_t bytes) 
 Channel::Channel(End end, Descriptor file, Descriptor socket)
     : file_(std::move(file)),
       socket_(std::move(socket)),
-      header_(map_part(file_, 0, round_up_to_pages(sizeof(Header)))),
-      doorbell_(end == End::kCaller ? header().request : header().reply,
-                end == End::kCaller ? header().reply : header().request, socket_.number()) {}
-
-void Channel::fit(std::size_t message_size) {
-  if (message_size > kMaxMessageBytes) {
-    throw MalformedMessage();
-  }
-  if (message_size > mailbox_.size()) {
-    mailbox_ = map_part(file_, header_.size(), round_up_to_pages(std::bit_ceil(message_size)));
-  }
-}
+      header_(map_header(file_, sizeof(Header))),
+      side_(static_cast<unsigned>(end)),
+      outgoing_(file_, side_, header().from[side_].released),
+      incoming_(file_, 1 - side_, header().from[1 - side_].released),
+      doorbell_(header().from[side_].bell, header().from[1 - side_].bell, socket_.number()) {}
 
 void Channel::send(Bytes message) {
-  if (!message.empty()) {
-    fit(message.size());
-    std::memcpy(mailbox_.data(), message.data(), message.size());
-  }
-  doorbell_.ring(message.size());
+  outgoing_.write(message);
+  doorbell_.ring();
 }
 
 Bytes Channel::receive() {
-  const std::size_t size = doorbell_.answer();
-  fit(size);
-  return {mailbox_.data(), size};
+  const Bytes message = incoming_.read();
+  doorbell_.answer();
+  return message;
 }
 
 Channel::Wake Channel::await_message(platform::HomeCpu& home) {
-  if (patience_.poll([this] { return has_message(); })) {
+  const auto has_message = [this] { return messages() != 0; };
+  if (patience_.poll(has_message)) {
     home.return_home();
     return Wake::kMessage;
   }
@@ -59,7 +49,7 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
   }
   Wake wake = Wake::kMessage;
   while (wake == Wake::kMessage && !has_message()) {
-    pollfd socket{.fd = begin_sleep(), .events = POLLIN, .revents = 0};
+    pollfd socket{.fd = begin_sleep(1), .events = POLLIN, .revents = 0};
     const int ready = has_message() ? 0 : poll(&socket, 1, -1);
     if (!end_sleep(ready > 0)) {
       wake = Wake::kHungUp;
@@ -71,6 +61,9 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
   return wake;
 }
 
-void Channel::hang_up() const { shutdown(socket_.number(), SHUT_WR); }
+void Channel::hang_up() const {
+  header().is_hung_up.store(true);
+  shutdown(socket_.number(), SHUT_WR);
+}
 
 }  // namespace fastenv

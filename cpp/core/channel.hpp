@@ -1,6 +1,7 @@
 // Messages between the caller and one worker, through shared memory.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -9,12 +10,13 @@
 #include "core/patience.hpp"
 #include "core/platform.hpp"
 #include "core/protocol.hpp"
+#include "core/ring.hpp"
 #include "core/shard.hpp"
 
 namespace fastenv {
 
-// The two ends take turns, so one mailbox serves both directions. It grows to fit any message.
-// Each end is for one thread at a time, except that hang_up() and progress() may come from any.
+// A queue in each direction. At each end one thread at a time may send, and one may listen;
+// hang_up() and progress() may come from any.
 class Channel final : public Shard {
  public:
   enum class End : std::uint8_t { kCaller, kWorker };
@@ -23,9 +25,9 @@ class Channel final : public Shard {
   Channel(End end, Descriptor file, Descriptor socket);
 
   void send(Bytes message) override;
-  [[nodiscard]] bool has_message() const override { return doorbell_.has_rung(); }
+  [[nodiscard]] std::size_t messages() const override { return doorbell_.unanswered(); }
   Bytes receive() override;
-  int begin_sleep() override { return doorbell_.begin_sleep(); }
+  int begin_sleep(std::size_t count) override { return doorbell_.begin_sleep(count); }
   bool end_sleep(bool readable) override { return doorbell_.end_sleep(readable); }
 
   enum class Wake : std::uint8_t { kMessage, kSignal, kHungUp };
@@ -35,23 +37,30 @@ class Channel final : public Shard {
 
   // Ends the peer's next wait, even if other processes hold copies of the socket.
   void hang_up() const;
+  // Whether either end has, so that work which nobody awaits can be left undone.
+  [[nodiscard]] bool is_hung_up() const { return header().is_hung_up.load(); }
 
   [[nodiscard]] std::atomic<Progress>& progress() const { return header().progress; }
 
  private:
+  struct Direction {
+    Bell bell;
+    alignas(kCacheLine) std::atomic<std::uint64_t> released;
+  };
   struct Header {
-    Bell request;
-    Bell reply;
+    std::array<Direction, 2> from;  // By End.
     alignas(kCacheLine) std::atomic<Progress> progress;
+    std::atomic<bool> is_hung_up;
   };
 
   [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.data()); }
-  void fit(std::size_t message_size);
 
   Descriptor file_;
   Descriptor socket_;
   Mapping header_;
-  Mapping mailbox_;
+  unsigned side_;
+  RingWriter outgoing_;
+  RingReader incoming_;
   Doorbell doorbell_;
   Patience patience_;
 };

@@ -7,30 +7,27 @@
 
 namespace fastenv {
 
-// The ringer writes `rings` and then reads `listener_sleeps`; the sleeper does the reverse. All
-// four accesses are sequentially consistent, so at least one side sees the other's write.
-void Doorbell::ring(std::uint64_t message_size) {
-  outgoing_->message_size = message_size;
-  outgoing_->rings.fetch_add(1);
-  if (outgoing_->listener_sleeps.load() != 0) {
+// The ringer writes `rings` and then reads `wake_at`; the sleeper does the reverse. All four
+// accesses are sequentially consistent, so at least one side sees the other's write.
+void Doorbell::ring() {
+  const std::uint64_t rings = outgoing_->rings.fetch_add(1) + 1;
+  std::uint64_t awaited = outgoing_->wake_at.load();
+  // Taking the request down makes one sleep cost one system call. If it has changed meanwhile, the
+  // listener has begun another sleep, and sees this ring by itself.
+  if (awaited != 0 && rings >= awaited && outgoing_->wake_at.compare_exchange_strong(awaited, 0)) {
     // A full socket will wake the peer anyway, and a dead peer shows when we next sleep.
     const char wake = 0;
     send(socket_, &wake, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 }
 
-std::uint64_t Doorbell::answer() {
-  ++heard_;
-  return incoming_->message_size;
-}
-
-int Doorbell::begin_sleep() {
-  incoming_->listener_sleeps.store(1);
+int Doorbell::begin_sleep(std::size_t count) {
+  incoming_->wake_at.store(heard_ + count);
   return socket_;
 }
 
 bool Doorbell::end_sleep(bool readable) {
-  incoming_->listener_sleeps.store(0);
+  incoming_->wake_at.store(0);
   if (!readable) {
     return true;
   }

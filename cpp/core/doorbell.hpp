@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 
 namespace fastenv {
@@ -11,30 +12,28 @@ inline constexpr std::size_t kCacheLine = 128;
 
 // Lives in shared memory, where all zeros is its first state.
 struct alignas(kCacheLine) Bell {
-  std::atomic<std::uint32_t> rings;
-  std::atomic<std::uint32_t> listener_sleeps;
-  std::uint64_t message_size;  // Published by the ring.
+  std::atomic<std::uint64_t> rings;
+  std::atomic<std::uint64_t> wake_at;  // The ring that a sleeping listener awaits, or 0.
 };
 
-static_assert(std::atomic<std::uint32_t>::is_always_lock_free);
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 // One end of a pair of bells. A sleeper is woken through a socket, whose end of file also tells
-// that the peer has gone. For use by one thread.
+// that the peer has gone. One thread may ring while another listens.
 class Doorbell {
  public:
   Doorbell(Bell& outgoing, Bell& incoming, int socket)
       : outgoing_(&outgoing), incoming_(&incoming), socket_(socket) {}
 
   // Publishes all that this thread has written so far.
-  void ring(std::uint64_t message_size);
+  void ring();
 
-  [[nodiscard]] bool has_rung() const { return incoming_->rings.load() != heard_; }
+  [[nodiscard]] std::size_t unanswered() const { return incoming_->rings.load() - heard_; }
+  void answer() { ++heard_; }
 
-  // Accepts the ring that has_rung() saw, and returns its message's size.
-  std::uint64_t answer();
-
-  // To sleep: begin_sleep(), check has_rung() once more, poll the descriptor, end_sleep().
-  int begin_sleep();
+  // To sleep until `count` rings are unanswered: begin_sleep(), check unanswered() once more, poll
+  // the descriptor, end_sleep().
+  int begin_sleep(std::size_t count);
   // Returns false if the peer has hung up.
   bool end_sleep(bool readable);
 
@@ -42,7 +41,7 @@ class Doorbell {
   Bell* outgoing_;
   Bell* incoming_;
   int socket_;
-  std::uint32_t heard_ = 0;
+  std::uint64_t heard_ = 0;
 };
 
 }  // namespace fastenv

@@ -59,6 +59,13 @@ void Descriptor::reserve(std::size_t bytes) const {
   }
 }
 
+void Descriptor::extend_over(std::size_t bytes) const {
+  const char zero = 0;
+  if (pwrite(number_, &zero, 1, static_cast<off_t>(bytes - 1)) != 1) {
+    throw_system_error("cannot grow shared memory");
+  }
+}
+
 Mapping::Mapping(const Descriptor& file, std::size_t offset, std::size_t bytes) {
   void* address =
       file.is_open()

@@ -28,6 +28,8 @@ class Descriptor {
 
   // Lengthens the file to at least `bytes`. Pages take memory only once they are touched.
   void reserve(std::size_t bytes) const;
+  // Likewise, but safe while another process does the same. It zeroes the last of those bytes.
+  void extend_over(std::size_t bytes) const;
 
   [[nodiscard]] int number() const { return number_; }
   [[nodiscard]] bool is_open() const { return number_ >= 0; }

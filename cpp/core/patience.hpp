@@ -11,6 +11,11 @@ namespace fastenv {
 
 using Clock = std::chrono::steady_clock;
 
+// The same in every process of a machine.
+inline double seconds_now() {
+  return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
+}
+
 // Waking an idle CPU costs more than a fast batch step, so a waiter first polls. It yields between
 // polls, as the process that it waits for may need this very CPU.
 //

@@ -1,4 +1,4 @@
-// The caller's view of a shard: a request goes in as bytes, and one reply comes out as bytes.
+// The caller's view of a shard: requests go in as bytes, and replies come out as bytes.
 #pragma once
 
 #include "core/wire.hpp"
@@ -15,19 +15,21 @@ class Shard {
   Shard& operator=(Shard&&) = delete;
   virtual ~Shard() = default;
 
-  // Never blocks. `message` stays valid until the reply has been received.
+  // Never blocks, however many requests are unanswered.
   virtual void send(Bytes message) = 0;
 
   // A shard that has no process of its own does its work here.
   virtual void work() {}
 
-  [[nodiscard]] virtual bool has_message() const = 0;
+  // How many are waiting to be received.
+  [[nodiscard]] virtual std::size_t messages() const = 0;
 
-  // Call once after has_message(). The bytes are valid until the next send().
+  // A message must be waiting. The bytes are valid until the next receive() or work().
   virtual Bytes receive() = 0;
 
-  // Returns a descriptor that turns readable when a message comes or the peer goes.
-  virtual int begin_sleep() = 0;
+  // Returns a descriptor that turns readable when `count` messages wait or the peer goes; or -1,
+  // if messages come only from work().
+  virtual int begin_sleep(std::size_t count) = 0;
 
   // Returns false if the peer has gone.
   virtual bool end_sleep(bool readable) = 0;

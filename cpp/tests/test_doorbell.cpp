@@ -31,9 +31,9 @@ struct Pair {
 
 // A lost wake-up shows as a poll that times out.
 void sleep_until_rung(Doorbell& bell) {
-  while (!bell.has_rung()) {
-    pollfd socket{.fd = bell.begin_sleep(), .events = POLLIN, .revents = 0};
-    const bool must_sleep = !bell.has_rung();
+  while (bell.unanswered() == 0) {
+    pollfd socket{.fd = bell.begin_sleep(1), .events = POLLIN, .revents = 0};
+    const bool must_sleep = bell.unanswered() == 0;
     check(!must_sleep || poll(&socket, 1, 20'000) == 1);
     check(bell.end_sleep(must_sleep));
   }
@@ -47,13 +47,13 @@ void play(bool sleeps_at_once) {
     Patience patience;
     for (std::uint64_t round = serves ? 0 : 1; round < kRounds; round += 2) {
       if (round != 0) {
-        if (sleeps_at_once || !patience.poll([&] { return bell.has_rung(); })) {
+        if (sleeps_at_once || !patience.poll([&] { return bell.unanswered() != 0; })) {
           sleep_until_rung(bell);
         }
-        check(bell.answer() == round - 1);
+        bell.answer();
       }
       check(payload++ == round);
-      bell.ring(round);
+      bell.ring();
     }
   };
   std::thread far([&] { side(Doorbell(pair.back, pair.there, pair.far_end.number()), false); });
@@ -69,11 +69,24 @@ void no_ring_is_lost_between_pollers() { play(false); }
 void a_sleeper_hears_of_a_hang_up_and_a_ringer_survives_one() {
   Pair pair;
   Doorbell bell(pair.there, pair.back, pair.near_end.number());
-  pair.there.listener_sleeps = 1;
+  pair.there.wake_at = 1;
   pair.far_end = Descriptor();
-  bell.ring(0);
-  bell.begin_sleep();
+  bell.ring();
+  bell.begin_sleep(1);
   check(!bell.end_sleep(true));
+}
+
+void a_sleeper_is_woken_once_and_no_sooner_than_it_asked() {
+  Pair pair;
+  Doorbell ringer(pair.there, pair.back, pair.near_end.number());
+  Doorbell sleeper(pair.back, pair.there, pair.far_end.number());
+  pollfd socket{.fd = sleeper.begin_sleep(3), .events = POLLIN, .revents = 0};
+  for (int rings = 1; rings <= 5; ++rings) {
+    ringer.ring();
+    check(poll(&socket, 1, 0) == (rings >= 3 ? 1 : 0));
+  }
+  std::array<char, 8> wakes{};
+  check(recv(socket.fd, wakes.data(), wakes.size(), 0) == 1);
 }
 
 void patience_stops_polling_after_repeated_misses() {
@@ -93,5 +106,6 @@ void patience_stops_polling_after_repeated_misses() {
 int main() {
   return run({no_ring_is_lost_between_sleepers, no_ring_is_lost_between_pollers,
               a_sleeper_hears_of_a_hang_up_and_a_ringer_survives_one,
+              a_sleeper_is_woken_once_and_no_sooner_than_it_asked,
               patience_stops_polling_after_repeated_misses});
 }

@@ -21,7 +21,8 @@ namespace {
 
 using Answer = std::function<std::string(const std::string&)>;
 
-// A worker on a thread. It leaves without a reply when it is told to "die".
+// A worker on a thread. It leaves without a reply when it is told to "die", and answers
+// "each abc" letter by letter.
 class Worker {
  public:
   explicit Worker(const Answer& answer) {
@@ -39,7 +40,13 @@ class Worker {
         if (request == "die") {
           break;
         }
-        own->send(bytes_of(answer(request)));
+        if (request.starts_with("each ")) {
+          for (const char letter : request.substr(5)) {
+            own->send(bytes_of(std::string{static_cast<char>(Reply::kOne), letter}));
+          }
+        } else {
+          own->send(bytes_of(static_cast<char>(Reply::kWhole) + answer(request)));
+        }
       }
       own.reset();
     });
@@ -141,10 +148,39 @@ void no_more_shards_work_at_once_than_allowed() {
   }
 }
 
+std::string arrived(Exchange& exchange) {
+  std::string letters;
+  for (Reader rest(exchange.arrivals()); !rest.done();) {
+    letters += text_of(rest.sized());
+  }
+  return letters;
+}
+
+void posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before() {
+  const Worker worker(twice);
+  Exchange exchange;
+  exchange.connect(0, worker.channel);
+  exchange.post(0, bytes_of("each abc"), 3);
+  post(exchange, {"x"});
+  exchange.post(0, bytes_of("each de"), 2);
+  finish(exchange);
+  exchange.await_arrivals(5, 20s);
+  check(arrived(exchange) == "abcde" && text_of(exchange.lanes()[0].reply) == "xx");
+
+  exchange.clear_arrivals();
+  exchange.post(0, bytes_of("each f"), 1);
+  exchange.post(0, bytes_of("die"), 1);
+  exchange.await_arrivals(2, 20s);
+  check(arrived(exchange) == "f" && exchange.cuts() == 1 && exchange.lanes()[0].was_cut);
+  exchange.post(0, bytes_of("each g"), 1);
+  check(exchange.cuts() == 2 && exchange.lanes()[0].arrivals_due == 0);
+}
+
 }  // namespace
 
 int main() {
   return run({messages_of_any_size_reach_the_right_shards,
               a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard,
-              no_more_shards_work_at_once_than_allowed});
+              no_more_shards_work_at_once_than_allowed,
+              posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before});
 }
