@@ -102,7 +102,6 @@ void bind_stream(py::module_& module) {
       .def("order", &Stream::order)
       .def("discard", &Stream::discard)
       .def("wait_for", &Stream::wait_for)
-      .def("descriptors_to_await", &Stream::descriptors_to_await)
       .def("states", &Stream::states)
       .def("held_envs", &Stream::held_envs)
       .def("ready_rows", &Stream::ready_rows)
@@ -135,6 +134,9 @@ void bind_driver(py::module_& module) {
       .def("call", &Driver::call)
       .def("post", &Driver::post)
       .def("wait", &Driver::wait)
+      .def("descriptors_to_await", &Driver::descriptors_to_await)
+      .def("fits_actions", &Driver::fits_actions)
+      .def("has_news", &Driver::has_news)
       .def("is_busy", &Driver::is_busy)
       // Plain ints, as making an enum member would be a good part of a fast step.
       .def("pending", [](const Driver& driver) { return static_cast<int>(driver.pending()); })

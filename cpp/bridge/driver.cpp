@@ -339,6 +339,11 @@ bool Driver::wait(double seconds) {
   return any_unanswered || (!call_is_open_ && has_news());
 }
 
+std::vector<int> Driver::descriptors_to_await() {
+  const Guard guard(*this);
+  return exchange_.descriptors_to_await();
+}
+
 py::list Driver::busy_lanes() {
   const Guard guard(*this);
   py::list found;

@@ -56,6 +56,7 @@ class Driver {
   void close();
 
   // Whether this is a plain array of the right shape.
+  [[nodiscard]] bool fits_actions(py::handle actions, std::size_t rows) const;
   [[nodiscard]] bool is_action_array(py::handle actions) const {
     return fits_actions(actions, batch_.rows());
   }
@@ -79,12 +80,18 @@ class Driver {
   // anything: shards still busy or lost, troubles, or ended episodes that it watches.
   bool wait(double seconds);
 
+  // As the Exchange's.
+  virtual std::vector<int> descriptors_to_await();
+
   [[nodiscard]] bool is_busy() const { return !exchange_.round_is_over(); }
   [[nodiscard]] Pending pending() const { return call_is_open_ ? Pending::kCall : open_batch_; }
   [[nodiscard]] Pending open_batch() const { return open_batch_; }
   [[nodiscard]] py::list busy_lanes();
   [[nodiscard]] py::list lost_lanes();
 
+  [[nodiscard]] bool has_news() const {
+    return !batch_.troubles.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);
+  }
   // Each returns what is new: (failures, notices), and tuples that describe ended episodes.
   py::tuple take_troubles();
   py::list take_episodes();
@@ -129,15 +136,11 @@ class Driver {
     std::size_t row_bytes_ = 0;
   };
 
-  [[nodiscard]] bool fits_actions(py::handle actions, std::size_t rows) const;
   // The env's first row is at `position` among the actions.
   void write_step(Writer& request, std::size_t env_id, const ActionRows& actions,
                   std::size_t position) const;
   void write_order(Writer& request, std::size_t env_id, py::handle order) const;
   [[nodiscard]] py::object assembled(const py::list& leaves) const;
-  [[nodiscard]] bool has_news() const {
-    return !batch_.troubles.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);
-  }
   // Drops what the codec has held since `number`, once a call's results have been decoded.
   virtual void drop_held_by_call(std::size_t number) { codec_->drop_held(number); }
 

@@ -207,7 +207,7 @@ bool Stream::wait_for(std::size_t rows, double seconds) {
 std::vector<int> Stream::descriptors_to_await() {
   const Guard guard(*this);
   const bool is_absorbed = exchange_.arrivals().empty() && exchange_.cuts() == cuts_seen_;
-  return is_absorbed ? exchange_.descriptors_to_await() : std::vector<int>();
+  return is_absorbed || is_busy() ? exchange_.descriptors_to_await() : std::vector<int>();
 }
 
 void Stream::absorb_arrivals() {

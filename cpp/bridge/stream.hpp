@@ -29,7 +29,7 @@ class Stream final : public Driver {
   // Waits up to `seconds` for `rows` to be ready. Returns whether the engine has to attend to
   // anything: too few rows, held envs, troubles, ended episodes that it watches, or deadlines.
   bool wait_for(std::size_t rows, double seconds);
-  std::vector<int> descriptors_to_await();
+  std::vector<int> descriptors_to_await() override;
 
   [[nodiscard]] py::object states() const;
   [[nodiscard]] std::vector<std::uint32_t> held_envs() const;

@@ -5,17 +5,21 @@
 
 from fastenv import loggers
 from fastenv.adaptation import adapt
+from fastenv.batch import Batch
 from fastenv.episode import Episode
 from fastenv.errors import EnvTimeoutError, SnapshotError, WorkerError
 from fastenv.make import make_vec
 from fastenv.options import Options
+from fastenv.pool import Pool
 from fastenv.snapshot import Snapshot
 from fastenv.vector import VectorEnv
 
 __all__ = [
+    "Batch",
     "EnvTimeoutError",
     "Episode",
     "Options",
+    "Pool",
     "Snapshot",
     "SnapshotError",
     "VectorEnv",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,11 @@ class Actions:
         self._key_orders = {} if by_row else dict(_key_orders(space, batch_space(space, 1), ()))
         self.array_shape = tuple(space.shape or ()) if is_array_space(space) else None
 
-    def split(self, actions: Any) -> list[Any]:
+    def split(self, actions: Any, env_ids: Sequence[int] | None = None) -> list[Any]:
+        """``env_ids`` is for messages, if the actions are for only some envs."""
         rows = self._listed(actions, ()) if self._by_row else self._rows(self._space, actions, ())
         for path, shape in self._shapes:
-            for env_id, action in enumerate(rows):
+            for env_id, action in zip(env_ids or range(self._count), rows, strict=True):
                 if shape or path or type(action) is not int:
                     _check_shape(env_id, action, path, shape)
         return rows

@@ -1,4 +1,4 @@
-"""What the Gymnasium face and the SB3 face both offer beyond their base classes."""
+"""What all faces offer beyond stepping."""
 
 from __future__ import annotations
 
@@ -79,6 +79,39 @@ class Face:
             )
         return [env for _, env in sorted(fleet.host.envs.items())]
 
+    def _ask(self, call: Call) -> list[Any]:
+        with self._engine.turn("call"):
+            return self._engine.call(call)
+
+    def _chosen(self, indices: Indices) -> Sequence[int]:
+        """Env ids in the order given. Negative ones count from the end."""
+        count = self._engine.count
+        if indices is None:
+            return range(count)
+        chosen = self._whole_numbers(indices)
+        for index in chosen:
+            if not -count <= index < count:
+                raise IndexError(f"there is no env {index}; the batch has envs 0 to {count - 1}")
+        return [index % count for index in chosen]
+
+    @staticmethod
+    def _whole_numbers(indices: Indices) -> list[int]:
+        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) != 0
+        numbers = []
+        given: Any = indices if is_many else [indices]
+        for index in given:
+            if isinstance(index, (bool, np.bool_)) or not isinstance(index, SupportsIndex):
+                raise TypeError(
+                    f"the env index {index!r} is not valid; give whole numbers "
+                    "(np.flatnonzero makes them from a mask)"
+                )
+            numbers.append(operator.index(index))
+        return numbers
+
+
+class LockStepFace(Face):
+    """Between two of its calls every env is at rest, and so has a state to capture."""
+
     def snapshot(self, indices: Indices = None) -> Snapshot:
         """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
         with self._engine.turn("snapshot"):
@@ -99,26 +132,3 @@ class Face:
         env_ids = None if indices is None else self._chosen(indices)
         with self._engine.turn("restore"):
             return snapshots.restore(self._engine, snapshot, env_ids)
-
-    def _ask(self, call: Call) -> list[Any]:
-        with self._engine.turn("call"):
-            return self._engine.call(call)
-
-    def _chosen(self, indices: Indices) -> Sequence[int]:
-        """Env ids in the order given. Negative ones count from the end."""
-        count = self._engine.count
-        if indices is None:
-            return range(count)
-        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) != 0
-        chosen = []
-        given: Any = indices if is_many else [indices]
-        for index in given:
-            if isinstance(index, (bool, np.bool_)) or not isinstance(index, SupportsIndex):
-                raise TypeError(
-                    f"the env index {index!r} is not valid; give whole numbers "
-                    "(np.flatnonzero makes them from a mask)"
-                )
-            if not -count <= operator.index(index) < count:
-                raise IndexError(f"there is no env {index}; the batch has envs 0 to {count - 1}")
-            chosen.append(operator.index(index) % count)
-        return chosen

@@ -21,6 +21,7 @@ class Options(TypedDict, total=False):
 
     workers: int | Literal["auto"] | None
     worker_env: Environ | Sequence[Environ] | Callable[[int], Environ] | None
+    spare_fns: Sequence[Callable[[], Any]] | None
 
     on_episode_end: Hook | Sequence[Hook] | None
     record_episodes: bool | None
@@ -92,6 +93,10 @@ _RULES = {
         lambda value: callable(value) or isinstance(value, Mapping) or _is_list(value),
         "a dict of environment variables, a list with one a worker, or a function of the worker",
     ),
+    "spare_fns": Rule(
+        lambda value: _is_list(value) and all(map(callable, value)),
+        "a list of factories, one for each in env_fns",
+    ),
     "on_episode_end": Rule(
         lambda value: all(map(callable, value if _is_list(value) else [value])),
         "a function of an Episode, or a list of them",
@@ -109,7 +114,13 @@ _RULES = {
     "recycle_after_episodes": whole_number(1),
     "recycle_above_bytes": whole_number(1),
 }
-_NEED_WORKERS = ("worker_env", "env_timeout", "recycle_after_episodes", "recycle_above_bytes")
+_NEED_WORKERS = (
+    "worker_env",
+    "spare_fns",
+    "env_timeout",
+    "recycle_after_episodes",
+    "recycle_above_bytes",
+)
 
 
 def check_options(options: Mapping[str, Any], start_method: str | None) -> Options:

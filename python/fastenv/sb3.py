@@ -16,9 +16,9 @@ from fastenv._core import Autoreset
 from fastenv.engine.engine import BLOCKING, CLOSE_SECONDS, RESET, SPLIT, STEP, Engine
 from fastenv.engine.episodes import check_seed
 from fastenv.engine.fleet import Call
-from fastenv.engine.orders import DrawnSeed
+from fastenv.engine.resets import DrawnSeed
 from fastenv.engine.setup import Manners
-from fastenv.face import Face, Indices
+from fastenv.face import Indices, LockStepFace
 from fastenv.make import Wrap, plan_batch
 from fastenv.options import Options, StartMethod, check_options
 
@@ -45,7 +45,7 @@ _MANNERS = Manners(
 )
 
 
-class VecEnv(Face, base_vec_env.VecEnv):
+class VecEnv(LockStepFace, base_vec_env.VecEnv):
     """Stands in for ``DummyVecEnv`` and ``SubprocVecEnv``, and returns what the first does.
 
     Whatever is returned belongs to the caller: it is writable, and no later call changes it.

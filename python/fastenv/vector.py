@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -13,24 +13,19 @@ from numpy.typing import NDArray
 
 from fastenv._core import Autoreset
 from fastenv.engine.engine import BLOCKING, CLOSE_SECONDS, RESET, SPLIT, STEP, Engine
-from fastenv.engine.episodes import check_seed
-from fastenv.engine.fleet import Call
 from fastenv.engine.setup import Manners
-from fastenv.episode import Episode
-from fastenv.face import Face, Indices
-from fastenv.infos import add_column
+from fastenv.face import LockStepFace
+from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_for
 from fastenv.options import Options, StartMethod, check_options, whole_number
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-Infos = dict[str, Any]
 Step = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Infos]
-Seed = int | np.integer[Any] | Sequence[int | None] | NDArray[np.integer[Any]] | None
 ObservationMode = str | tuple[gym.Space[Any], gym.Space[Any]]
 
 
-class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
+class VectorEnv(GymnasiumFace, LockStepFace, gym.vector.VectorEnv[Any, Any, Any]):
     """Stands in for ``SyncVectorEnv`` and ``AsyncVectorEnv``, and returns what the first does.
 
     Whatever is returned belongs to the caller: it is writable, and no later call changes it.
@@ -78,7 +73,9 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
         whole_number(1).check("max_concurrency", max_concurrency)
         self.copy = copy
         self.observation_mode = observation_mode
-        self.autoreset_mode = _checked_autoreset_mode(autoreset_mode, skip_finished)
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
+        if skip_finished and self.autoreset_mode is not AutoresetMode.DISABLED:
+            raise ValueError('skip_finished=True needs autoreset_mode="Disabled"')
         given_spaces = _given_spaces(observation_mode)
         manners = Manners(
             Autoreset[self.autoreset_mode.name],
@@ -131,10 +128,7 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
     def _collect_with_episodes(self) -> Any:
         result = self._engine.driver.collect_gymnasium()
         if ended := self._engine.episodes.take_recorded():
-            infos = result[-1]
-            _add_episodes(infos, ended, self.num_envs)
-            if self.autoreset_mode is AutoresetMode.SAME_STEP:
-                _add_episodes(infos["final_info"], ended, self.num_envs)
+            self._add_episodes(result[-1], {each.env_id: each for each in ended}, self.num_envs)
         return result
 
     @property
@@ -167,22 +161,14 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
         return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
 
     def _reset_keywords(self, seed: Seed, options: Infos | None) -> dict[int, Infos]:
-        seeds = _seeds(seed, self.num_envs)
+        seeds = seeds_for(seed, range(self.num_envs))
         env_ids: Iterable[int] = range(self.num_envs)
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)
             env_ids = _masked(options.pop("reset_mask"), self.num_envs)
         return {env_id: {"seed": seeds[env_id], "options": options} for env_id in env_ids}
 
-    # Calls
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, or reads an attribute that is not callable."""
-        return self.call_on(None, name, *args, **kwargs)
-
-    def call_on(self, indices: Indices, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """As ``call``, for the chosen envs, in the order given."""
-        return tuple(self._ask(self._call(indices, name, args, kwargs)))
+    # Split calls
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         with self._engine.turn("split call"):
@@ -191,33 +177,6 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         with self._engine.turn("wait"):
             return tuple(self._engine.finish_call(timeout))
-
-    def _call(self, indices: Indices, name: str, args: tuple[Any, ...], kwargs: Infos) -> Call:
-        if name in ("reset", "step", "close"):
-            raise ValueError(
-                f"call({name!r}) would bypass the batch's own accounts; use {name}() directly"
-            )
-        return Call("get_or_invoke", self._chosen(indices), (name, args, kwargs), name)
-
-    def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
-        """As in Gymnasium, a method is called."""
-        return self.call_on(indices, name)
-
-    def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
-        """Sets the attribute on the wrapper or env that has it. A list or tuple gives one each."""
-        env_ids = self._chosen(indices)
-        arguments: Any = (name, values)
-        if isinstance(values, (list, tuple)):
-            if len(values) != len(env_ids):
-                raise ValueError(
-                    f"set_attr got {len(values)} values for {len(env_ids)} envs; give one for "
-                    "each, and repeat a list that all envs should get"
-                )
-            arguments = [(name, value) for value in values]
-        self._ask(Call("set_inner", env_ids, arguments, "set_attr"))
-
-    def render(self, indices: Indices = None) -> tuple[Any, ...]:
-        return self.call_on(indices, "render")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -237,17 +196,6 @@ class VectorEnv(Face, gym.vector.VectorEnv[Any, Any, Any]):
         self._engine.close(0.0 if terminate else timeout)
 
 
-def _checked_autoreset_mode(mode: str | AutoresetMode, skip_finished: bool) -> AutoresetMode:
-    try:
-        mode = AutoresetMode(mode)
-    except ValueError:
-        choices = [each.value for each in AutoresetMode]
-        raise ValueError(f"autoreset_mode={mode!r} is not valid: give one of {choices}") from None
-    if skip_finished and mode is not AutoresetMode.DISABLED:
-        raise ValueError('skip_finished=True needs autoreset_mode="Disabled"')
-    return mode
-
-
 def _given_spaces(mode: ObservationMode) -> tuple[gym.Space[Any], gym.Space[Any]] | None:
     if isinstance(mode, str) and mode in ("same", "different"):
         return None
@@ -260,16 +208,6 @@ def _given_spaces(mode: ObservationMode) -> tuple[gym.Space[Any], gym.Space[Any]
     )
 
 
-def _seeds(seed: Any, count: int) -> list[int | None]:
-    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
-        first = check_seed(seed)
-        return [None if first is None else first + env_id for env_id in range(count)]
-    seeds = [check_seed(each) for each in seed]
-    if len(seeds) != count:
-        raise ValueError(f"got {len(seeds)} seeds for {count} envs; give one each, or one int")
-    return seeds
-
-
 def _masked(mask: Any, count: int) -> list[int]:
     advice = f"give a NumPy array of {count} bools, at least one of them True"
     if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
@@ -277,15 +215,3 @@ def _masked(mask: Any, count: int) -> list[int]:
     if mask.shape != (count,) or not mask.any():
         raise ValueError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
     return [int(env_id) for env_id in np.flatnonzero(mask)]
-
-
-def _add_episodes(infos: Infos, ended: list[Episode], count: int) -> None:
-    """In the form of Gymnasium's ``RecordEpisodeStatistics``."""
-    rows = [episode.env_id for episode in ended]
-    columns: Infos = {}
-    for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):
-        values = np.array([getattr(episode, name) for episode in ended])
-        column = np.zeros((count, *values.shape[1:]), values.dtype)
-        column[rows] = values
-        add_column(columns, key, rows, column, count)
-    add_column(infos, "episode", rows, columns, count)

@@ -24,15 +24,16 @@ from gymnasium.error import (
 from fastenv._core import BusyError
 from fastenv.engine.episodes import Episodes
 from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, LocalFleet, raise_first
-from fastenv.engine.orders import Orders, Planner
+from fastenv.engine.orders import Planner
+from fastenv.engine.resets import Orders, Resets
 from fastenv.engine.setup import Manners, build_envs, checked_factories, make_fleet
 from fastenv.errors import WorkerError, summary_of
 from fastenv.options import SECONDS, Options
 
 Result = TypeVar("Result")
 
-# What Driver.pending() returns.
-NOTHING, STEP, RESET, CALL = range(4)
+# What Driver.pending() returns, when it is not 0.
+STEP, RESET, CALL = range(1, 4)
 _NAMES = {STEP: "step", RESET: "reset", CALL: "call"}
 
 CLOSE_SECONDS = 3.0
@@ -75,11 +76,11 @@ class Engine:
         self.descriptions, self.observation_space, self.layout, self._actions = built
         self.action_space = built.descriptions[0].action_space
         self.episodes = Episodes(self.driver, self.count, options)
+        self.resets = Resets(fleet, self.layout, self.episodes, options)
         self.planner = Planner(
             fleet,
-            self.layout,
             self.episodes,
-            options,
+            self.resets,
             manners.autoreset,
             skips_finished=manners.skips_finished,
         )
@@ -236,10 +237,19 @@ class Engine:
             if self._hooks_thread is None:
                 self._after_exception(error)
             raise
-        if self._recovery is not None and call.method in ("set_outer", "set_inner"):
-            self._recovery.note_setter(call, {each for fault in faults for each in fault.env_ids})
+        if self._recovery is not None:
+            self._pass_on(call, {each for fault in faults for each in fault.env_ids})
         raise_first(faults)
         return results
+
+    def _pass_on(self, call: Call, refused_by: set[int]) -> None:
+        """A setter must also reach the envs that will take these ones' places."""
+        assert self._recovery is not None
+        if call.method in ("set_outer", "set_inner"):
+            self._recovery.note_setter(call, refused_by)
+        if self.resets.spares is not None:
+            self._abandon_by = Abandon.ANY
+            self.resets.spares.set_twins(call, refused_by)
 
     def _repeat_for_lost(self, call: Call, losses: list[Fault], results: list[Any]) -> None:
         assert self._recovery is not None

@@ -111,11 +111,10 @@ class Episodes:
         if first_error is not None:
             raise first_error
 
-    def scheduled(self, env_id: int) -> dict[str, Any]:
-        """The schedule's keywords for an env's next reset."""
+    def scheduled(self, env_id: int, episode: int) -> dict[str, Any]:
+        """The schedule's keywords for the reset that begins one of an env's episodes."""
         if self._schedule is None:
             return {}
-        episode = self._ledger.next_index(env_id)
         try:
             keywords = self._schedule(env_id, episode)
             if keywords is None:

@@ -30,6 +30,7 @@ class Rules(NamedTuple):
     autoreset: _core.Autoreset
     max_episode_steps: int
     max_busy: int
+    streams: bool  # Whether each env goes at its own pace.
 
 
 class Call(NamedTuple):
@@ -39,6 +40,7 @@ class Call(NamedTuple):
     env_ids: Sequence[int]
     arguments: Arguments
     name: str  # For messages.
+    lanes: Sequence[int] | None = None  # Where to find each env, if not where it is assigned.
 
     def arguments_at(self, position: int) -> tuple[Any, ...]:
         return self.arguments[position] if isinstance(self.arguments, list) else self.arguments
@@ -47,6 +49,7 @@ class Call(NamedTuple):
         return self._replace(
             env_ids=[self.env_ids[position] for position in positions],
             arguments=[self.arguments_at(position) for position in positions],
+            lanes=self.lanes and [self.lanes[position] for position in positions],
         )
 
 
@@ -58,7 +61,9 @@ class Fault(NamedTuple):
 class Fleet(ABC):
     def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
         self.count = count
-        self.driver = _core.Driver(count, *rules, codec, merge_column)
+        autoreset, max_episode_steps, max_busy, streams = rules
+        kind = _core.Stream if streams else _core.Driver
+        self.driver = kind(count, autoreset, max_episode_steps, max_busy, codec, merge_column)
         self.call_name = "a call"
         self.is_closed = False
         self.has_let_go = False
@@ -83,6 +88,13 @@ class Fleet(ABC):
     def worker_pids(self) -> list[int]:
         return []
 
+    def for_every_copy(self, call: Call) -> Call:
+        """A call to all envs, extended to their spares."""
+        return call
+
+    def first_build_call(self) -> Call:
+        return self.build_call(range(self.count))
+
     def _losses(self) -> list[Fault]:
         """The workers that this round has lost so far."""
         return []
@@ -101,7 +113,7 @@ class Fleet(ABC):
         assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
         self.driver.attach(self._share_observations(layout), assemble, action_shape)
         self._attachment = (layout.leaves, self.count, allows_lossy_casts)
-        self.call(self.attach_call(range(self.count)))
+        self.call(self.for_every_copy(self.attach_call(range(self.count))))
 
     def attach_call(self, env_ids: Sequence[int]) -> Call:
         return Call("attach", env_ids, self._attachment, "construction")
@@ -113,13 +125,7 @@ class Fleet(ABC):
             left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
             self.driver.wait(min(max(left, 0.0), SLICE_SECONDS))
             is_over = not self.driver.is_busy()
-            if not is_over:
-                self._look_at_deadlines()
-            losses = self._losses()
-            if losses and not self.tolerates_losses:
-                # A copy, as a traceback kept here would keep a dropped batch alive.
-                self.fatal_error = copy.copy(losses[0].error)
-                raise_first(losses)
+            losses = self.find_losses()
             if is_over:
                 return losses
             if left <= 0 and self.driver.is_busy():
@@ -128,9 +134,19 @@ class Fleet(ABC):
                     "wait again, or close the batch (env_timeout= ends envs that are stuck)"
                 )
 
+    def find_losses(self) -> list[Fault]:
+        """Ends the workers that are overdue, and then treats lost ones as ``wait`` does."""
+        self._look_at_deadlines()
+        losses = self._losses()
+        if losses and not self.tolerates_losses:
+            # A copy, as a traceback kept here would keep a dropped batch alive.
+            self.fatal_error = copy.copy(losses[0].error)
+            raise_first(losses)
+        return losses
+
     def start_call(self, call: Call) -> None:
         self.call_name = call.name
-        self.driver.call(call.method, call.env_ids, call.arguments)
+        self.driver.call(call.method, call.env_ids, call.arguments, call.lanes)
 
     def collect_call(self) -> tuple[list[Any], list[Fault]]:
         results, failures, notices = self.driver.collect_call()

@@ -1,4 +1,4 @@
-"""What each env is told to do when a plain step will not serve, round by round."""
+"""What each env of a lock-step batch is told when a plain step will not serve, round by round."""
 
 from __future__ import annotations
 
@@ -11,13 +11,8 @@ from fastenv._core import Autoreset, Order
 from fastenv.engine.episodes import Episodes
 from fastenv.engine.fleet import Fault, Fleet, raise_first
 from fastenv.engine.recovery import Recovery
-from fastenv.engine.recycling import Recycling
-from fastenv.engine.workers import WorkerFleet
+from fastenv.engine.resets import Orders, Resets
 from fastenv.errors import name_envs
-from fastenv.layout import Layout
-from fastenv.options import Options
-
-Orders = dict[int, tuple[Order, Any]]
 
 
 class Planner:
@@ -30,32 +25,23 @@ class Planner:
     def __init__(
         self,
         fleet: Fleet,
-        layout: Layout,
         episodes: Episodes,
-        options: Options,
+        resets: Resets,
         autoreset: Autoreset,
         *,
         skips_finished: bool,
     ) -> None:
         self._fleet = fleet
-        self._ledger = fleet.driver.ledger
+        self._ledger = fleet.driver.env_ledger
         self._episodes = episodes
+        self._resets = resets
         self._autoreset = autoreset
         self._skips_finished = skips_finished
-        recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
-        rebuilds = recycles or options.get("on_failure") == "restart"
-        self.recovery = Recovery(fleet, layout, options) if rebuilds else None
+        self.recovery = resets.recovery
         self.causes = self.recovery.causes if self.recovery else {}
-        self._recycling = None
-        if recycles and self.recovery is not None and isinstance(fleet, WorkerFleet):
-            self._recycling = Recycling(fleet, self.recovery, options)
-        self._orders_resets = recycles or episodes.is_scheduled
-        self.plans_steps = rebuilds or self._orders_resets or autoreset is Autoreset.DISABLED
-        if self._orders_resets:
-            fleet.driver.defer_resets()
-        if rebuilds:
-            fleet.driver.watch_episodes()
-            fleet.tolerates_losses = options.get("on_failure") == "restart"
+        self.plans_steps = (
+            self.recovery is not None or resets.are_ordered or autoreset is Autoreset.DISABLED
+        )
         self._is_step = False
         self._round: Orders = {}
         self._is_first_round = True
@@ -67,7 +53,7 @@ class Planner:
         finished = self._ledger.finished_rows()
         orders: Orders = {}
         if self._autoreset is not Autoreset.DISABLED:
-            orders = self._autoresets(finished) if self._orders_resets else {}
+            orders = self._resets.automatic(finished) if self._resets.are_ordered else {}
         elif finished and not self._skips_finished:
             raise ResetNeeded(
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
@@ -77,7 +63,7 @@ class Planner:
         return self._begin(orders)
 
     def reset_orders(self, keywords: Mapping[int, Mapping[str, Any]]) -> Orders:
-        orders = self._resets(keywords)
+        orders = self._resets.orders(keywords)
         self._is_step = False
         return self._begin(orders)
 
@@ -99,9 +85,9 @@ class Planner:
             finally:
                 raise_first(faults)
         self._end_episodes()
-        deferred = self._orders_resets and self._autoreset is Autoreset.SAME_STEP
+        deferred = self._resets.are_ordered and self._autoreset is Autoreset.SAME_STEP
         if deferred and (finished := self._ledger.finished_rows()):
-            return self._continue(self._autoresets(finished))
+            return self._continue(self._resets.automatic(finished))
         if recovery is not None:
             recovery.note_batch(was_step=self._is_step)
         return {}
@@ -127,9 +113,7 @@ class Planner:
     def _end_episodes(self) -> None:
         ended = self._episodes.take_ended(self._aborted)
         if self.recovery is not None:
-            for episode in ended:
-                if episode.failure is None:
-                    self.recovery.note_healthy(episode.env_id)
+            self.recovery.note_ended(ended)
         self._episodes.announce(ended)
 
     def _begin(self, orders: Orders) -> Orders:
@@ -152,39 +136,7 @@ class Planner:
                 orders[env_id] = self.recovery.abort(env_id)
                 self._aborted[env_id] = self.recovery.causes[env_id]
             elif self._is_step and self._autoreset is not Autoreset.DISABLED:
-                orders |= self._autoresets([env_id])
+                orders |= self._resets.automatic([env_id])
             else:
                 orders[env_id] = self.recovery.keep(env_id)
         return orders
-
-    def _autoresets(self, env_ids: list[int]) -> Orders:
-        return self._resets({env_id: {} for env_id in env_ids})
-
-    def _resets(self, given: Mapping[int, Mapping[str, Any]]) -> Orders:
-        """What is given overrides the schedule, unless it is None."""
-        keywords = {}
-        for env_id, own in given.items():
-            scheduled = self._episodes.scheduled(env_id)
-            keywords[env_id] = merged = dict(own) | {
-                name: value for name, value in scheduled.items() if _is_unset(own, name)
-            }
-            if isinstance(merged.get("seed"), DrawnSeed):
-                merged["seed"] = int(merged["seed"])
-            if self.recovery is not None:
-                self.recovery.note_reset(env_id, merged.get("seed"), scheduled.get("options"))
-        if self._recycling is not None and self.recovery is not None and keywords:
-            lengths = self._ledger.lengths()
-            self._recycling.note_episodes(each for each in keywords if lengths[each] > 0)
-            for env_id in self._recycling.move(keywords):
-                if keywords[env_id].get("seed") is None:
-                    keywords[env_id]["seed"] = self.recovery.fresh_seed(env_id)
-        return {env_id: (Order.RESET, own or None) for env_id, own in keywords.items()}
-
-
-def _is_unset(keywords: Mapping[str, Any], name: str) -> bool:
-    value = keywords.get(name)
-    return value is None or isinstance(value, DrawnSeed) or (name == "options" and value == {})
-
-
-class DrawnSeed(int):
-    """A seed that a face drew at random for want of one, so a schedule's comes first."""

@@ -16,6 +16,7 @@ class Place(NamedTuple):
     env_ids: range
     home_cpu: int  # -1 leaves it to the kernel.
     environ: dict[str, str]
+    twin: int = 0  # 1 if it holds the spares of those envs.
 
 
 def allowed_cpus() -> list[int]:
@@ -54,21 +55,29 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     """No places means that the envs stay in the caller."""
     workers = options.get("workers", "auto")
     worker_env = options.get("worker_env")
+    twins = 2 if "spare_fns" in options else 1
     if workers is None or workers == "auto":
-        workers = len(worker_env) if isinstance(worker_env, (list, tuple)) else usable_cpus()
-        workers = max(workers, 1)
+        # A reset is hidden only if no env that is playing shares its process.
+        workers = usable_cpus() if twins == 1 else num_envs
+        if isinstance(worker_env, (list, tuple)):
+            workers = max(len(worker_env) // twins, 1)
     count = min(int(workers), num_envs)
     if count == 0:
         return []
     sizes = [num_envs // count + (index < num_envs % count) for index in range(count)]
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
     # With a worker for every CPU, two jobs load all CPUs alike. With fewer, the kernel knows best
     # which are free.
     cpus = allowed_cpus()
+    has_homes = count == len(cpus) > 1 and twins == 1
     return [
         Place(
-            range(*bound), cpus[index] if count == len(cpus) > 1 else -1, _environ(options, index)
+            range(*bound),
+            cpus[index] if has_homes else -1,
+            _environ(options, twin * count + index),
+            twin,
         )
+        for twin in range(twins)
         for index, bound in enumerate(bounds)
     ]
 

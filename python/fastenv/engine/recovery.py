@@ -9,11 +9,13 @@ from time import sleep
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastenv._core import Order
 from fastenv.engine.episodes import FAILURE_KEY
 from fastenv.engine.fleet import Call, Fault, Fleet, raise_first
 from fastenv.engine.workers import WorkerFleet
+from fastenv.episode import Episode
 from fastenv.errors import WorkerError, name_envs, summary_of
 from fastenv.layout import Layout
 from fastenv.options import Options
@@ -40,6 +42,11 @@ class _History:
     failed_at_step: int = 0
 
 
+def derived_seed(base: int | None, env_id: int, number: int) -> int:
+    """A seed of 31 bits, which old simulators take too. With no base it is random."""
+    return int(np.random.SeedSequence(base, spawn_key=(env_id, number)).generate_state(1)[0]) >> 1
+
+
 class Recovery:
     def __init__(self, fleet: Fleet, layout: Layout, options: Options) -> None:
         self.restarts = options.get("on_failure") == "restart"
@@ -49,7 +56,7 @@ class Recovery:
         backoff = options.get("restart_backoff")
         self._backoff = DEFAULT_BACKOFF_SECONDS if backoff is None else backoff
         self._histories = [_History() for _ in range(fleet.count)]
-        self._steps = 0
+        self._steps = np.zeros(fleet.count, np.int64)
         self._last_leaves: list[Any] = []
         # Maps to whether the env failed. An entry lasts until its work is all done, so that
         # Ctrl-C cannot leave an env half built.
@@ -79,14 +86,31 @@ class Recovery:
         if self.restarts:
             self._last_leaves = self._fleet.driver.copy_leaves()
 
-    def note_healthy(self, env_id: int) -> None:
-        self._histories[env_id].failures_in_a_row = 0
+    def note_rows(self, env_ids: list[int], rows: NDArray[np.int64], leaves: list[Any]) -> None:
+        """As ``note_batch``, for the envs that a pool hands out."""
+        self._steps[env_ids] += 1
+        if not self.restarts:
+            return
+        count = len(self._fleet.driver.ledger.finished()) if not self._last_leaves else 0
+        self._last_leaves = self._last_leaves or [
+            {} if leaf.dtype is None else np.zeros((count, *leaf.shape), leaf.dtype)
+            for leaf in self._layout.leaves
+        ]
+        for kept, column in zip(self._last_leaves, leaves, strict=True):
+            if isinstance(kept, dict):
+                kept.update(zip(rows.tolist(), column, strict=True))
+            else:
+                kept[rows] = column
+
+    def note_ended(self, ended: list[Episode]) -> None:
+        for episode in ended:
+            if episode.failure is None:
+                self._histories[episode.env_id].failures_in_a_row = 0
 
     def fresh_seed(self, env_id: int) -> int:
         history = self._histories[env_id]
         history.rebuilds += 1
-        sequence = np.random.SeedSequence(history.seed, spawn_key=(env_id, history.rebuilds))
-        return int(sequence.generate_state(1)[0]) >> 1
+        return derived_seed(history.seed, env_id, history.rebuilds)
 
     # Orders for the rows in `causes`
 
@@ -108,8 +132,19 @@ class Recovery:
     def remove(self, env_ids: list[int]) -> None:
         """Closes envs, which the next ``mend`` builds again wherever they are then assigned."""
         for env_id in env_ids:
-            self._unbuilt.setdefault(env_id, False)
+            self.book_build(env_id)
         self._admit(self._faults_of(Call("remove", env_ids, (), "close")))
+
+    def book_build(self, env_id: int) -> None:
+        self._unbuilt.setdefault(env_id, False)
+
+    def call_or_repair(self, call: Call) -> None:
+        """Makes a call whose results do not matter. Lost workers are mended, and errors raised."""
+        self._fleet.start_call(call)
+        losses = self._fleet.wait(None)
+        faults = self._fleet.collect_call()[1]
+        self.repair(losses)
+        raise_first(faults)
 
     def mend(self) -> None:
         while self._unbuilt:
@@ -117,10 +152,12 @@ class Recovery:
 
     def _admit(self, faults: list[Fault]) -> None:
         """Books the faults, and waits out the back-off."""
-        if not faults:
-            return
         if not self.restarts:
             raise_first(faults)
+        # A worker with only resting twins is replaced when one of them is needed.
+        faults = [fault for fault in faults if fault.env_ids]
+        if not faults:
+            return
         for fault in faults:
             for env_id in fault.env_ids:
                 self._unbuilt[env_id] = True
@@ -131,11 +168,12 @@ class Recovery:
 
     def _charge(self, fault: Fault) -> int:
         histories = [self._histories[env_id] for env_id in fault.env_ids]
-        for history in histories:
-            if self._steps - history.failed_at_step >= HEALTHY_STEPS:
+        for env_id, history in zip(fault.env_ids, histories, strict=True):
+            steps = int(self._steps[env_id])
+            if steps - history.failed_at_step >= HEALTHY_STEPS:
                 history.failures_in_a_row = 0
             history.failures_in_a_row += 1
-            history.failed_at_step = self._steps
+            history.failed_at_step = steps
         count = max((history.failures_in_a_row for history in histories), default=0)
         envs = name_envs(fault.env_ids)
         if count > self._max_restarts:
@@ -172,8 +210,12 @@ class Recovery:
     def _rebuild(self, env_ids: list[int]) -> list[Fault]:
         faults: list[Fault] = []
         stages = (self._fleet.attach_call, self._fleet.build_call, self._set_call, self._prime_call)
+        failed: set[int] = set()
         for stage in stages:
-            faults += self._faults_of(stage(env_ids))
+            # A pool's lost worker shows in every round, until it is replaced.
+            faults += [
+                each for each in self._faults_of(stage(env_ids)) if not failed >= {*each.env_ids}
+            ]
             failed = {env_id for fault in faults for env_id in fault.env_ids}
             env_ids = [env_id for env_id in env_ids if env_id not in failed]
         for env_id in env_ids:

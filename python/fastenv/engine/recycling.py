@@ -56,15 +56,8 @@ class Recycling:
         self._recovery.remove(moving)  # First, as a new env may need the old one's port.
         for env_id in moving:
             old = fleet.lane_of[env_id]
-            fleet.assign(env_id, self._successor(old))
+            fleet.assign(env_id, fleet.lane_for(fleet.lanes[old].place))
             if not fleet.envs_of(old):
                 fleet.retire_worker(old)
         self._recovery.mend()
         return moving
-
-    def _successor(self, old: int) -> int:
-        place = self._fleet.lanes[old].place
-        for index, lane in self._fleet.lanes.items():
-            if lane.place is place and not lane.is_worn:
-                return index
-        return self._fleet.add_worker(place)

@@ -35,6 +35,7 @@ class Manners:
     allows_lossy_casts: bool = False
     skips_finished: bool = False
     max_busy: int = 0
+    streams: bool = False
     observation_space: Space[Any] | None = None
 
 
@@ -65,15 +66,24 @@ def checked_factories(env_fns: Any) -> list[Callable[[], Any]]:
 def make_fleet(
     env_fns: list[Callable[[], Any]], options: Options, start_method: str | None, manners: Manners
 ) -> Fleet:
-    rules = Rules(manners.autoreset, int(options.get("max_episode_steps") or 0), manners.max_busy)
+    limit = int(options.get("max_episode_steps") or 0)
+    rules = Rules(manners.autoreset, limit, manners.max_busy, manners.streams)
     first = env_fns[0]
     if isinstance(first, NativeFactory) and all(each is first for each in env_fns):
         if manners.observation_space is not None:
             raise ValueError(refusal("the spaces given as observation_mode"))
+        if manners.streams:
+            raise ValueError(refusal("a Pool"))
         return NativeFleet(first, len(env_fns), rules, options, start_method)
     transforms = options.get("transform_obs"), options.get("transform_reward")
-    recipes = [Recipe(each, *transforms, options.get("observation_space")) for each in env_fns]
-    places = place_workers(len(recipes), options)
+    spare_fns = options.get("spare_fns")
+    if spare_fns is not None and len(spare_fns) != len(env_fns):
+        raise ValueError(
+            f"spare_fns has {len(spare_fns)} factories for {len(env_fns)} envs; give one for each"
+        )
+    space = options.get("observation_space")
+    recipes = [Recipe(each, *transforms, space) for each in (*env_fns, *(spare_fns or ()))]
+    places = place_workers(len(env_fns), options)
     if not places:
         return LocalFleet(recipes, rules)
     return WorkerFleet(recipes, rules, places, start_method, options.get("env_timeout"))
@@ -90,7 +100,7 @@ def build_envs(fleet: Fleet, manners: Manners) -> Built:
             "out of file descriptors, of which each worker needs two; "
             "use fewer workers, or raise the limit with `ulimit -n`",
         ) from error
-    descriptions: list[Description] = fleet.call(fleet.build_call(range(fleet.count)))
+    descriptions: list[Description] = fleet.call(fleet.first_build_call())
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]
     space = (
@@ -99,8 +109,13 @@ def build_envs(fleet: Fleet, manners: Manners) -> Built:
     layout = Layout(space)
     check_batch_bytes(layout.row_bytes, fleet.count)
     actions = Actions(action_spaces[0], fleet.count, by_row=manners.takes_action_rows)
-    check_spaces("observation_space", observation_spaces, space, manners.observation_strictness)
-    check_spaces("action_space", action_spaces, action_spaces[0], manners.action_strictness)
+    check_spaces(
+        "observation_space", observation_spaces, space, manners.observation_strictness, fleet.count
+    )
+    check_spaces(
+        "action_space", action_spaces, action_spaces[0], manners.action_strictness, fleet.count
+    )
+    del descriptions[fleet.count :]  # Those of spares.
     fleet.attach(
         layout, manners.mapping, actions.array_shape, allows_lossy_casts=manners.allows_lossy_casts
     )

@@ -18,6 +18,7 @@ from fastenv.snapshot import PICKLE_PROTOCOL, Contents, SavedEnv, Snapshot
 
 
 def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
+    _refuse_spares(engine)
     engine.make_way("snapshot")
     engine.require_reset_done("take a snapshot")
     if not env_ids:
@@ -41,6 +42,13 @@ def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
             total_episodes=engine.ledger.total_episodes,
         )
     )
+
+
+def _refuse_spares(engine: Engine) -> None:
+    if engine.resets.spares is not None:
+        raise SnapshotError(
+            "a snapshot cannot hold the twins that are resetting; leave out spare_fns= to use one"
+        )
 
 
 def _saved(engine: Engine, env_id: int, state: bytes, leaves: list[Any]) -> SavedEnv:
@@ -83,6 +91,7 @@ def _described(layout: Layout) -> list[tuple[str, str | None, tuple[int, ...]]]:
 def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
     contents = snapshot._contents
     is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
+    _refuse_spares(engine)
     engine.make_way("restore")
     targets = _targets(engine, contents, env_ids, is_whole=is_whole)
     try:

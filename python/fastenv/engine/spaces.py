@@ -17,12 +17,14 @@ Strictness = Literal["equal", "bounds", "shapes"]
 
 
 def check_spaces(
-    name: str, own: Sequence[Space[Any]], expected: Space[Any], strictness: Strictness
+    name: str, own: Sequence[Space[Any]], expected: Space[Any], strictness: Strictness, count: int
 ) -> None:
+    """``own`` has the spaces of ``count`` envs, and then those of any spares."""
     warned = False
-    for env_id, space in enumerate(own):
+    for number, space in enumerate(own):
+        owner = f"env {number}" if number < count else f"the spare of env {number - count}"
         for path, found, wanted in _differences(space, expected, ()):
-            problem = f"{spell(name, path)} of env {env_id} is {found}, but the batch's is {wanted}"
+            problem = f"{spell(name, path)} of {owner} is {found}, but the batch's is {wanted}"
             alike = _are_alike(found, wanted)
             if alike and strictness == "bounds" and isinstance(found, spaces.Box):
                 if not warned:

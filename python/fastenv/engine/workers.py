@@ -33,6 +33,7 @@ _fleets: weakref.WeakSet[WorkerFleet] = weakref.WeakSet()
 
 @dataclass
 class Lane:
+    index: int
     worker: Worker
     place: Place
     error: BaseException | None = None  # Why the worker is gone. Only copies are raised.
@@ -44,6 +45,8 @@ class Lane:
 
 
 class WorkerFleet(Fleet):
+    """``recipes`` has one for each env, and then one for each spare."""
+
     def __init__(
         self,
         recipes: Sequence[Recipe],
@@ -53,9 +56,11 @@ class WorkerFleet(Fleet):
         env_timeout: float | None,
     ) -> None:
         codec = _core.Codec.between_processes(dumps_for_worker, pickle.loads)
-        super().__init__(len(recipes), rules, codec)
+        super().__init__(places[-1].env_ids.stop, rules, codec)
         self.lanes: dict[int, Lane] = {}
         self.lane_of = [0] * self.count
+        # With spares, where each of an env's two copies was last known to be.
+        self._twins: list[list[Lane]] = [[] for _ in range(self.count) if places[-1].twin]
         self.is_foreign = False
         self._places = places
         self._start_method = start_method
@@ -72,7 +77,10 @@ class WorkerFleet(Fleet):
         for place in self._places:
             lane = self.add_worker(place)
             for env_id in place.env_ids:
-                self.assign(env_id, lane)
+                if place.twin == 0:
+                    self.assign(env_id, lane)
+                if self._twins:
+                    self._twins[env_id].append(self.lanes[lane])
 
     def _launch_crew(self) -> None:
         self._crew.close(0)
@@ -99,10 +107,17 @@ class WorkerFleet(Fleet):
             self._launch_crew()
         if lane is None:
             lane = next(index for index in itertools.count() if index not in self.lanes)
-        worker = self._crew.start_worker(*place)
-        self.lanes[lane] = Lane(worker, place)
+        worker = self._crew.start_worker(place.env_ids, place.home_cpu, place.environ)
+        self.lanes[lane] = Lane(lane, worker, place)
         self.driver.connect(lane, worker.channel)
         return lane
+
+    def lane_for(self, place: Place) -> int:
+        """The lane that takes this place's envs in from now on, started if need be."""
+        for index, lane in self.lanes.items():
+            if lane.place is place and not lane.is_worn:
+                return index
+        return self.add_worker(place)
 
     def retire_worker(self, lane: int) -> None:
         self.driver.disconnect(lane)
@@ -118,10 +133,42 @@ class WorkerFleet(Fleet):
     def envs_of(self, lane: int) -> list[int]:
         return [env_id for env_id in self.lanes[lane].place.env_ids if self.lane_of[env_id] == lane]
 
+    def switch_twin(self, env_id: int, twin: int) -> bool:
+        """Assigns an env to one of its two copies. Returns whether that copy still exists."""
+        playing = self.lanes[self.lane_of[env_id]]
+        if playing.place.twin == twin:
+            return True
+        self._twins[env_id][playing.place.twin] = playing
+        resting = self.resting_lane(env_id)
+        place = self._twins[env_id][twin].place
+        self.assign(env_id, resting.index if resting else self.lane_for(place))
+        return resting is not None
+
+    def resting_lane(self, env_id: int) -> Lane | None:
+        """Where the copy that is not playing is, unless it has gone with its worker."""
+        lane = self._twins[env_id][1 - self.lanes[self.lane_of[env_id]].place.twin]
+        return lane if self.lanes.get(lane.index) is lane and lane.error is None else None
+
+    def for_every_copy(self, call: Call) -> Call:
+        if not self._twins:
+            return call
+        lanes = [copies[twin].index for twin in (0, 1) for copies in self._twins]
+        return call._replace(env_ids=[*call.env_ids] * 2, lanes=lanes)
+
+    def first_build_call(self) -> Call:
+        return self._with_recipes(self.for_every_copy(self.build_call(range(self.count))))
+
     def build_call(self, env_ids: Sequence[int]) -> Call:
+        return self._with_recipes(Call("load_and_build", env_ids, (), "construction"))
+
+    def _with_recipes(self, call: Call) -> Call:
+        lanes = call.lanes or [self.lane_of[env_id] for env_id in call.env_ids]
+        numbers = [
+            self.lanes[lane].place.twin * self.count + env_id
+            for env_id, lane in zip(call.env_ids, lanes, strict=True)
+        ]
         pickles = self._pickles
-        arguments = [(pickles[env_id] if pickles else None,) for env_id in env_ids]
-        return Call("load_and_build", env_ids, arguments, "construction")
+        return call._replace(arguments=[(pickles[each] if pickles else each,) for each in numbers])
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
         return _core.Observations(layout.leaves, self.count, self._slots_file)
@@ -131,7 +178,8 @@ class WorkerFleet(Fleet):
         for index in self.driver.lost_lanes():
             if lane := self.lanes.get(index):
                 env_ids = self.envs_of(index)
-                lane.error = lane.error or diagnosis.death_of(lane.worker, env_ids, self.call_name)
+                named = env_ids or lane.place.env_ids  # It may hold only resting twins.
+                lane.error = lane.error or diagnosis.death_of(lane.worker, named, self.call_name)
                 faults.append(Fault(env_ids, copy.copy(lane.error)))
         return faults
 
@@ -146,7 +194,7 @@ class WorkerFleet(Fleet):
             lane.ticket, lane.looked_at = ticket, now
             limit = self._env_timeout if ticket else max(self._env_timeout, _START_SECONDS)
             if lane.stalled_for > limit:
-                envs = self.envs_of(index)
+                envs = self.envs_of(index) or lane.place.env_ids
                 lane.error = diagnosis.stall_of(lane.worker, envs, self.call_name, limit)
                 self.driver.disconnect(index)
 

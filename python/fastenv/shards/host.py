@@ -21,6 +21,9 @@ from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
 from fastenv.shards.recipe import Description, Recipe, transformed_space
 
+# Among a reset's keywords, it says whether the result of the last `prepare` will serve.
+PREPARED_KEY = "fastenv: prepared"
+
 
 class Host:
     """The caller's calls name a method here, which gets an env's id and the call's arguments."""
@@ -39,6 +42,7 @@ class Host:
         self._slots_file = slots_file
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
         self._restores: dict[int, Callable[[], None]] = {}
+        self._prepared: dict[int, tuple[Any, Exception | None]] = {}
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
@@ -60,6 +64,7 @@ class Host:
         return Description(space, env.action_space, dict(env.metadata), env.render_mode)
 
     def remove(self, env_id: int) -> None:
+        self._prepared.pop(env_id, None)
         env = self.envs.pop(env_id, None)
         if env is None:
             return
@@ -113,11 +118,18 @@ class Host:
         """Resets an env outside any batch."""
         self.reset_with(env_id, keywords)
 
+    def prepare(self, env_id: int, keywords: dict[str, Any]) -> None:
+        """Resets a resting twin, and keeps the outcome for the reset that puts it into play."""
+        try:
+            self._prepared[env_id] = self.reset_with(env_id, keywords), None
+        except Exception as error:
+            self._prepared[env_id] = None, error
+
     def capture(self, env_id: int) -> tuple[bytes, list[Any]]:
         """The env's state, and the leaves of its last observation."""
         from fastenv import state
 
-        return state.capture(self.envs[env_id]), self.stepper.last_leaves(env_id)
+        return state.capture(self.envs[env_id]), self.stepper.last_leaves(env_id, 0)
 
     def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
         from fastenv import state
@@ -134,6 +146,12 @@ class Host:
     # What the loop asks for
 
     def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
+        keywords, prepared = dict(keywords), self._prepared.pop(env_id, None)
+        if keywords.pop(PREPARED_KEY, False) and prepared is not None:
+            result, error = prepared
+            if error is not None:
+                raise error
+            return result
         # The caller's own generators are not ours to seed.
         if self._in_worker and keywords.get("seed") is not None:
             seed_globals(keywords["seed"])

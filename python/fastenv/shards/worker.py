@@ -61,8 +61,9 @@ class Bequest:
 class _WorkerHost(Host):
     bequest: Bequest
 
-    def load_and_build(self, env_id: int, pickled_recipe: bytes | None) -> Description:
-        recipe = self.bequest.recipes[env_id] if pickled_recipe is None else _load(pickled_recipe)
+    def load_and_build(self, env_id: int, given: bytes | int) -> Description:
+        """Takes a pickled recipe, or the number of an inherited one."""
+        recipe = self.bequest.recipes[given] if isinstance(given, int) else _load(given)
         # Each time, as an import may have replaced what the caller registered.
         gym.registry.update(self.bequest.specs)
         return self.build(env_id, recipe)

@@ -1,0 +1,83 @@
+"""The orders for resets that the caller has a say in: schedules, spares and recycling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fastenv._core import Order
+from fastenv.engine.episodes import Episodes
+from fastenv.engine.fleet import Fleet
+from fastenv.engine.recovery import Recovery
+from fastenv.engine.recycling import Recycling
+from fastenv.engine.spares import Spares
+from fastenv.engine.workers import WorkerFleet
+from fastenv.layout import Layout
+from fastenv.options import Options
+
+Orders = dict[int, tuple[Order, Any]]
+
+
+class DrawnSeed(int):
+    """A seed that a face drew at random for want of one, so a schedule's comes first."""
+
+
+class Resets:
+    def __init__(self, fleet: Fleet, layout: Layout, episodes: Episodes, options: Options) -> None:
+        self._ledger = fleet.driver.env_ledger
+        self._episodes = episodes
+        recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
+        moves_envs = recycles or "spare_fns" in options
+        fleet.tolerates_losses = options.get("on_failure") == "restart"
+        self.recovery = self.spares = self._recycling = None
+        if moves_envs or fleet.tolerates_losses:
+            self.recovery = Recovery(fleet, layout, options)
+            fleet.driver.watch_episodes()
+        if self.recovery is not None and isinstance(fleet, WorkerFleet):
+            if recycles:
+                self._recycling = Recycling(fleet, self.recovery, options)
+            if "spare_fns" in options:
+                self.spares = Spares(fleet, self.recovery, episodes)
+        # Whether the core must leave every autoreset to the caller.
+        self.are_ordered = moves_envs or episodes.is_scheduled
+        if self.are_ordered:
+            fleet.driver.defer_resets()
+
+    def automatic(self, env_ids: Iterable[int]) -> Orders:
+        return self.orders({env_id: {} for env_id in env_ids})
+
+    def orders(self, given: Mapping[int, Mapping[str, Any]]) -> Orders:
+        """What is given overrides the schedule, unless it is None."""
+        if not given:
+            return {}
+        if self._recycling is not None:
+            lengths = self._ledger.lengths()
+            self._recycling.note_episodes(each for each in given if lengths[each] > 0)
+        keywords = {env_id: self._keywords(env_id, own) for env_id, own in given.items()}
+        if self.recovery is not None:
+            for env_id in self._recycling.move(keywords) if self._recycling else ():
+                if keywords[env_id].get("seed") is None:
+                    keywords[env_id]["seed"] = self.recovery.fresh_seed(env_id)
+            if self.spares is not None:
+                self.recovery.mend()
+                self.spares.prepare_next(keywords)
+        return {env_id: (Order.RESET, own or None) for env_id, own in keywords.items()}
+
+    def _keywords(self, env_id: int, own: Mapping[str, Any]) -> dict[str, Any]:
+        spares = self.spares
+        scheduled = (spares or self._episodes).scheduled(env_id, self._ledger.next_index(env_id))
+        merged = dict(own) | {
+            name: value for name, value in scheduled.items() if _is_unset(own, name)
+        }
+        if isinstance(merged.get("seed"), DrawnSeed):
+            merged["seed"] = int(merged["seed"])
+        if spares is not None:
+            spares.take_over(env_id, own, merged)
+        if self.recovery is not None:
+            self.recovery.note_reset(env_id, merged.get("seed"), scheduled.get("options"))
+        return merged
+
+
+def _is_unset(keywords: Mapping[str, Any], name: str) -> bool:
+    value = keywords.get(name)
+    return value is None or isinstance(value, DrawnSeed) or (name == "options" and value == {})
