@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import weakref
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -239,7 +240,9 @@ def test_hooks_and_recorded_episodes_match_their_rows(where, mode):
             assert np.array_equal(batch.infos.get("_episode", [False] * 2), batch.terminated)
             pool.send([0, 0], batch.env_ids)
     assert all(length == 3 + env_id for env_id, length in recorded)
-    assert [(each.env_id, each.length) for each in ended][: len(recorded)] == recorded
+    hooked = Counter((each.env_id, each.length) for each in ended)
+    assert hooked >= Counter(recorded)
+    assert len(ended) <= len(recorded) + 1  # One env has not been received.
     assert [each.number for each in ended] == list(range(1, len(ended) + 1))
 
 
