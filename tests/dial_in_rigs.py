@@ -4,7 +4,9 @@ import contextlib
 import functools
 import importlib.util
 import itertools
+import os
 import queue
+import subprocess
 import sys
 import tempfile
 import threading
@@ -17,6 +19,9 @@ import gymnasium as gym
 import numpy as np
 
 import fastenv.remote
+
+# Or gRPC would start its threads again in every worker that a later test forks.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 PROTOS = Path(fastenv.remote.__file__).with_name("dial_in")
 OBSERVATIONS = gym.spaces.Box(0, np.inf, (3,), np.float64)
@@ -241,3 +246,20 @@ class Puppet:
 
     def __exit__(self, *_):
         self.leave()
+
+
+@contextlib.contextmanager
+def running(*arguments, **variables):
+    """A process that can import this module, and that is gone when the block ends."""
+    environ = {name: value for name, value in os.environ.items() if name != "FASTENV_TOKEN"}
+    environ |= {"PYTHONPATH": str(Path(__file__).parent)} | variables
+    with subprocess.Popen(arguments, env=environ, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def command(address, *words, prefix=(), **variables):
+    start = [*prefix, sys.executable, "-m", "fastenv", "connect", address, "dial_in_rigs:Traced"]
+    return running(*start, *words, **variables)

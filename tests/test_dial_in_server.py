@@ -216,7 +216,7 @@ MISUSES = {
     "repeated": (lambda s: s.send([1, 1], [1, 1]), ValueError, "repeats"),
     "unknown": (lambda s: s.send([1, 1], [1, 5]), ValueError, "env 5 is unknown"),
     "mask": (lambda s: s.send([1], np.array([True])), TypeError, "whole numbers"),
-    "one id": (lambda s: s.send([1], 1), TypeError, "whole numbers"),
+    "no ids": (lambda s: s.send([1], None), TypeError, "whole numbers"),
     "count": (lambda s: s.send([1, 2], [1]), ValueError, r"shape \(2,\)"),
     "text": (lambda s: s.send(["left"], [1]), ValueError, "give numbers"),
     "too many": (lambda s: s.recv(s.max_envs), ValueError, "send those first"),
@@ -236,7 +236,7 @@ def test_misuse_is_named_and_sends_nothing(server, puppet):
         with pytest.raises(error, match=text):
             misuse(server)
     server.send([], [])
-    server.send([8], [1])
+    server.send([8], 1)
     assert [puppet.hear().step.envs for _ in range(2)] == [[0], [1]]
 
 
@@ -304,4 +304,5 @@ def test_a_script_may_fork_and_may_end_without_closing(tmp_path):
         puppet.obey()
         print(child.exitcode, server.recv(2).rewards)
     """
-    assert run_script(tmp_path, script, env={"GRPC_VERBOSITY": "ERROR"}) == "0 [1. 2.]\n"
+    environ = {"GRPC_VERBOSITY": "ERROR", "GRPC_ENABLE_FORK_SUPPORT": "1"}
+    assert run_script(tmp_path, script, env=environ) == "0 [1. 2.]\n"

@@ -3,7 +3,7 @@
 ``fastenv.VectorEnv`` stands in for Gymnasium's vector envs, and ``fastenv.sb3.VecEnv`` for SB3's.
 """
 
-from fastenv import loggers
+from fastenv import loggers, remote
 from fastenv.adaptation import adapt
 from fastenv.batch import Batch
 from fastenv.episode import Episode
@@ -27,4 +27,5 @@ __all__ = [
     "adapt",
     "loggers",
     "make_vec",
+    "remote",
 ]

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from fastenv.cli.bench import command as bench
+from fastenv.cli.connect import connect
 from fastenv.cli.doctor import doctor
 from fastenv.cli.errors import CommandError, one_line
 from fastenv.cli.machine import installed_versions
@@ -17,6 +18,7 @@ _BAD_USAGE = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="rich")
 app.command()(bench.bench)
+app.command()(connect)
 app.command()(doctor)
 
 

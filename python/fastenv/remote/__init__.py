@@ -6,9 +6,10 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from fastenv.remote.dial_in.client import connect
     from fastenv.remote.dial_in.server import Server
 
-__all__ = ["Server"]
+__all__ = ["Server", "connect"]
 
 
 class _Extra(NamedTuple):
@@ -18,7 +19,7 @@ class _Extra(NamedTuple):
 
 
 _GRPC = _Extra("grpc", ("grpc", "google.protobuf"), "grpcio protobuf")
-_HOMES = {"Server": ("dial_in.server", _GRPC)}
+_HOMES = {"Server": ("dial_in.server", _GRPC), "connect": ("dial_in.client", _GRPC)}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,8 +15,9 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from fastenv.batch import Batch
-from fastenv.engine.episodes import check_seed
 from fastenv.errors import WaitTimeoutError
+from fastenv.face import Indices
+from fastenv.gymnasium_face import Seed, seeds_for
 from fastenv.limits import check_env_count
 from fastenv.options import SECONDS, Hook, check_options, whole_number
 from fastenv.remote.dial_in import access, messages
@@ -176,7 +177,7 @@ class Server:
             f"connected with {roster.num_envs} envs, and {roster.num_held} await their actions"
         )
 
-    def send(self, actions: Any, env_ids: Iterable[int]) -> None:
+    def send(self, actions: Any, env_ids: Indices) -> None:
         """Steps envs that ``recv`` has given. If it raises, nothing was sent."""
         ids = _listed(env_ids)
         columns = self._actions.split(actions, len(ids)) if ids else []
@@ -195,34 +196,29 @@ class Server:
         return seat
 
     def reset(
-        self,
-        env_ids: Iterable[int] | None = None,
-        seed: int | None = None,
-        options: dict[str, Any] | None = None,
+        self, env_ids: Indices = None, seed: Seed = None, options: dict[str, Any] | None = None
     ) -> None:
-        """Resets some envs, or all, without waiting. Env *i* gets ``seed + i``.
+        """Resets some envs, or all, without waiting. An int seed gives env *i* ``seed + i``.
 
         A step that ``recv`` has not yet given is dropped. Envs that have left are passed over.
         """
-        seed, written = check_seed(seed), written_options(options)
-        if seed is not None and seed + self.max_envs > _LARGEST_SEED:
-            raise ValueError(f"the seed {seed} is too large to send; give one below 2**63")
-        roster = self._roster
+        written, roster = written_options(options), self._roster
         with roster.changed:
             self._check_open()
+            chosen = sorted(roster.seats) if env_ids is None else _listed(env_ids)
             orders = []
-            for env_id in list(roster.seats) if env_ids is None else _listed(env_ids):
+            for env_id, own in zip(chosen, seeds_for(seed, chosen), strict=True):
                 if not 0 <= env_id < roster.ids_used:
                     raise ValueError(f"env {env_id} is unknown; give ids that recv has given")
+                if own is not None and own > _LARGEST_SEED:
+                    raise ValueError(f"the seed {own} is too large to send; give one below 2**64")
                 if seat := roster.seats.get(env_id):
-                    if not (seat.link.takes_seeds or (seed is None and options is None)):
+                    if not (seat.link.takes_seeds or (own is None and options is None)):
                         raise ValueError(
                             f"env {env_id} speaks PARL's protocol, which carries no seed and no "
                             "options; leave them out"
                         )
-                    orders.append(
-                        (seat, ResetOrder(None if seed is None else seed + env_id, written))
-                    )
+                    orders.append((seat, ResetOrder(own, written)))
             roster.reset(orders)
 
     def shutdown_clients(self, identities: str | Iterable[str] | None = None) -> None:
@@ -266,10 +262,10 @@ def _checked_limits(limits: Limits, observations: Leaves) -> Limits:
     return Limits(*map(int, limits))
 
 
-def _listed(env_ids: Iterable[int]) -> list[int]:
+def _listed(env_ids: Any) -> list[int]:
     given = env_ids.tolist() if hasattr(env_ids, "tolist") else env_ids
     try:
-        given = list(given)
+        given = [given] if isinstance(given, int) else list(given)
         if bool in map(type, given):
             raise TypeError
         ids = list(map(operator.index, given))

@@ -1,0 +1,68 @@
+"""A client's pool, waited on together with the orders that come for it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from fastenv.batch import Batch
+from fastenv.errors import WaitTimeoutError
+from fastenv.pool import Pool
+from fastenv.remote.dial_in.spaces import Leaves
+
+# A message costs about as much for one row as for many, so the first row waits for company.
+_LINGER_SECONDS = 0.001
+# While envs run, the network is looked at this often: a share of the time since anything happened.
+_GLANCE_SHARE = 0.05
+_SHORTEST_GLANCE, _LONGEST_GLANCE = 0.0005, 0.1
+
+Order = TypeVar("Order")
+
+
+class LocalEnvs:
+    def __init__(self, pool: Pool, seed: int) -> None:
+        self.count = pool.num_envs
+        self.observations = Leaves(pool.single_observation_space, "observation")
+        self.actions = Leaves(pool.single_action_space, "action")
+        self._pool = pool
+        self._seed: int | None = seed
+        self._busy: set[int] = set()
+
+    def begin(self, envs: list[int]) -> None:
+        """For a new link. Once a seed has been played, it would only repeat an episode."""
+        self.reset(envs, self._seed)
+
+    def reset(self, envs: list[int], seed: Any = None, options: Any = None) -> None:
+        self._pool.reset(envs, seed, options)
+        self._busy.update(envs)
+
+    def step(self, envs: list[int], actions: Any) -> None:
+        self._pool.send(actions, envs)
+        self._busy.update(envs)
+        self._seed = None
+
+    def events(self, inbox: queue.SimpleQueue[Order]) -> Iterator[Order | Batch]:
+        """Each order and each batch of results, as it comes."""
+        while True:
+            if not self._busy or not inbox.empty():
+                yield inbox.get()
+            elif batch := self._wait(inbox):
+                self._busy.difference_update(batch.env_ids.tolist())
+                yield batch
+
+    def _wait(self, inbox: queue.SimpleQueue[Order]) -> Batch | None:
+        began = time.monotonic()
+        with contextlib.suppress(WaitTimeoutError):
+            return self._pool.recv(len(self._busy), _LINGER_SECONDS)
+        glance = 0.0
+        while True:
+            with contextlib.suppress(WaitTimeoutError):
+                return self._pool.recv(None, glance)
+            if not inbox.empty():
+                return None
+            glance = max(_GLANCE_SHARE * (time.monotonic() - began), _SHORTEST_GLANCE)
+            if glance > _LONGEST_GLANCE or len(self._busy) == self.count:
+                glance = _LONGEST_GLANCE
