@@ -47,3 +47,8 @@ def test_driving(simulator, tmp_path):
         rewards = list(results["r"][results["env_id"] == env_id])
         assert len(rewards) >= 8
         assert [value for _, value in curves[f"env_{env_id}/reward"]] == pytest.approx(rewards)
+
+
+def test_the_actor_loop_learns_from_first_ready_batches(tmp_path):
+    output = run("actor_loop.py", "--num-envs 4 --generations 6", tmp_path)
+    assert float(output.split()[-1]) > 120  # Its first, random policies score about 60.

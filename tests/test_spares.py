@@ -47,7 +47,7 @@ def beginnings(envs, steps, seed=None, between=lambda step: None):
     note(*envs.reset(seed=seed), everyone)
     for step in range(steps):
         between(step)
-        observations, *_, truncated, infos = envs.step(zeros(envs))
+        observations, *_, infos = envs.step(zeros(envs))
         note(observations, infos, infos.get("_seed", ~everyone))
         if envs.autoreset_mode.value == "Disabled" and (mask := envs.finished).any():
             note(*envs.reset(options={"reset_mask": mask}), mask)
