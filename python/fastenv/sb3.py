@@ -19,8 +19,8 @@ from fastenv.engine.fleet import Call
 from fastenv.engine.resets import DrawnSeed
 from fastenv.engine.setup import Manners
 from fastenv.face import Indices, LockStepFace
-from fastenv.make import Wrap, plan_batch
 from fastenv.options import Options, StartMethod, check_options
+from fastenv.planning import Wrap, plan_batch
 
 try:
     from stable_baselines3.common.vec_env import base_vec_env

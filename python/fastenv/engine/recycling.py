@@ -7,8 +7,6 @@ import logging
 from collections import Counter
 from collections.abc import Iterable
 
-import psutil
-
 from fastenv.engine.recovery import Recovery
 from fastenv.engine.workers import WorkerFleet
 from fastenv.errors import name_envs
@@ -42,6 +40,8 @@ class Recycling:
         if self._max_episodes is not None and episodes >= self._max_episodes:
             return f"after {episodes} episodes"
         if self._max_bytes is not None:
+            import psutil
+
             with contextlib.suppress(psutil.Error):  # A death is noticed at the next request.
                 if (resident := psutil.Process(pid).memory_info().rss) > self._max_bytes:
                     return f"at {resident:,} bytes"

@@ -8,7 +8,6 @@ import sys
 import warnings
 
 import numpy as np
-import psutil
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
@@ -33,6 +32,8 @@ class ForkCheck:
     """Made before the imports, and asked after them."""
 
     def __init__(self) -> None:
+        import psutil  # Not at the top, where it would be a fifth of `import fastenv`.
+
         self._process = psutil.Process()
         self._descriptors = self._process.num_fds()
         self._modules = set(sys.modules)

@@ -7,8 +7,6 @@ import os
 import time
 from collections.abc import Collection
 
-import psutil
-
 from fastenv.shards.worker import WORKER_VARIABLE, worker_mark
 
 # Between SIGTERM and SIGKILL: enough to remove a lock file, and no more.
@@ -17,6 +15,8 @@ GRACE_SECONDS = 0.2
 
 def signal_strays(supervisor_pid: int, worker_pids: Collection[int], number: int) -> bool:
     """Signals what dead workers left, and returns whether there was anything."""
+    import psutil
+
     found = False
     for pid in worker_pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -35,6 +35,8 @@ def signal_strays(supervisor_pid: int, worker_pids: Collection[int], number: int
 
 
 def end_all_descendants() -> None:
+    import psutil
+
     kill_at = time.monotonic() + GRACE_SECONDS
     give_up_at = kill_at + GRACE_SECONDS
     asked: set[int] = set()

@@ -17,7 +17,8 @@ from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.runner import Runner, RunnerError
 from fastenv.cli.bench.steppers import SEED, GymnasiumStepper, Timed
 from fastenv.cli.errors import CommandError
-from fastenv.make import make_vec, plan_batch
+from fastenv.make import make_vec
+from fastenv.planning import plan_batch
 
 _CLOSE_SECONDS = 1.0
 
