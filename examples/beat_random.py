@@ -22,7 +22,7 @@ def learner():
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=40_000)
+parser.add_argument("--steps", type=int, default=30_000)
 parser.add_argument("--episodes", type=int, default=1000)
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()

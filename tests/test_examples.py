@@ -52,3 +52,11 @@ def test_driving(simulator, tmp_path):
 def test_the_actor_loop_learns_from_first_ready_batches(tmp_path):
     output = run("actor_loop.py", "--num-envs 4 --generations 6", tmp_path)
     assert float(output.split()[-1]) > 120  # Its first, random policies score about 60.
+
+
+def test_maskable_ppo_beats_random_in_both_seats(tmp_path):
+    assert float(run("beat_random.py", "--episodes 600", tmp_path).split()[-1]) >= 0.8
+
+
+def test_search_from_snapshots_beats_random(tmp_path):
+    assert run("search.py", "--games 2 --playouts 42", tmp_path) == "search won 2 of 2\n"

@@ -13,7 +13,7 @@ from fastenv.adapter import Adapter, Env, Habits
 from fastenv.private_generators import PrivateGenerators
 from fastenv.seating.game_env import GameEnv
 from fastenv.seating.one_row import Solo, Turns
-from fastenv.seating.protocol import game_name, is_game, is_turn_based, seats_of
+from fastenv.seating.protocol import game_name, has_several_rows, is_game, is_turn_based
 from fastenv.signatures import Takes, has_env_methods, takes
 
 # Their wrappers are certain to expect today's protocol of the env beneath them.
@@ -102,14 +102,12 @@ def innermost(env: Env) -> object:
 
 
 def _as_one_row(game: Any) -> Env:
-    if is_turn_based(game):
-        return Turns(game)
-    if len(seats_of(game)) > 1:
+    if has_several_rows(game):
         raise TypeError(
             f"{game_name(game)} has several seats, so it is not one env; "
             "fill all but one with fastenv.games.with_opponents"
         )
-    return Solo(game)
+    return Turns(game) if is_turn_based(game) else Solo(game)
 
 
 def _is_modern(env: Any) -> bool:

@@ -11,7 +11,7 @@ class Episode:
     """What ``on_episode_end`` hooks receive.
 
     Attributes:
-        env_id: Which env of the batch played it.
+        env_id: Which env of the batch played it or, in a batch of games, which row.
         number: Its place among the batch's finished episodes, from 1.
         reward: The sum of the env's own rewards, before any ``transform_reward``: a float, or
             an array for vector rewards.
@@ -23,6 +23,8 @@ class Episode:
         info: The info of its last step.
         variables: What was put in ``envs.variables[env_id]`` while it ran.
         failure: Why it was cut short under ``on_failure="restart"``; otherwise None.
+        game_id: The number of the game that the row belongs to. Without games, ``env_id``.
+        agent: The row's agent in a parallel game; otherwise None.
     """
 
     env_id: int
@@ -36,3 +38,5 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
+    game_id: int | None = None
+    agent: Any = None

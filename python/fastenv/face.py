@@ -59,6 +59,21 @@ class Face:
         return self._engine.ledger.total_steps
 
     @property
+    def game_ids(self) -> NDArray[np.int64]:
+        """The number of the game, or the env, that each row belongs to."""
+        return np.array(self._engine.rows.env_ids)
+
+    @property
+    def agents(self) -> list[Any]:
+        """Each row's agent in its parallel game. None for any other row."""
+        return list(self._engine.rows.agents)
+
+    @property
+    def alive(self) -> NDArray[np.bool_]:
+        """Which rows have an episode running, so that their next action counts."""
+        return ~self._engine.ledger.finished()
+
+    @property
     def variables(self) -> list[dict[str, Any]]:
         """A dict of your own for each env's running episode. It ends up in the ``Episode``."""
         return self._engine.episodes.variables
@@ -81,11 +96,11 @@ class Face:
 
     def _ask(self, call: Call) -> list[Any]:
         with self._engine.turn("call"):
-            return self._engine.call(call)
+            return self._engine.call(self._engine.rows.by_env(call))
 
     def _chosen(self, indices: Indices) -> Sequence[int]:
-        """Env ids in the order given. Negative ones count from the end."""
-        count = self._engine.count
+        """Rows in the order given. Negative ones count from the end."""
+        count = self._engine.rows.count
         if indices is None:
             return range(count)
         chosen = self._whole_numbers(indices)
@@ -115,7 +130,7 @@ class LockStepFace(Face):
     def snapshot(self, indices: Indices = None) -> Snapshot:
         """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
         with self._engine.turn("snapshot"):
-            return snapshots.take(self._engine, self._chosen(indices))
+            return snapshots.take(self._engine, self._engine.rows.owners(self._chosen(indices)))
 
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None) -> Any:
         """Puts envs back as they were, and returns the whole batch's observations.
@@ -129,6 +144,6 @@ class LockStepFace(Face):
         """
         if not isinstance(snapshot, Snapshot):
             snapshot = Snapshot.load(snapshot)
-        env_ids = None if indices is None else self._chosen(indices)
+        env_ids = None if indices is None else self._engine.rows.owners(self._chosen(indices))
         with self._engine.turn("restore"):
             return snapshots.restore(self._engine, snapshot, env_ids)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fastenv.engine.episodes import check_seed
 from fastenv.engine.fleet import Call
+from fastenv.engine.rows import Rows
 from fastenv.episode import Episode
 from fastenv.face import Face, Indices
 from fastenv.infos import add_column
@@ -90,3 +91,12 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
             f"got {len(seeds)} seeds for {len(env_ids)} envs; give one each, or one int"
         )
     return seeds
+
+
+def seeds_by_env(seed: Any, chosen: Sequence[int], rows: Rows) -> dict[int, int | None]:
+    """For the envs that own the chosen rows. Of a seed for each row, a game takes its first's."""
+    env_ids = rows.whole_owners(chosen, "a reset")
+    if rows.has_games and np.ndim(seed) == 1 and len(seed) == len(chosen):
+        by_row = dict(zip(chosen, seed, strict=True))
+        seed = [by_row[rows.firsts[env_id]] for env_id in env_ids]
+    return dict(zip(env_ids, seeds_for(seed, env_ids), strict=True))

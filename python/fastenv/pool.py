@@ -16,7 +16,7 @@ from fastenv.engine.setup import Manners
 from fastenv.engine.stream import StreamEngine
 from fastenv.errors import name_envs
 from fastenv.face import Indices
-from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_for
+from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_by_env
 from fastenv.options import SECONDS, Options, StartMethod, check_options, whole_number
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Pool(GymnasiumFace):
             )
         manners = Manners(Autoreset[self.autoreset_mode.name], "equal", "equal", streams=True)
         self._engine = engine = StreamEngine(env_fns, checked, start_method, manners)
-        self.num_envs = engine.count
+        self.num_envs = engine.rows.count
         self.single_observation_space = engine.observation_space
         self.single_action_space = engine.action_space
         self.metadata = engine.descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
@@ -70,11 +70,8 @@ class Pool(GymnasiumFace):
 
     def reset(self, env_ids: Indices, seed: Seed = None, options: Infos | None = None) -> None:
         """As ``start``, for some envs. Any result of theirs that was not received is dropped."""
-        chosen = self._distinct(env_ids)
-        keywords = {
-            env_id: {"seed": own, "options": options}
-            for env_id, own in zip(chosen, seeds_for(seed, chosen), strict=True)
-        }
+        seeds = seeds_by_env(seed, self._distinct(env_ids), self._engine.rows)
+        keywords = {env_id: {"seed": own, "options": options} for env_id, own in seeds.items()}
         with self._engine.turn("reset"):
             self._engine.reset(keywords)
 
@@ -83,8 +80,7 @@ class Pool(GymnasiumFace):
         engine = self._engine
         with engine.turn("send"):
             if not engine.try_send(actions, env_ids):
-                chosen = self._distinct(env_ids)
-                engine.send(actions, chosen, chosen)
+                engine.send(actions, self._distinct(env_ids))
 
     def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
         """The first ``n`` envs to be ready, in that order. None gives all that are, at least one.

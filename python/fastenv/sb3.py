@@ -68,13 +68,15 @@ class VecEnv(LockStepFace, base_vec_env.VecEnv):
         checked = check_options(options, start_method)
         self._engine = engine = Engine(env_fns, checked, start_method, _MANNERS)
         with engine.closing_on_error():
-            super().__init__(engine.count, engine.observation_space, engine.action_space)
+            super().__init__(engine.rows.count, engine.observation_space, engine.action_space)
         self.metadata = engine.descriptions[0].metadata
         self._seeds_were_drawn = False
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._seeds_were_drawn = seed is None
-        return super().seed(check_seed(seed))
+        seeds = super().seed(check_seed(seed))
+        self._seeds = [seeds[env_id] for env_id in self._engine.rows.env_ids]
+        return self._seeds
 
     def reset(self) -> base_vec_env.VecEnvObs:
         if len(self._options) != self.num_envs:
@@ -83,7 +85,9 @@ class VecEnv(LockStepFace, base_vec_env.VecEnv):
                 "call it again with one each, or with one dict for all"
             )
         keywords: dict[int, dict[str, Any]] = {}
-        for env_id, (seed, options) in enumerate(zip(self._seeds, self._options, strict=True)):
+        by_row = list(zip(self._seeds, self._options, strict=True))
+        for env_id, row in enumerate(self._engine.rows.firsts[:-1]):
+            seed, options = by_row[row]
             is_drawn = self._seeds_were_drawn and seed is not None
             keywords[env_id] = {"seed": DrawnSeed(seed or 0) if is_drawn else check_seed(seed)}
             if options:
@@ -162,10 +166,11 @@ class VecEnv(LockStepFace, base_vec_env.VecEnv):
             engine.driver.collect_sb3(infos)
             return [(engine.layout.row(leaves, env_id), infos[env_id]) for env_id in env_ids]
 
+        games = engine.rows.whole_owners(env_ids, "a reset")
         if "seed" in keywords:
             keywords["seed"] = check_seed(keywords["seed"])
         with engine.turn("reset"):
-            engine.start_reset(dict.fromkeys(env_ids, keywords), BLOCKING)
+            engine.start_reset(dict.fromkeys(games, keywords), BLOCKING)
             return engine.finish(RESET, collect)
 
     def env_is_wrapped(

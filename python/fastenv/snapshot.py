@@ -23,17 +23,31 @@ _HEADER = struct.Struct(f"<{len(_MAGIC)}sIQ32s")
 PICKLE_PROTOCOL = 5
 
 
-class SavedEnv(TypedDict):
-    env_id: int
-    state: bytes
-    observation: list[Any]  # For each leaf, its raw bytes or, if it is no array, its pickle.
-    variables: bytes
+class Account(TypedDict):
     episode_return: list[float]
     episode_length: int
     episode_count: int
     episode_index: int
     episode_seconds: float
     finished: bool
+
+
+class SavedRow(Account):
+    observation: list[Any]  # For each leaf, its raw bytes or, if it is no array, its pickle.
+    variables: bytes
+
+
+class _WithOtherRows(TypedDict, total=False):
+    # Only a game with several rows has these.
+    other_rows: list[SavedRow]
+    game: Account
+
+
+class SavedEnv(SavedRow, _WithOtherRows):
+    """An env, with its first row."""
+
+    env_id: int
+    state: bytes
 
 
 class Contents(TypedDict):

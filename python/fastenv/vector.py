@@ -15,7 +15,7 @@ from fastenv._core import Autoreset
 from fastenv.engine.engine import BLOCKING, CLOSE_SECONDS, RESET, SPLIT, STEP, Engine
 from fastenv.engine.setup import Manners
 from fastenv.face import LockStepFace
-from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_for
+from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_by_env
 from fastenv.options import Options, StartMethod, check_options, whole_number
 
 if TYPE_CHECKING:
@@ -95,18 +95,18 @@ class VectorEnv(GymnasiumFace, LockStepFace, gym.vector.VectorEnv[Any, Any, Any]
     def _describe(self, batched_space: gym.Space[Any] | None) -> None:
         engine = self._engine
         self.env_fns = engine.env_fns
-        self.num_envs = engine.count
+        self.num_envs = engine.rows.count
         self.metadata = engine.descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
         self.render_mode = engine.descriptions[0].render_mode
         self.single_action_space = engine.action_space
-        self.action_space = batch_space(engine.action_space, engine.count)
+        self.action_space = batch_space(engine.action_space, self.num_envs)
         self.single_observation_space = engine.observation_space
         if batched_space is not None:
             self.observation_space = batched_space
         elif self.observation_mode == "same":
-            self.observation_space = batch_space(engine.observation_space, engine.count)
+            self.observation_space = batch_space(engine.observation_space, self.num_envs)
         else:
-            own = [description.observation_space for description in engine.descriptions]
+            own = [engine.descriptions[env_id].observation_space for env_id in engine.rows.env_ids]
             self.observation_space = batch_differing_spaces(own)
 
     # Steps
@@ -133,8 +133,10 @@ class VectorEnv(GymnasiumFace, LockStepFace, gym.vector.VectorEnv[Any, Any, Any]
 
     @property
     def finished(self) -> NDArray[np.bool_]:
-        """Which envs have ended their episode and not been reset since."""
-        return self._engine.ledger.finished()
+        """The rows of the envs, or whole games, that have ended and not been reset since."""
+        engine = self._engine
+        finished = engine.driver.env_ledger.finished()
+        return finished[engine.rows.env_ids] if engine.rows.has_games else finished
 
     @property
     def all_finished(self) -> bool:
@@ -161,18 +163,21 @@ class VectorEnv(GymnasiumFace, LockStepFace, gym.vector.VectorEnv[Any, Any, Any]
         return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
 
     def _reset_keywords(self, seed: Seed, options: Infos | None) -> dict[int, Infos]:
-        seeds = seeds_for(seed, range(self.num_envs))
-        env_ids: Iterable[int] = range(self.num_envs)
+        rows = self._engine.rows
+        seeds = seeds_by_env(seed, range(self.num_envs), rows)
+        env_ids: Iterable[int] = seeds
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)
-            env_ids = _masked(options.pop("reset_mask"), self.num_envs)
+            masked = _masked(options.pop("reset_mask"), self.num_envs)
+            env_ids = rows.whole_owners(masked, "reset_mask")
         return {env_id: {"seed": seeds[env_id], "options": options} for env_id in env_ids}
 
     # Split calls
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         with self._engine.turn("split call"):
-            self._engine.start_call(self._call(None, name, args, kwargs), SPLIT)
+            call = self._engine.rows.by_env(self._call(None, name, args, kwargs))
+            self._engine.start_call(call, SPLIT)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         with self._engine.turn("wait"):

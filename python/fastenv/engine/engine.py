@@ -75,7 +75,8 @@ class Engine:
             built = build_envs(fleet, manners)
         self.descriptions, self.observation_space, self.layout, self._actions = built
         self.action_space = built.descriptions[0].action_space
-        self.episodes = Episodes(self.driver, self.count, options)
+        self.rows = fleet.rows
+        self.episodes = Episodes(self.driver, self.rows, options)
         self.resets = Resets(fleet, self.layout, self.episodes, options)
         self.planner = Planner(
             fleet,
@@ -240,13 +241,12 @@ class Engine:
         if self._recovery is not None:
             self._pass_on(call, {each for fault in faults for each in fault.env_ids})
         raise_first(faults)
-        return results
+        return results if call.rows is None else self.rows.by_row(call, call.rows, results)
 
     def _pass_on(self, call: Call, refused_by: set[int]) -> None:
         """A setter must also reach the envs that will take these ones' places."""
         assert self._recovery is not None
-        if call.method in ("set_outer", "set_inner"):
-            self._recovery.note_setter(call, refused_by)
+        self._recovery.note_call(call, refused_by)
         if self.resets.spares is not None:
             self._abandon_by = Abandon.ANY
             self.resets.spares.set_twins(call, refused_by)

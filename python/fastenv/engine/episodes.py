@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastenv import _core
+from fastenv.engine.rows import Rows
 from fastenv.episode import Episode
 from fastenv.errors import mark
 from fastenv.options import Hook, Options
@@ -28,13 +29,13 @@ def check_seed(seed: Any) -> int | None:
 
 
 class Episodes:
-    def __init__(self, driver: _core.Driver, count: int, options: Options) -> None:
+    def __init__(self, driver: _core.Driver, rows: Rows, options: Options) -> None:
         hooks = options.get("on_episode_end", [])
         self._hooks: list[Hook] = [hooks] if callable(hooks) else list(hooks or ())
         self._schedule = options.get("reset_schedule")
         self._driver = driver
         self._ledger = driver.ledger
-        self._count = count
+        self._rows = rows
         self._variables: list[dict[str, Any]] | None = None
         self.records = bool(options.get("record_episodes"))
         self.recorded: list[Episode] = []
@@ -46,36 +47,37 @@ class Episodes:
     @property
     def variables(self) -> list[dict[str, Any]]:
         if self._variables is None:
-            self._variables = [{} for _ in range(self._count)]
+            self._variables = [{} for _ in range(self._rows.count)]
             self._driver.watch_episodes()
         return self._variables
 
-    def variables_of(self, env_id: int) -> dict[str, Any]:
-        return {} if self._variables is None else self._variables[env_id]
+    def variables_of(self, row: int) -> dict[str, Any]:
+        return {} if self._variables is None else self._variables[row]
 
-    def set_variables(self, env_id: int, variables: dict[str, Any]) -> None:
+    def set_variables(self, row: int, variables: dict[str, Any]) -> None:
         if variables or self._variables is not None:
-            self.variables[env_id] = variables
+            self.variables[row] = variables
 
     def clear_variables(self, env_ids: Iterable[int]) -> None:
         if self._variables is not None:
-            for env_id in env_ids:
-                self._variables[env_id] = {}
+            for row in self._rows.of_all(env_ids):
+                self._variables[row] = {}
 
     def take_ended(self, causes: Mapping[int, str]) -> list[Episode]:
-        """The episodes that the open batch has ended, in the order of their envs."""
+        """The episodes that the open batch has ended, in the order of their rows."""
         ended = []
         variables, total_steps = self._variables, self._ledger.total_steps
         taken = self._driver.take_episodes()
         number = self._ledger.total_episodes - len(taken)
-        for env_id, reward, length, terminated, truncated, seconds, info in taken:
+        for row, reward, length, terminated, truncated, seconds, info in taken:
             number += 1
+            env_id = self._rows.env_ids[row]
             own: dict[str, Any] = {}
             if variables is not None:
-                own, variables[env_id] = variables[env_id], own
+                own, variables[row] = variables[row], own
             ended.append(
                 Episode(
-                    env_id,
+                    row,
                     number,
                     reward,
                     length,
@@ -86,6 +88,8 @@ class Episodes:
                     info,
                     own,
                     causes.get(env_id),
+                    env_id,
+                    self._rows.agents[row],
                 )
             )
         if self.records:

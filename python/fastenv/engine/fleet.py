@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fastenv import _core
+from fastenv.engine.rows import Rows
 from fastenv.errors import add_note, name_envs
 from fastenv.infos import merge_column
 from fastenv.layout import Layout
@@ -41,6 +42,7 @@ class Call(NamedTuple):
     arguments: Arguments
     name: str  # For messages.
     lanes: Sequence[int] | None = None  # Where to find each env, if not where it is assigned.
+    rows: Sequence[int] | None = None  # The rows of these games that each want a result.
 
     def arguments_at(self, position: int) -> tuple[Any, ...]:
         return self.arguments[position] if isinstance(self.arguments, list) else self.arguments
@@ -50,6 +52,7 @@ class Call(NamedTuple):
             env_ids=[self.env_ids[position] for position in positions],
             arguments=[self.arguments_at(position) for position in positions],
             lanes=self.lanes and [self.lanes[position] for position in positions],
+            rows=None,
         )
 
 
@@ -59,6 +62,8 @@ class Fault(NamedTuple):
 
 
 class Fleet(ABC):
+    rows: Rows  # Known once the envs have been built.
+
     def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
         self.count = count
         autoreset, max_episode_steps, max_busy, streams = rules
@@ -111,8 +116,11 @@ class Fleet(ABC):
         allows_lossy_casts: bool,
     ) -> None:
         assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
+        first_rows = self.rows.firsts if self.rows.has_games else None
+        if first_rows is not None:
+            self.driver.seat_games(first_rows)
         self.driver.attach(self._share_observations(layout), assemble, action_shape)
-        self._attachment = (layout.leaves, self.count, allows_lossy_casts)
+        self._attachment = (layout.leaves, self.rows.count, allows_lossy_casts, first_rows)
         self.call(self.for_every_copy(self.attach_call(range(self.count))))
 
     def attach_call(self, env_ids: Sequence[int]) -> Call:
@@ -204,7 +212,7 @@ class LocalFleet(Fleet):
         return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
-        observations = _core.Observations(layout.leaves, self.count, -1)
+        observations = _core.Observations(layout.leaves, self.rows.count, -1)
         self.host.stepper.attach(observations)
         return observations
 

@@ -28,6 +28,8 @@ DEFAULT_BACKOFF_SECONDS = 0.25
 _MAX_BACKOFF_SECONDS = 30.0
 # An env that lasts this many steps, or finishes an episode, has its restarts forgiven.
 HEALTHY_STEPS = 100
+# The methods of `with_opponents` whose last call a rebuilt game needs, as it needs `set_attr`'s.
+_SWAPS = ("set_opponents", "set_game")
 
 
 @dataclass
@@ -66,14 +68,18 @@ class Recovery:
 
     # What is remembered
 
-    def note_setter(self, call: Call, refused_by: set[int]) -> None:
+    def note_call(self, call: Call, refused_by: set[int]) -> None:
+        is_swap = call.name in _SWAPS and call.method in ("invoke", "get_or_invoke")
+        if not is_swap and call.method not in ("set_outer", "set_inner"):
+            return
+        method = "invoke_again" if is_swap else call.method
         for position, env_id in enumerate(call.env_ids):
             if env_id in refused_by:
                 continue
-            name, value = call.arguments_at(position)
+            name, *given = call.arguments_at(position)
             setters = self._histories[env_id].setters
-            setters.pop((call.method, name), None)
-            setters[call.method, name] = copy_if_possible(value)
+            setters.pop((method, name), None)
+            setters[method, name] = copy_if_possible(given if is_swap else given[0])
 
     def note_reset(self, env_id: int, seed: int | None, scheduled_options: Any) -> None:
         history = self._histories[env_id]
@@ -91,7 +97,7 @@ class Recovery:
         self._steps[env_ids] += 1
         if not self.restarts:
             return
-        count = len(self._fleet.driver.ledger.finished()) if not self._last_leaves else 0
+        count = self._fleet.rows.count
         self._last_leaves = self._last_leaves or [
             {} if leaf.dtype is None else np.zeros((count, *leaf.shape), leaf.dtype)
             for leaf in self._layout.leaves
@@ -105,7 +111,7 @@ class Recovery:
     def note_ended(self, ended: list[Episode]) -> None:
         for episode in ended:
             if episode.failure is None:
-                self._histories[episode.env_id].failures_in_a_row = 0
+                self._histories[self._fleet.rows.env_ids[episode.env_id]].failures_in_a_row = 0
 
     def fresh_seed(self, env_id: int) -> int:
         history = self._histories[env_id]
@@ -118,10 +124,18 @@ class Recovery:
         return Order.KEEP, (self._last_observation(env_id),)
 
     def abort(self, env_id: int) -> tuple[Order, Any]:
-        return Order.ABORT, (self._last_observation(env_id), {FAILURE_KEY: self.causes[env_id]})
+        fleet, failure = self._fleet, {FAILURE_KEY: self.causes[env_id]}
+        info: Any = failure
+        if fleet.rows.has_games:
+            is_out = fleet.driver.ledger.finished()
+            info = [None if is_out[row] else failure for row in fleet.rows.of(env_id)]
+        return Order.ABORT, (self._last_observation(env_id), info)
 
     def _last_observation(self, env_id: int) -> Any:
-        return self._layout.row(self._last_leaves, env_id)
+        """A game's is a list, with one for each row."""
+        rows = self._fleet.rows
+        shown = [self._layout.row(self._last_leaves, row) for row in rows.of(env_id)]
+        return shown if rows.has_games else shown[0]
 
     # Rebuilding
 

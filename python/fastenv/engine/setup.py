@@ -14,6 +14,7 @@ from fastenv.actions import Actions
 from fastenv.engine.fleet import Fleet, LocalFleet, Rules
 from fastenv.engine.native import NativeFleet
 from fastenv.engine.placement import place_workers
+from fastenv.engine.rows import checked_rows
 from fastenv.engine.spaces import Strictness, check_spaces
 from fastenv.engine.workers import WorkerFleet
 from fastenv.layout import Layout
@@ -101,14 +102,15 @@ def build_envs(fleet: Fleet, manners: Manners) -> Built:
             "use fewer workers, or raise the limit with `ulimit -n`",
         ) from error
     descriptions: list[Description] = fleet.call(fleet.first_build_call())
+    fleet.rows = checked_rows([description.agents for description in descriptions], fleet.count)
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]
     space = (
         observation_spaces[0] if manners.observation_space is None else manners.observation_space
     )
     layout = Layout(space)
-    check_batch_bytes(layout.row_bytes, fleet.count)
-    actions = Actions(action_spaces[0], fleet.count, by_row=manners.takes_action_rows)
+    check_batch_bytes(layout.row_bytes, fleet.rows.count)
+    actions = Actions(action_spaces[0], fleet.rows.count, by_row=manners.takes_action_rows)
     check_spaces(
         "observation_space", observation_spaces, space, manners.observation_strictness, fleet.count
     )

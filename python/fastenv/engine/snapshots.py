@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from fastenv._core import Autoreset
+from fastenv._core import Autoreset, Ledger
 from fastenv.engine.engine import BLOCKING, RESET, Engine
 from fastenv.engine.fleet import Call
 from fastenv.errors import SnapshotError, name_envs, summary_of
 from fastenv.layout import Layout, Leaf
-from fastenv.snapshot import PICKLE_PROTOCOL, Contents, SavedEnv, Snapshot
+from fastenv.snapshot import PICKLE_PROTOCOL, Account, Contents, SavedEnv, SavedRow, Snapshot
 
 
 def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
@@ -51,25 +51,40 @@ def _refuse_spares(engine: Engine) -> None:
         )
 
 
-def _saved(engine: Engine, env_id: int, state: bytes, leaves: list[Any]) -> SavedEnv:
-    total, length, count, index, seconds, finished = engine.ledger.account(env_id)
-    return SavedEnv(
-        env_id=env_id,
-        state=state,
-        observation=[
-            _pickled(value, f"{leaf.name} of env {env_id}")
-            if leaf.dtype is None
-            else value.tobytes()
+def _saved(engine: Engine, env_id: int, state: bytes, shown: list[list[Any]]) -> SavedEnv:
+    pairs = zip(engine.rows.of(env_id), shown, strict=True)
+    first, *others = [_saved_row(engine, row, leaves) for row, leaves in pairs]
+    saved = cast("SavedEnv", {"env_id": env_id, "state": state, **first})
+    if others:
+        saved["other_rows"], saved["game"] = others, _account(engine.driver.env_ledger, env_id)
+    return saved
+
+
+def _saved_row(engine: Engine, row: int, leaves: list[Any]) -> SavedRow:
+    return {
+        "observation": [
+            _pickled(value, f"{leaf.name} of env {row}") if leaf.dtype is None else value.tobytes()
             for leaf, value in zip(engine.layout.leaves, leaves, strict=True)
         ],
-        variables=_pickled(engine.episodes.variables_of(env_id), f"variables[{env_id}]"),
+        "variables": _pickled(engine.episodes.variables_of(row), f"variables[{row}]"),
+        **_account(engine.ledger, row),
+    }
+
+
+def _account(ledger: Ledger, index: int) -> Account:
+    total, length, count, episode_index, seconds, finished = ledger.account(index)
+    return Account(
         episode_return=total,
         episode_length=length,
         episode_count=count,
-        episode_index=index,
+        episode_index=episode_index,
         episode_seconds=seconds,
         finished=finished,
     )
+
+
+def _rows_of(saved: SavedEnv) -> list[SavedRow]:
+    return [saved, *saved.get("other_rows", ())]
 
 
 def _pickled(value: Any, name: str) -> bytes:
@@ -94,9 +109,14 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
     _refuse_spares(engine)
     engine.make_way("restore")
     targets = _targets(engine, contents, env_ids, is_whole=is_whole)
+    rows = {
+        row: saved
+        for env_id, env in targets.items()
+        for row, saved in zip(engine.rows.of(env_id), _rows_of(env), strict=True)
+    }
     try:
-        variables = {env_id: pickle.loads(saved["variables"]) for env_id, saved in targets.items()}
-        shown = {env_id: _observation(engine.layout, saved) for env_id, saved in targets.items()}
+        variables = {row: pickle.loads(saved["variables"]) for row, saved in rows.items()}
+        shown = {row: _observation(engine.layout, saved) for row, saved in rows.items()}
     except Exception as error:
         raise SnapshotError(
             f"the snapshot's variables or observations cannot be unpickled ({summary_of(error)}); "
@@ -108,9 +128,13 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
     for env_id in targets:
         engine.planner.causes.pop(env_id, None)
     engine.call(Call("commit_restore", list(targets), (), "restore"))
-    for env_id, saved in targets.items():
-        _restore_account(engine, env_id, saved)
-        engine.episodes.set_variables(env_id, variables[env_id])
+    for row, saved in rows.items():
+        _restore_account(engine.ledger, row, saved)
+        engine.episodes.set_variables(row, variables[row])
+    if engine.rows.has_games:
+        shown = {env_id: [shown[row] for row in engine.rows.of(env_id)] for env_id in targets}
+        for env_id, env in targets.items():
+            _restore_account(engine.driver.env_ledger, env_id, env["game"])
     if is_whole:
         engine.ledger.total_steps = contents["total_steps"]
         engine.ledger.total_episodes = contents["total_episodes"]
@@ -142,18 +166,25 @@ def _targets(
             f"the snapshot's observations are {contents['leaves']}, but this batch's are "
             f"{_described(engine.layout)}; restore it into envs from the same factories"
         )
-    if engine.manners.autoreset is Autoreset.SAME_STEP and any(env["finished"] for env in saved):
+    has_finished = any(env.get("game", env)["finished"] for env in saved)
+    if engine.manners.autoreset is Autoreset.SAME_STEP and has_finished:
         raise SnapshotError(
             "the snapshot has envs that await a reset, which same-step autoreset never does; "
             "restore it into a batch with the autoreset mode that it was taken in"
         )
     targets = dict(zip(env_ids, saved, strict=True))
+    for env_id, env in targets.items():
+        if len(_rows_of(env)) != len(engine.rows.of(env_id)):
+            raise SnapshotError(
+                f"the snapshot's env {env['env_id']} has {len(_rows_of(env))} rows, and env "
+                f"{env_id} here has {len(engine.rows.of(env_id))}; restore it into the same game"
+            )
     if len(targets) < engine.count:
         engine.require_reset_done("restore only some envs")
     return targets
 
 
-def _observation(layout: Layout, saved: SavedEnv) -> Any:
+def _observation(layout: Layout, saved: SavedRow) -> Any:
     def load(leaf: Leaf, data: bytes) -> Any:
         if leaf.dtype is None:
             return pickle.loads(data)
@@ -174,9 +205,9 @@ def _prepare(engine: Engine, targets: dict[int, SavedEnv]) -> None:
         raise
 
 
-def _restore_account(engine: Engine, env_id: int, saved: SavedEnv) -> None:
-    engine.ledger.set_account(
-        env_id,
+def _restore_account(ledger: Ledger, index: int, saved: Account) -> None:
+    ledger.set_account(
+        index,
         (
             saved["episode_return"],
             saved["episode_length"],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast
 
 from gymnasium.error import ResetNeeded
@@ -60,12 +60,16 @@ class StreamEngine(Engine):
         is_plain = not (self._put_aside or self.planner.plans_steps or self.fleet.fatal_error)
         return is_plain and self.stream.try_send(actions, env_ids)
 
-    def send(self, actions: Any, env_ids: list[int], rows: Sequence[int]) -> None:
-        """``actions`` is for ``rows``, which are those of each env in turn."""
+    def send(self, actions: Any, rows: list[int]) -> None:
         self.make_way("send")
+        env_ids = list(self.rows.whole_owners(rows, "send"))
         self._require_idle(env_ids)
-        if not self.driver.fits_actions(actions, len(rows)):
+        is_in_order = not self.rows.has_games or rows == self.rows.of_all(env_ids)
+        if not (is_in_order and self.driver.fits_actions(actions, len(rows))):
             actions = Actions(self.action_space, len(rows), by_row=False).split(actions, rows)
+        if not is_in_order:
+            by_row = dict(zip(rows, actions, strict=True))
+            actions = [by_row[row] for row in self.rows.of_all(env_ids)]
         orders = self._planned(lambda: self._step_orders(env_ids))
         self.stream.send(actions, env_ids, orders)
         self._note_sent(orders)
@@ -81,7 +85,7 @@ class StreamEngine(Engine):
             if reason := self._put_aside.get(env_id):
                 raise ResetNeeded(
                     f"env {env_id} cannot step because {reason}; "
-                    f"call reset([{env_id}]) or start(), and then recv()"
+                    f"call reset({list(self.rows.of(env_id))}) or start(), and then recv()"
                 )
         if self._autoreset is Autoreset.DISABLED:
             finished = self._env_ledger.finished()
@@ -151,7 +155,8 @@ class StreamEngine(Engine):
             self._put_aside[env_id] = reason
             self._resets_sent.pop(env_id, None)
             self._aborted.pop(env_id, None)
-            self.recorded.pop(env_id, None)
+            for row in self.rows.of(env_id):
+                self.recorded.pop(row, None)
         self.stream.discard(env_ids)
 
     # Receiving
@@ -215,7 +220,7 @@ class StreamEngine(Engine):
     def _end_episodes(self) -> None:
         ended = self.episodes.take_ended(self._aborted)
         for episode in ended:
-            self._aborted.pop(episode.env_id, None)
+            self._aborted.pop(self.rows.env_ids[episode.env_id], None)
         if self.episodes.recorded:
             self.recorded |= {each.env_id: each for each in self.episodes.take_recorded()}
         if self._recovery is not None:

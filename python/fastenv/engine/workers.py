@@ -171,7 +171,7 @@ class WorkerFleet(Fleet):
         return call._replace(arguments=[(pickles[each] if pickles else each,) for each in numbers])
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
-        return _core.Observations(layout.leaves, self.count, self._slots_file)
+        return _core.Observations(layout.leaves, self.rows.count, self._slots_file)
 
     def _losses(self) -> list[Fault]:
         faults = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -42,7 +43,7 @@ class Hosted:
         self._env_index = 0
         self._generator = np.random.default_rng()
         self._global_generators = PrivateGenerators()
-        self._next_game: Any = None
+        self._next_game_fn: Callable[[], Any] | None = None
         self._seats: dict[Any, Seat] = {}
         self._players: dict[Any, Player] = {}
         self._yet_to_join: set[Any] = set()
@@ -60,14 +61,10 @@ class Hosted:
             raise TypeError(f"set_game got {game_fn!r:.80}; give a function that makes the game")
         game = game_fn()
         check_game(game, "set_game's function returned")
-        try:
+        # Built again when it is due, so that until then a snapshot has only a function to hold.
+        with contextlib.closing(game):
             _check_alike(game, self.env)
-        except ValueError:
-            game.close()
-            raise
-        if self._next_game is not None:
-            self._next_game.close()
-        self._next_game = game
+        self._next_game_fn = game_fn
 
     def _take_env_index(self, index: int) -> None:
         self._env_index = index
@@ -83,10 +80,10 @@ class Hosted:
             sequence = np.random.SeedSequence(seed, spawn_key=_OWN_STREAM)
             self._generator = np.random.default_rng(sequence)
             self._global_generators.seed(self._new_seed())
-        if self._next_game is not None:
-            old, self.env, self._next_game = self.env, self._next_game, None
-            if old is not self.env:
-                old.close()
+        if self._next_game_fn is not None:
+            game = self._next_game_fn()
+            self.env.close()
+            self.env, self._next_game_fn = game, None
             tell_index(self.env, self._env_index)
             seed = self._new_seed() if seed is None else seed
         for _ in range(_MAX_DEALS):
@@ -165,8 +162,6 @@ class Hosted:
         return self.env.render()
 
     def close(self) -> None:
-        if self._next_game is not None:
-            self._next_game.close()
         self.env.close()
 
     @property

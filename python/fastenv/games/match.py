@@ -155,14 +155,17 @@ class _Play:
 
     def _move_together(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> None:
         game = self.game
-        while game.agents and self.length != self.rules.max_steps:
-            acted = list(game.agents)
-            actions = self._moves(acted, observations, infos)
-            observations, rewards, _, _, infos = game.step({seat: actions[seat] for seat in acted})
-            self._count_step({seat: rewards[seat] for seat in acted})
-            for seat in acted:
-                if seat not in game.agents:
+        while (acting := self._left()) and self.length != self.rules.max_steps:
+            actions = self._moves(acting, observations, infos)
+            observations, rewards, *ends, infos = game.step({s: actions[s] for s in acting})
+            self._count_step({seat: rewards[seat] for seat in acting})
+            for seat in acting:
+                if seat not in game.agents or any(flags[seat] for flags in ends):
                     self._note_end(seat, infos.get(seat, {}))
+
+    def _left(self) -> list[Any]:
+        """Some games go on listing agents that have finished."""
+        return [seat for seat in self.game.agents if seat not in self.ends]
 
     def _take_turns(self) -> None:
         game = self.game
@@ -210,8 +213,8 @@ class _Play:
         return {seat: by_seat[seat] for seat in self.players}
 
     def _winners(self) -> list[Any]:
-        if self.game.agents:
-            return list(self.game.agents)  # Cut short: whoever is left shares the result.
+        if left := self._left():
+            return left  # Cut short: whoever is left shares the result.
         infos = list(self.last_infos.values())
         if self.rules.judge is not None:
             named = self.rules.judge(dict(self.returns), self.last_infos)

@@ -11,6 +11,12 @@ from fastenv.seating.protocol import forwarded, game_name, layers_of_game, seats
 from fastenv.seating.seat import Seat, shared_seats
 
 
+def agents_of(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
+    """The agent of each row that an env owns, or None for a row that is no one agent's."""
+    inner = env.unwrapped
+    return inner._row_agents() if isinstance(inner, GameEnv) else (None,)
+
+
 class GameEnv(gym.Env[Any, Any]):
     """Attributes that it lacks are those of the game, which is its ``env``."""
 
@@ -23,6 +29,9 @@ class GameEnv(gym.Env[Any, Any]):
         self.metadata = {"render_modes": [], **getattr(game, "metadata", {})}
         self.render_mode = getattr(game, "render_mode", None)
 
+    def _row_agents(self) -> tuple[Any, ...]:
+        return tuple(self._seats)
+
     def _seat(self, name: Any) -> Seat:
         if name not in self._seats:
             raise ValueError(
@@ -30,6 +39,10 @@ class GameEnv(gym.Env[Any, Any]):
                 f"possible_agents, {list(self._seats)}; list it there in the constructor"
             )
         return self._seats[name]
+
+    def _require_players(self) -> None:
+        if not self.env.agents:
+            raise RuntimeError(f"{game_name(self.env)} has no agent in play, so nobody can move")
 
     def render(self) -> Any:
         return self.env.render()

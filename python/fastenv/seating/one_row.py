@@ -29,10 +29,6 @@ class OneRow(GameEnv):
         self._mask = mask_in(observation, info)
         return seat.observation(observation), dict(seat.info(info))
 
-    def _require_players(self) -> None:
-        if not self.env.agents:
-            raise RuntimeError(f"{game_name(self.env)} has nobody left to move; reset it")
-
 
 class Solo(OneRow):
     """A ``ParallelEnv`` with one seat."""
@@ -64,6 +60,9 @@ class Turns(OneRow):
         super().__init__(game)
         self._places = {name: place for place, name in enumerate(self._seats)}
         self._returns = np.zeros(len(self._seats))
+
+    def _row_agents(self) -> tuple[Any, ...]:
+        return (None,)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)

@@ -20,6 +20,10 @@ def is_game(value: object) -> bool:
     return is_turn_based(value) or _is_instance(value, "ParallelEnv")
 
 
+def has_several_rows(value: object) -> bool:
+    return _is_instance(value, "ParallelEnv") and len(seats_of(value)) > 1
+
+
 def _is_instance(value: object, name: str) -> bool:
     """No game can exist before PettingZoo has been imported."""
     base = getattr(sys.modules.get("pettingzoo.utils.env"), name, None)

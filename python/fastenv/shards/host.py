@@ -15,7 +15,9 @@ from fastenv import _core, conventions
 from fastenv.adaptation import as_gymnasium_env, innermost
 from fastenv.errors import SnapshotError, summary_of
 from fastenv.layout import Leaf
-from fastenv.seating.protocol import tell_index
+from fastenv.seating.game_env import agents_of
+from fastenv.seating.protocol import has_several_rows, tell_index
+from fastenv.seating.table import Table
 from fastenv.shards.failure import Failure
 from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
@@ -43,6 +45,7 @@ class Host:
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
         self._restores: dict[int, Callable[[], None]] = {}
         self._prepared: dict[int, tuple[Any, Exception | None]] = {}
+        self._first_rows: list[int] | None = None  # Only games have them.
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
@@ -51,7 +54,7 @@ class Host:
 
     def build(self, env_id: int, recipe: Recipe) -> Description:
         self.remove(env_id)
-        env = self._checked_env(recipe.factory())
+        env = self._checked_env(env_id, recipe.factory())
         tell_index(env, env_id)
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
@@ -61,7 +64,9 @@ class Host:
             space = recipe.observation_space
         elif recipe.transform_obs is not None:
             space = transformed_space(space, recipe.transform_obs)
-        return Description(space, env.action_space, dict(env.metadata), env.render_mode)
+        return Description(
+            space, env.action_space, dict(env.metadata), env.render_mode, agents_of(env)
+        )
 
     def remove(self, env_id: int) -> None:
         self._prepared.pop(env_id, None)
@@ -75,7 +80,17 @@ class Host:
         except Exception as error:
             self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
-    def attach(self, _: int, leaves: list[Leaf], rows: int, allows_lossy_casts: bool) -> None:
+    def attach(
+        self,
+        _: int,
+        leaves: list[Leaf],
+        rows: int,
+        allows_lossy_casts: bool,
+        first_rows: list[int] | None,
+    ) -> None:
+        if first_rows is not None and self._first_rows is None:
+            self.stepper.seat_games(first_rows)
+            self._first_rows = first_rows
         self._allows_lossy_casts = allows_lossy_casts
         if self._slots_file >= 0:
             self.stepper.attach(_core.Observations(leaves, rows, self._slots_file))
@@ -111,6 +126,9 @@ class Host:
         for (method, name), value in setters.items():
             getattr(self, method)(env_id, name, value)
 
+    def invoke_again(self, env_id: int, name: str, arguments: tuple[Any, Any]) -> None:
+        self.invoke(env_id, name, *arguments)
+
     def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
         return is_wrapped(self.envs[env_id], wrapper_class)
 
@@ -125,11 +143,13 @@ class Host:
         except Exception as error:
             self._prepared[env_id] = None, error
 
-    def capture(self, env_id: int) -> tuple[bytes, list[Any]]:
-        """The env's state, and the leaves of its last observation."""
+    def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
+        """The env's state, and the leaves of each of its rows' last observation."""
         from fastenv import state
 
-        return state.capture(self.envs[env_id]), self.stepper.last_leaves(env_id, 0)
+        env = self.envs[env_id]
+        seats = range(len(agents_of(env)))
+        return state.capture(env), [self.stepper.last_leaves(env_id, seat) for seat in seats]
 
     def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
         from fastenv import state
@@ -236,8 +256,14 @@ class Host:
         for notice in self.notices:
             warnings.warn(notice, RuntimeWarning, stacklevel=2)
 
-    def _checked_env(self, made: Any) -> gym.Env[Any, Any]:
-        env = as_gymnasium_env(made)
+    def _checked_env(self, env_id: int, made: Any) -> gym.Env[Any, Any]:
+        env = Table(made) if has_several_rows(made) else as_gymnasium_env(made)
+        firsts = self._first_rows
+        if firsts and len(agents_of(env)) != (count := firsts[env_id + 1] - firsts[env_id]):
+            raise ValueError(
+                f"the factory first returned a game with {count} seats, and now {env}, which has "
+                "another number; have it return the same game each time"
+            )
         if (owner := self._owners.get(id(innermost(env)))) is not None:
             raise ValueError(
                 f"the factory returned the same object as env {owner}'s "

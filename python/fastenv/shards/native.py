@@ -45,8 +45,8 @@ class NativeHost(Host):
         """Answers for the wrappers that ``gymnasium.make`` adds, whose work the batch does."""
         return is_wrapped(self._prototype, wrapper_class)
 
-    def capture(self, env_id: int) -> tuple[bytes, list[Any]]:
-        return self._rows[env_id]._capture(), self.stepper.last_leaves(env_id, 0)
+    def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
+        return self._rows[env_id]._capture(), [self.stepper.last_leaves(env_id, 0)]
 
     def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
         self._restores.pop(env_id, None)

@@ -32,6 +32,7 @@ class Description(NamedTuple):
     action_space: Space[Any]
     metadata: dict[str, Any]
     render_mode: str | None
+    agents: tuple[Any, ...] = (None,)  # Whose each of its rows is.
 
 
 def transformed_space(space: Space[Any], transform: Transform) -> Space[Any]:
