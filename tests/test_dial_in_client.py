@@ -204,8 +204,10 @@ def test_what_cannot_be_sent_is_named():
         client = connecting(server.address, [TwoGoals])
         Auditor().play(server, client.done)
     assert "one number a step" in str(client.exception())
-    with serve(max_message_bytes=50) as server:
-        assert "max_message_bytes=" in str(connecting(server.address, [Traced]).exception(SECONDS))
+    with serve(max_message_bytes=1000) as server:
+        client = connecting(server.address, [Traced])
+        server.reset(server.recv(1, SECONDS).env_ids, options={"echoed": bytes(1000)})
+        assert "max_message_bytes=" in str(client.exception(SECONDS))
 
 
 def test_a_refusal_is_final_and_a_missing_server_is_retried_with_back_off(caplog):

@@ -13,8 +13,9 @@ from fastenv.errors import WaitTimeoutError
 from fastenv.pool import Pool
 from fastenv.remote.dial_in.spaces import Leaves
 
-# A message costs about as much for one row as for many, so the first row waits for company.
-_LINGER_SECONDS = 0.001
+# A message costs about as much for one row as for many, so rows wait for those that were ordered
+# with them. They can wait longer where that leaves no worker without an env to step.
+_LINGER_SECONDS, _LINGER_SECONDS_WITH_SHARED_WORKERS = 0.001, 0.01
 # While envs run, the network is looked at this often: a share of the time since anything happened.
 _GLANCE_SHARE = 0.05
 _SHORTEST_GLANCE, _LONGEST_GLANCE = 0.0005, 0.1
@@ -30,6 +31,9 @@ class LocalEnvs:
         self._pool = pool
         self._seed: int | None = seed
         self._busy: set[int] = set()
+        self._just_ordered: set[int] = set()
+        shares_workers = self.count >= 2 * len(pool.worker_pids)
+        self._linger = _LINGER_SECONDS_WITH_SHARED_WORKERS if shares_workers else _LINGER_SECONDS
 
     def begin(self, envs: list[int]) -> None:
         """For a new link. Once a seed has been played, it would only repeat an episode."""
@@ -37,16 +41,17 @@ class LocalEnvs:
 
     def reset(self, envs: list[int], seed: Any = None, options: Any = None) -> None:
         self._pool.reset(envs, seed, options)
-        self._busy.update(envs)
+        self._just_ordered.update(envs)
 
     def step(self, envs: list[int], actions: Any) -> None:
         self._pool.send(actions, envs)
-        self._busy.update(envs)
+        self._just_ordered.update(envs)
         self._seed = None
 
     def events(self, inbox: queue.SimpleQueue[Order]) -> Iterator[Order | Batch]:
         """Each order and each batch of results, as it comes."""
         while True:
+            self._busy |= self._just_ordered
             if not self._busy or not inbox.empty():
                 yield inbox.get()
             elif batch := self._wait(inbox):
@@ -55,8 +60,10 @@ class LocalEnvs:
 
     def _wait(self, inbox: queue.SimpleQueue[Order]) -> Batch | None:
         began = time.monotonic()
-        with contextlib.suppress(WaitTimeoutError):
-            return self._pool.recv(len(self._busy), _LINGER_SECONDS)
+        expected, self._just_ordered = len(self._just_ordered), set()
+        if expected:
+            with contextlib.suppress(WaitTimeoutError):
+                return self._pool.recv(expected, self._linger)
         glance = 0.0
         while True:
             with contextlib.suppress(WaitTimeoutError):
