@@ -316,6 +316,7 @@ def moves_against(agent, game=toys.tictactoe, seed=0):
     return results.demonstrations
 
 
+@pytest.mark.slow
 def test_a_frozen_model_plays_as_the_model_did(tmp_path):
     envs = fastenv.sb3.VecEnv([lambda: with_opponents(toys.tictactoe(), "random")], workers=0)
     model = MaskablePPO("MultiInputPolicy", envs, seed=0)
@@ -345,6 +346,7 @@ class Scale(torch.nn.Linear):
         self.features_dim = 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "keywords"),
     [
@@ -376,6 +378,7 @@ def test_a_model_keeps_its_padding_and_normalisation(algorithm, keywords):
     envs.close()
 
 
+@pytest.mark.slow
 def test_frozen_refuses():
     pytest.raises(TypeError, games.frozen, first_legal).match("give an SB3 model")
     pytest.raises(TypeError, games.frozen, RecurrentPPO("MlpLstmPolicy", "CartPole-v1")).match(

@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from sb3_contrib import MaskablePPO
 
 import fastenv
@@ -13,15 +14,10 @@ import fastenv.sb3
 import toy_games as toys
 from compare import assert_same
 from fastenv import games
-from placements import IN_CALLER, IN_WORKERS, every_placement, in_caller_and_workers
-from toy_games import Shifts
+from placements import IN_CALLER, IN_WORKERS, every_placement, in_caller_and_slowly_in_workers
+from toy_games import Shifts, shifts
 
 MODES = ["NextStep", "SameStep", "Disabled"]
-
-
-def shifts():
-    """One stays throughout, one dies early, and one joins late and leaves early."""
-    return Shifts((0, 5), (0, 2), (1, 4))
 
 
 GAMES = {"spread": toys.spread, "adversary": toys.adversary, "zombies": toys.zombies}
@@ -116,7 +112,7 @@ def check_rollout(game_fn, mode, where, steps):
     return saw_a_dead_row
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "name", ["spread", "adversary", pytest.param("zombies", marks=pytest.mark.slow)]
@@ -131,7 +127,7 @@ def test_in_every_placement(placement):
     assert check_rollout(shifts, "SameStep", placement.options(3), 12)
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("game_fn", [toys.adversary, shifts, toys.blast])
 def test_the_sb3_face_equals_a_plain_loop(game_fn, where):
     generator = np.random.default_rng(0)
@@ -155,7 +151,7 @@ def test_the_sb3_face_equals_a_plain_loop(game_fn, where):
                 returns[row] = 0
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("game_fn", [toys.adversary, shifts])
 def test_each_game_of_a_pool_equals_a_plain_loop(game_fn, mode, where):
@@ -187,7 +183,7 @@ def test_each_game_of_a_pool_equals_a_plain_loop(game_fn, mode, where):
         pytest.raises(ValueError, pool.reset, rows[:2]).match("all of a game's rows")
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 def test_rows_map_to_games_and_calls_run_once_a_game(where):
     game_fns = [shifts, lambda: Shifts((0, 3), (0, 3)), shifts]
     with fastenv.VectorEnv(game_fns, **where) as envs:
@@ -218,6 +214,7 @@ def test_rows_map_to_games_and_calls_run_once_a_game(where):
             envs.reset(options={"reset_mask": np.arange(8) < 2})
 
 
+@pytest.mark.slow
 def test_sb3s_calls_and_masks():
     with fastenv.sb3.VecEnv([toys.speaker_listener] * 2, workers=0) as envs:
         envs.set_options({"level": 2})
@@ -232,7 +229,7 @@ def test_sb3s_calls_and_masks():
         assert actions.max(axis=1).tolist() == [2, 4, 2, 4]
 
 
-@in_caller_and_workers
+@in_caller_and_slowly_in_workers
 def test_episodes_are_each_agents_own(where):
     episodes, asked = [], []
 
@@ -296,12 +293,94 @@ def test_a_restart_truncates_those_who_were_alive(how, mode):
         assert envs.step([0] * 6)[1][3:].tolist() == [10, 10, 10]
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_a_pool_restarts_a_game_too(mode):
+    game_fn = functools.partial(Fragile, (0, 5), (0, 1), (0, 5))
+    options = {"autoreset_mode": mode, "on_failure": "restart", "record_episodes": True}
+    with fastenv.Pool([game_fn] * 2, **options, **IN_WORKERS) as pool:
+        pool.start(seed=0)
+        pool.recv(6)
+        for action in (0, 3):
+            pool.send([action, 0, 0], [3, 4, 5])
+            batch = pool.recv(1)
+    assert batch.truncated.tolist() == batch.infos["_episode"].tolist() == [True, False, True]
+    final = batch.obs if mode != "SameStep" else batch.infos["final_obs"]
+    assert final[2].tolist() == [2, 3]
+
+
+def test_spares_take_over_whole_games():
+    hosted = [lambda: games.with_opponents(shifts(), "random", [1, 2])] * 2
+    with fastenv.VectorEnv(hosted, spare_fns=hosted, **IN_WORKERS) as envs:
+        envs.reset(seed=0)
+        envs.call("set_game", lambda: Shifts((0, 5), (0, 2), (1, 4), bonus=1))
+        rewards = [envs.step([1, 2] * 2)[1][2:].tolist() for _ in range(15)]
+    episode = [[2, 0], [2, 3], [0, 3], [0, 3], [0, 0]]
+    assert rewards == [[1, 0], [1, 2], [0, 2], [0, 2], [0, 0], *episode, *episode]
+
+
+class Rich(Shifts):
+    """Its observations have a leaf that is leased and one that is no array."""
+
+    def observation_space(self, agent):
+        return spaces.Dict(image=spaces.Box(0, 99, (128, 128)), text=spaces.Text(9, min_length=0))
+
+    def _show(self, acted):
+        observations, infos = super()._show(acted)
+        return {
+            name: {"image": np.full((128, 128), own @ [10, 1], np.float32), "text": str(own[0])}
+            for name, own in observations.items()
+        }, infos
+
+
+@in_caller_and_slowly_in_workers
+def test_dead_rows_keep_large_and_odd_observations(where):
+    with fastenv.VectorEnv([lambda: Rich((0, 4), (0, 1), (2, 3))] * 2, **where) as envs:
+        held = [envs.reset()[0], *(envs.step([0] * 6)[0] for _ in range(3))]
+        held.append(envs.restore(envs.snapshot()))
+        held += [envs.step([0] * 6)[0] for _ in range(2)]
+    expected = [[11, 12, 0], [21, 22, 0], [31, 22, 33], *[[41, 22, 43]] * 2, [51, 22, 43]]
+    assert [each["image"][3:, -1, -1].tolist() for each in held] == [*expected, expected[0]]
+    assert held[5]["text"][3:] == ("5.0", "2.0", "4.0")
+
+
+def test_games_that_have_finished_can_wait_for_the_others():
+    game_fns = [lambda: Shifts((0, 1), (0, 2)), lambda: Shifts((0, 1), (0, 3))]
+    with fastenv.VectorEnv(
+        game_fns, autoreset_mode="Disabled", skip_finished=True, workers=0
+    ) as envs:
+        envs.reset()
+        found = [(envs.step([1] * 4)[1].tolist(), envs.finished.tolist()) for _ in range(3)]
+    assert found == [([1] * 4, [0] * 4), ([0, 1, 0, 1], [1, 1, 0, 0]), ([0, 0, 0, 1], [1] * 4)]
+
+
+class Careless(Shifts):
+    """Goes on listing agents that have finished, as hand-written games often do."""
+
+    def step(self, actions):
+        self.agents = list(actions)
+        results = super().step(actions)
+        self.agents = list(self.possible_agents)
+        return results
+
+
+def test_the_flags_end_an_agent_that_is_still_listed():
+    game_fn = functools.partial(Careless, (0, 1), (0, 2))
+    with fastenv.VectorEnv([game_fn], workers=0) as envs:
+        envs.reset()
+        assert [envs.step([1, 1])[2].tolist() for _ in range(4)] == [[1, 0], [0, 1], [0, 0], [1, 0]]
+    assert games.tournament(game_fn, ["random"] * 2, episodes=2, workers=0).matches[0].length == 2
+    env = fastenv.adapt(games.with_opponents(game_fn(), "random", 1))
+    env.reset()
+    assert [env.step(1)[2] for _ in range(2)] == [False, True]
+
+
 def test_a_game_that_raises_is_named():
     with fastenv.VectorEnv([lambda: Fragile((0, 5), (0, 5))] * 3, **IN_WORKERS) as envs:
         envs.reset()
         pytest.raises(OSError, envs.step, [0, 0, 0, 0, 3, 0]).match("env 2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learners", [[0], [0, 1]])
 def test_swaps_outlast_recycling(learners):
     def game_fn(bonus=0):

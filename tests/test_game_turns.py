@@ -110,6 +110,7 @@ def test_a_game_that_keeps_its_dead_raises_rather_than_hangs():
     pytest.raises(RuntimeError, env.step, 0).match("still lists 'player_1'")
 
 
+@pytest.mark.slow
 def test_pettingzoo_is_imported_only_for_games():
     code = """
 import sys, fastenv

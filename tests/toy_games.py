@@ -92,6 +92,11 @@ class Shifts(pettingzoo.ParallelEnv):
         return self.bonus
 
 
+def shifts():
+    """One stays throughout, one dies early, and one joins late and leaves early."""
+    return Shifts((0, 5), (0, 2), (1, 4))
+
+
 # A grid game with every quirk of Pommerman's protocol.
 
 

@@ -46,6 +46,7 @@ class Hosted:
         self._next_game_fn: Callable[[], Any] | None = None
         self._seats: dict[Any, Seat] = {}
         self._players: dict[Any, Player] = {}
+        self._present: list[Any] = []
         self._yet_to_join: set[Any] = set()
         self.set_opponents(opponents)
 
@@ -117,13 +118,13 @@ class Hosted:
                 self._players[seat] = player
                 self._run([player], player.begin)
 
-    def _count_learners(self) -> None:
-        present = self.env.agents
+    def _note_present(self, present: Iterable[Any]) -> None:
+        self._present = present = list(present)
         self.agents = [learner for learner, seat in self._seats.items() if seat.name in present]
         self._yet_to_join.difference_update(self.agents)
 
     def _awaits_a_learner(self) -> bool:
-        return bool(not self.agents and self._yet_to_join and self.env.agents)
+        return bool(not self.agents and self._yet_to_join and self._present)
 
     def _opponents_moves(
         self, seats: Iterable[Any], observations: Mapping[Any, Any], infos: Mapping[Any, Any]

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from fastenv.games.lineup import Team, seat_named
 from fastenv.games.players import Player, moves_of
 from fastenv.private_generators import PrivateGenerators
-from fastenv.seating.protocol import is_turn_based, retire
+from fastenv.seating.protocol import in_play, is_turn_based, retire
 
 WIN, TIE, LOSS = "win", "tie", "loss"
 
@@ -123,6 +123,7 @@ class _Play:
         self.length = 0
         self.returns = dict.fromkeys(self.players, 0.0)
         self.last_infos: dict[Any, Any] = {}
+        self.left: list[Any] = []
         self.ends: dict[Any, int] = {}
         # For each move of a demonstrator: the observation, the action and the return before it.
         self.records: dict[Any, list[tuple[Any, Any, float]]] = {
@@ -155,17 +156,17 @@ class _Play:
 
     def _move_together(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> None:
         game = self.game
-        while (acting := self._left()) and self.length != self.rules.max_steps:
+        self.left = list(game.agents)
+        while (acting := self.left) and self.length != self.rules.max_steps:
             actions = self._moves(acting, observations, infos)
             observations, rewards, *ends, infos = game.step({s: actions[s] for s in acting})
-            self._count_step({seat: rewards[seat] for seat in acting})
+            self.left = in_play(game, observations, *ends)
+            self._count_step({s: rewards.get(s, 0) for s in dict.fromkeys(acting + self.left)})
+            for seat in self.left:
+                self.ends.pop(seat, None)  # It has come back.
             for seat in acting:
-                if seat not in game.agents or any(flags[seat] for flags in ends):
+                if seat not in self.left:
                     self._note_end(seat, infos.get(seat, {}))
-
-    def _left(self) -> list[Any]:
-        """Some games go on listing agents that have finished."""
-        return [seat for seat in self.game.agents if seat not in self.ends]
 
     def _take_turns(self) -> None:
         game = self.game
@@ -177,6 +178,7 @@ class _Play:
                 retire(game, seat)
                 self._add(game.rewards)
             elif self.length == self.rules.max_steps:
+                self.left = list(game.agents)
                 return
             else:
                 game.step(self._moves([seat], {seat: observation}, {seat: info})[seat])
@@ -213,8 +215,8 @@ class _Play:
         return {seat: by_seat[seat] for seat in self.players}
 
     def _winners(self) -> list[Any]:
-        if left := self._left():
-            return left  # Cut short: whoever is left shares the result.
+        if self.left:
+            return self.left  # Cut short: whoever is left shares the result.
         infos = list(self.last_infos.values())
         if self.rules.judge is not None:
             named = self.rules.judge(dict(self.returns), self.last_infos)

@@ -10,7 +10,7 @@ from pettingzoo import AECEnv, ParallelEnv
 from fastenv.games.hosting import DRAWN, ROTATE, Hosted, Info
 from fastenv.games.lineup import check_game, seat_named, team_of, teams_of
 from fastenv.games.players import name_of
-from fastenv.seating.protocol import game_name, is_turn_based, mask_in, retire, seats_of
+from fastenv.seating.protocol import game_name, in_play, is_turn_based, mask_in, retire, seats_of
 
 
 def with_opponents(
@@ -59,6 +59,7 @@ def with_opponents(
 class HostedParallel(Hosted, ParallelEnv):  # type: ignore[misc]
     def _begin(self, seed: int | None, options: Info | None) -> None:
         self._observations, self._infos = self.env.reset(seed=seed, options=options)
+        self._note_present(self.env.agents)
         self._wait_for_a_learner()
 
     def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[Info, Info]:
@@ -79,15 +80,14 @@ class HostedParallel(Hosted, ParallelEnv):  # type: ignore[misc]
         return results
 
     def _play(self, actions: Info) -> tuple[Info, Info, Info]:
-        actions |= self._opponents_moves(self.env.agents, self._observations, self._infos)
-        ordered = {seat: actions[seat] for seat in self.env.agents}
+        actions |= self._opponents_moves(self._present, self._observations, self._infos)
+        ordered = {seat: actions[seat] for seat in self._present}
         self._observations, rewards, terminations, truncations, self._infos = self.env.step(ordered)
-        self._count_learners()
+        self._note_present(in_play(self.env, self._observations, terminations, truncations))
         return rewards, terminations, truncations
 
     def _wait_for_a_learner(self) -> tuple[Info, Info, Info] | None:
         outcome = None
-        self._count_learners()
         while self._awaits_a_learner():
             outcome = self._play({})
         return outcome
@@ -161,7 +161,7 @@ class HostedTurns(Hosted, AECEnv):  # type: ignore[misc]
     def _play_opponents(self) -> None:
         """Until it is a learner's turn, or the game is over for all of them."""
         game = self.env
-        self._count_learners()
+        self._note_present(game.agents)
         while self.agents or self._awaits_a_learner():
             seat = game.agent_selection
             if seat not in self._players:
@@ -171,7 +171,7 @@ class HostedTurns(Hosted, AECEnv):  # type: ignore[misc]
                 observation, _, _, _, info = game.last()
                 action = self._opponents_moves([seat], {seat: observation}, {seat: info})[seat]
             self._play(seat, action)
-            self._count_learners()
+            self._note_present(game.agents)
 
     def _describe_turn(self, *, is_first: bool) -> None:
         game = self.env

@@ -45,7 +45,9 @@ class Solo(OneRow):
         name = self._player.name
         observations, rewards, terminations, truncations, infos = self.env.step({name: action})
         observation, info = self._show(name, observations[name], infos.get(name, {}))
-        return observation, rewards[name], terminations[name], truncations[name], info
+        terminated, truncated = terminations[name], truncations[name]
+        has_left = not (truncated or self.env.agents)  # Or the episode would never end.
+        return observation, rewards[name], terminated or has_left, truncated, info
 
 
 class Turns(OneRow):

@@ -82,6 +82,15 @@ def mask_in(observation: Any, info: Any) -> Any:
     return info.get("action_mask")
 
 
+def in_play(game: Any, observations: Any, terminations: Any, truncations: Any) -> list[Any]:
+    """Who acts after a parallel step. Some games go on listing agents that have finished."""
+    return [
+        seat
+        for seat in game.agents
+        if seat in observations and not (terminations.get(seat) or truncations.get(seat))
+    ]
+
+
 def retire(game: Any, seat: Any) -> None:
     """Takes the empty step that removes a finished player from a turn-based game."""
     game.step(None)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fastenv.seating.game_env import GameEnv
 from fastenv.seating.padding import blank
-from fastenv.seating.protocol import game_name, mask_in
+from fastenv.seating.protocol import game_name, in_play, mask_in
 
 # For a row: a step's five values; ``(observation, info)`` as it begins an episode;
 # ``(observation,)`` if it is absent from a reset; None while it stays out of the game.
@@ -45,22 +45,22 @@ class Table(GameEnv):
             if name in acting
         }
         observations, rewards, terminations, truncations, infos = self.env.step(moves)
-        present = self.env.agents
+        present = in_play(self.env, observations, terminations, truncations)
         entries: dict[Any, Entry] = {}
         for name in moves:
             observation, info = self._show(name, observations, infos)
             reward, terminated, truncated = rewards[name], terminations[name], truncations[name]
             if name in self._owed:
                 reward = reward + self._owed.pop(name)
-            if terminated or truncated or truncate or name not in present:
-                terminated = terminated or not (truncated or name in present)
+            if name not in present:
+                terminated = terminated or not truncated
+            if truncate or name not in present:
                 del acting[name]
             entries[name] = observation, reward, terminated, truncated, info
         for name in present:
-            if name in moves or truncate or terminations.get(name) or truncations.get(name):
-                continue
-            entries[name] = self._show(name, observations, infos)
-            self._owed[name] = rewards.get(name, 0.0)
+            if name not in moves and not truncate:
+                entries[name] = self._show(name, observations, infos)
+                self._owed[name] = rewards.get(name, 0.0)
         return list(map(entries.get, self._seats))
 
     def _show(self, name: Any, observations: Any, infos: Any) -> tuple[Any, dict[str, Any]]:
