@@ -29,8 +29,9 @@ OLD_GYMS := 0.23.1 0.26.2
 TOOLS := $(abspath $(VENV))/packaging
 WHEEL_PY := $(TOOLS)/python/bin/python
 MACHINE := $(shell uname -m)
-CONDA_NAME_x86_64 := linux-64
-CONDA_NAME_aarch64 := linux-aarch64
+# The kernels' speed depends on the compiler: run `make benchmark-wheel` after changing it.
+GCC_x86_64 := gxx_impl_linux-64=12.4 sysroot_linux-64=2.17
+GCC_aarch64 := gxx_impl_linux-aarch64=14.3 sysroot_linux-aarch64=2.17
 # So that a requirement such as numpy<2 reaches the script as text.
 quoted = '$(subst ','\'',$(value $(1)))'
 compiler = $(TOOLS)/gcc-$(1)/bin/$(1)-conda-linux-gnu-g++
@@ -155,8 +156,8 @@ $(TOOLS)/.python: requirements/wheels.txt
 
 # Without its specs file, the compiler does not write its own folder into what it links.
 $(TOOLS)/.gcc-%:
-	$(if $(CONDA_NAME_$*),,$(error wheels are built on Linux x86-64 or aarch64; here, run: pip install .))
-	scripts/conda_forge.sh $(TOOLS)/gcc-$* gxx_impl_$(CONDA_NAME_$*)=14.3 sysroot_$(CONDA_NAME_$*)=2.17
+	$(if $(GCC_$*),,$(error wheels are built on Linux x86-64 or aarch64; here, run: pip install .))
+	scripts/conda_forge.sh $(TOOLS)/gcc-$* ccache $(GCC_$*)
 	rm -f $(TOOLS)/gcc-$*/lib/gcc/*/*/specs
 	touch $@
 

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,12 +22,22 @@ def run(*arguments: str | Path, **variables: str) -> None:
         sys.exit(f"{arguments[0]} failed; its own message is above")
 
 
-def build_wheel(sdist: Path, python: Path, compiler: Path, folder: Path) -> None:
-    # The user's own flags are overridden: a -march=native would tie the wheel to this CPU.
-    flags = {"CXXFLAGS": "", "LDFLAGS": "", "SKBUILD_CMAKE_DEFINE": "FASTENV_SELF_CONTAINED=ON"}
+def build_wheel(source: Path, python: Path, compiler: Path, folder: Path) -> None:
+    variables = {
+        "CXX": str(compiler),
+        # The user's own flags are dropped: a -march=native would tie the wheel to this CPU.
+        "CXXFLAGS": "",
+        "LDFLAGS": "",
+        "SKBUILD_CMAKE_DEFINE": "FASTENV_SELF_CONTAINED=ON",
+        # What does not depend on Python is compiled once, since its paths stay the same.
+        "CMAKE_CXX_COMPILER_LAUNCHER": str(compiler.with_name("ccache")),
+        "CCACHE_DIR": str(source.with_name("cache")),
+        "SKBUILD_BUILD_DIR": str(source.with_name("build")),
+    }
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--quiet", "--no-deps", "--wheel-dir", scratch]
-        run("pip", "--python", python, "wheel", *options, sdist, CXX=str(compiler), **flags)
+        run("pip", "--python", python, "wheel", *options, source, **variables)
+        shutil.rmtree(variables["SKBUILD_BUILD_DIR"])
         (wheel,) = Path(scratch).glob("*.whl")
         # This refuses a wheel that needs anything newer from the system.
         run("auditwheel", "repair", "--plat", PLATFORM, "--only-plat", "-w", folder, wheel)
@@ -34,7 +45,9 @@ def build_wheel(sdist: Path, python: Path, compiler: Path, folder: Path) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compiler", type=Path, required=True, help="one that targets glibc 2.17")
+    parser.add_argument(
+        "--compiler", type=Path, required=True, help="for glibc 2.17, beside ccache"
+    )
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("versions", nargs="*", help="of Python; by default, all that are found")
     given = parser.parse_args()
@@ -44,12 +57,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         run("build", "--quiet", "--sdist", "--outdir", scratch, ROOT)
-        (built,) = Path(scratch).iterdir()
+        (sdist,) = Path(scratch).iterdir()
         given.folder.mkdir(parents=True, exist_ok=True)
-        (given.folder / built.name).write_bytes(built.read_bytes())
+        shutil.copy(sdist, given.folder)
+        subprocess.run(["tar", "-xzf", sdist.name], cwd=scratch, check=True)
+        source = Path(scratch, sdist.name.removesuffix(".tar.gz"))
         for python in filter(None, found):
             print(f"Building for {python}", flush=True)
-            build_wheel(built, python, given.compiler.absolute(), given.folder)
+            build_wheel(source, python, given.compiler.absolute(), given.folder)
 
 
 if __name__ == "__main__":
