@@ -49,7 +49,7 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64-static;-L;$(AARCH64_ROOT)"
 
 .PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge test-shipping test-wheels \
-  wheels-to-test qemu lint format benchmarks benchmark-wheel wheels bundle install clean
+  wheels-to-test qemu lint format benchmarks benchmark-wheel wheels bundle install test-tools clean
 
 bench: install
 	fastenv bench $(ENV) --num-envs 64
@@ -126,6 +126,8 @@ format: $(VENV)/.test-tools
 	clang-format -i $(CPP_FILES)
 
 install: $(VENV)/.installed
+
+test-tools: $(VENV)/.test-tools
 
 clean:
 	rm -rf build $(VENV)

@@ -78,7 +78,8 @@ FASTENV_INLINE Direction direction(double angle) {
 
   // An odd quadrant swaps the two, and the quadrant's second bit gives the signs.
   const auto quadrant = std::bit_cast<std::uint64_t>(shifted);
-  const std::uint64_t swap = (sine ^ cosine) & (0 - (quadrant & 1U));
+  // GCC 14 does not vectorise the plainer mask, 0 - (quadrant & 1).
+  const std::uint64_t swap = (sine ^ cosine) & (((quadrant + 1) & 1U) - 1);
   return {.sin = std::bit_cast<double>(sine ^ swap ^ ((quadrant & 2U) << 62U)),
           .cos = std::bit_cast<double>(cosine ^ swap ^ (((quadrant + 1) & 2U) << 62U))};
 }
