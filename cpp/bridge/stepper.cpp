@@ -71,7 +71,8 @@ void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_ob
                    py::object transform_reward) {
   seat_of(env_id) = {.env = std::move(env),
                      .transform_obs = std::move(transform_obs),
-                     .transform_reward = std::move(transform_reward)};
+                     .transform_reward = std::move(transform_reward),
+                     .last_objects = {}};
 }
 
 py::list Stepper::last_leaves(std::uint32_t env_id, std::uint32_t seat_index) {

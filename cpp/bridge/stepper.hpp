@@ -56,7 +56,7 @@ class Stepper {
     py::object env = py::none();
     py::object transform_obs = py::none();
     py::object transform_reward = py::none();
-    std::vector<Codec::Frozen> last_objects{};  // Of each row.
+    std::vector<Codec::Frozen> last_objects;  // Of each row.
   };
 
   // The record that is being written.

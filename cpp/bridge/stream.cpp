@@ -55,7 +55,8 @@ bool Stream::try_send(py::handle actions, py::handle env_ids) {
     return false;
   }
   PyArrayObject* array = as_array(env_ids);
-  if (PyArray_TYPE(array) != NPY_INT64 || PyArray_NDIM(array) != 1 || !PyArray_ISCARRAY_RO(array)) {
+  const bool is_plain = PyArray_ISCARRAY_RO(array);
+  if (!is_plain || PyArray_TYPE(array) != NPY_INT64 || PyArray_NDIM(array) != 1) {
     return false;
   }
   const Guard guard(*this);
@@ -225,7 +226,10 @@ void Stream::absorb_arrivals() {
   }
   // They were gathered lane by lane.
   if (!std::ranges::is_sorted(arrivals_, {}, &Arrival::seconds)) {
-    std::ranges::stable_sort(arrivals_, {}, &Arrival::seconds);
+    // Ties keep their order in the buffer.
+    std::ranges::sort(arrivals_, {}, [](const Arrival& each) {
+      return std::pair(each.seconds, each.records.data());
+    });
   }
   exchange_.clear_arrivals();  // The bytes stay until the next gather.
   std::exception_ptr first_error;

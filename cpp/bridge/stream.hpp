@@ -43,6 +43,9 @@ class Stream final : public Driver {
   // Hands out first_ready(rows), as (rows, observations, rewards, terminated, truncated, infos).
   py::tuple take(std::size_t rows);
 
+ protected:
+  void drop_held_by_call(std::size_t /*number*/) override { drop_spent_objects(); }
+
  private:
   using State = Roster::State;
 
@@ -75,7 +78,6 @@ class Stream final : public Driver {
   [[nodiscard]] bool needs_attention() const;
   [[nodiscard]] std::vector<std::int64_t> rows_of(std::span<const std::uint32_t> env_ids) const;
   void drop_spent_objects();
-  void drop_held_by_call(std::size_t /*number*/) override { drop_spent_objects(); }
 
   Roster roster_;
   std::vector<Flight> flights_;
