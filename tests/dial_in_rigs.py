@@ -50,6 +50,13 @@ class Traced(gym.Env):
         return observation, float(action), self.t >= self.length, False, {"t": self.t}
 
 
+class Failing(gym.Wrapper):
+    def step(self, action):
+        if action == 3:
+            raise ZeroDivisionError("the simulator diverged")
+        return super().step(action)
+
+
 class Auditor:
     """A learner that gives every action once, and checks each row against its id's last."""
 

@@ -14,9 +14,10 @@ from gymnasium import spaces
 
 import fastenv.remote
 from compare import assert_same, spoil
-from dial_in_rigs import SECONDS, Auditor, Traced, command, connecting, serve
+from dial_in_rigs import SECONDS, Auditor, Failing, Traced, command, connecting, serve
 from fastenv.cli import main
 from rigs import eventually, start_script
+from toy_games import Shifts
 
 NUMBERS = spaces.Box(-1, 1, (2,))
 MEDLEY = spaces.Dict(
@@ -172,13 +173,6 @@ def test_an_info_that_is_not_plain_data_arrives_as_text():
     assert found == ["a trap", 1, [str(2**70)], ["[[...], [...]]"] * 2]
 
 
-class Failing(gym.Wrapper):
-    def step(self, action):
-        if action == 3:
-            raise ZeroDivisionError("the simulator diverged")
-        return super().step(action)
-
-
 @pytest.mark.parametrize("on_failure", ["raise", "restart"])
 def test_the_learner_hears_why_an_env_failed(on_failure):
     auditor, episodes = Auditor(), []
@@ -205,6 +199,10 @@ def test_what_cannot_be_sent_is_named():
         Auditor().play(server, client.done)
     assert "one number a step" in str(client.exception())
     with serve(max_message_bytes=1000) as server:
+        game = partial(Shifts, (0, 5), (0, 2))
+        assert "several learning seats" in str(
+            connecting(server.address, [game]).exception(SECONDS)
+        )
         client = connecting(server.address, [Traced])
         server.reset(server.recv(1, SECONDS).env_ids, options={"echoed": bytes(1000)})
         assert "max_message_bytes=" in str(client.exception(SECONDS))
@@ -292,7 +290,7 @@ def test_the_command_wraps_its_envs_and_ends_on_ctrl_c(tmp_path):
     (tmp_path / "token").write_text("secret\n")
     episodes, auditor = [], Auditor()
     words = ["-n", "3", "-w", "1", "-k", "length=4", "--identity", "node-7", "--restart"]
-    words += ["--wrapper", "test_dial_in_client:Failing", "--token-file", tmp_path / "token"]
+    words += ["--wrapper", "dial_in_rigs:Failing", "--token-file", tmp_path / "token"]
     with (
         serve(token="secret", on_episode_end=episodes.append) as server,
         command(server.address, *words) as client,

@@ -136,7 +136,7 @@ def test_a_killed_client_a_cut_link_and_a_restarted_server(network):
     network.wait_for(["steady", "heir"], failures=2)
     assert network.auditor.failures == ["client 'victim' was lost"] * 2
 
-    # Too short a cut to be noticed loses nothing: TCP delivers late what it could not.
+    # A cut that is over before either side has noticed, so that TCP delivers late.
     network.set_wire(2, "down")
     network.wait_for(["steady"])
     network.set_wire(2, "up")

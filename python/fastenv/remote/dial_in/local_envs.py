@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 from fastenv.batch import Batch
 from fastenv.errors import WaitTimeoutError
 from fastenv.pool import Pool
@@ -26,6 +28,11 @@ Order = TypeVar("Order")
 class LocalEnvs:
     def __init__(self, pool: Pool, seed: int) -> None:
         self.count = pool.num_envs
+        if len(set(pool.game_ids.tolist())) < self.count:
+            raise ValueError(
+                "a server steps each row by itself, and these games have several learning seats; "
+                "leave one seat to the learner, and give the others to opponents"
+            )
         self.observations = Leaves(pool.single_observation_space, "observation")
         self.actions = Leaves(pool.single_action_space, "action")
         self._pool = pool
@@ -44,7 +51,7 @@ class LocalEnvs:
         self._just_ordered.update(envs)
 
     def step(self, envs: list[int], actions: Any) -> None:
-        self._pool.send(actions, envs)
+        self._pool.send(actions, np.array(envs, np.int64))  # The form that it checks fastest.
         self._just_ordered.update(envs)
         self._seed = None
 
