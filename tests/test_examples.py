@@ -55,7 +55,7 @@ def test_the_actor_loop_learns_from_first_ready_batches(tmp_path):
 
 
 def test_maskable_ppo_beats_random_in_both_seats(tmp_path):
-    assert float(run("beat_random.py", "--episodes 600", tmp_path).split()[-1]) >= 0.8
+    assert float(run("beat_random.py", "", tmp_path).split()[-1]) >= 0.8
 
 
 def test_search_from_snapshots_beats_random(tmp_path):

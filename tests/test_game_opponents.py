@@ -138,6 +138,30 @@ def test_placement_does_not_change_what_opponents_do():
     assert random.getstate() == before
 
 
+@pytest.mark.parametrize(
+    ("generator", "draw"),
+    [
+        (np.random.default_rng(0), lambda generator: generator.integers(4)),
+        (torch.Generator(), lambda generator: int(torch.randint(4, (), generator=generator))),
+    ],
+)
+def test_an_agents_copy_keeps_the_live_game_and_gets_new_draws(generator, draw):
+    game, drawn = Shifts((0, 2), (0, 2)), []
+
+    def act(held, observation):
+        assert held["game"] is game
+        drawn.append(draw(held["generator"]))
+        return 0
+
+    agent = functools.partial(act, {"game": game, "generator": generator})
+    env = fastenv.adapt(with_opponents(game, agent))
+    for seed in [*range(12), *range(12)]:
+        env.reset(seed=seed)
+        env.step(0)
+    assert drawn[:12] == drawn[12:]
+    assert len(set(drawn)) > 2
+
+
 def test_a_pool_is_drawn_by_weight():
     pool = [(first_legal, 3), (last_legal, 1), ("random", 0)]
     game = with_opponents(toys.tictactoe(), pool)
@@ -337,6 +361,15 @@ def test_a_frozen_model_plays_as_the_model_did(tmp_path):
     assert_same(*runs)
     assert len({step[0]["observation"].tobytes() for step in runs[0]}) > 6
     assert torch.equal(torch.get_rng_state(), before)
+
+    envs.env_method("set_opponents", [(agent, 2), sampling])
+    envs.reset()
+    snapshot, replays = envs.snapshot(), []
+    for _ in range(2):
+        envs.restore(snapshot)
+        replays.append([envs.step(np.argmax(envs.env_method("action_masks"), 1)) for _ in range(9)])
+    assert_same(*replays)
+    assert {step[3][0].get("opponents") for step in replays[0]} == {None, ("MaskablePPO",)}
     envs.close()
 
 

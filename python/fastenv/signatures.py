@@ -29,12 +29,12 @@ def has_env_methods(value: object) -> bool:
     return callable(getattr(value, "reset", None)) and callable(getattr(value, "step", None))
 
 
-def layers_of(env: Any) -> list[Any]:
-    """The env and all that it wraps, outermost first."""
+def layers_of(env: Any, other_name: str = "adapted") -> list[Any]:
+    """The env and all that it wraps, as ``env`` or by the other name, outermost first."""
     layers = [env]
     while True:
         own = getattr(layers[-1], "__dict__", {})
-        inner = own.get("env", own.get("adapted"))
+        inner = own.get("env", own.get(other_name))
         if not has_env_methods(inner) or any(inner is layer for layer in layers):
             return layers
         layers.append(inner)

@@ -116,7 +116,7 @@ class Hosted:
                 agent = pool.draw(self._generator)
                 player = Player(self.env, seat, agent, name_of(agent), self._new_seed())
                 self._players[seat] = player
-                self._run([player], player.begin)
+                self._run([player], player.begin, self.env)
 
     def _note_present(self, present: Iterable[Any]) -> None:
         self._present = present = list(present)

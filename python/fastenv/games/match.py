@@ -132,7 +132,7 @@ class _Play:
 
     def run(self) -> tuple[Match, list[Demonstration]]:
         for player in self.players.values():
-            player.begin()
+            player.begin(self.game)
         start = self.game.reset(seed=self.fixture.seed)
         self.watch(self.game)
         if is_turn_based(self.game):

@@ -6,8 +6,9 @@ import copy
 import functools
 import os
 import random
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from gymnasium import Space, spaces
 from fastenv.errors import mark, summary_of
 from fastenv.games.policies import Frozen, SeatedPolicy, frozen, is_model
 from fastenv.seating import padding
-from fastenv.seating.protocol import game_name, mask_in
+from fastenv.seating.protocol import game_name, layers_of_game, mask_in
 from fastenv.signatures import Takes, mismatch, takes
 
 RANDOM, BUILTIN = "random", "builtin"
@@ -73,15 +74,15 @@ class Player:
         self._agent, self._seed = agent, seed
         self._takes_space = False
 
-    def begin(self) -> None:
+    def begin(self, game: Any) -> None:
         if isinstance(self._agent, str):
             return
         try:
             if isinstance(self._agent, Frozen):
                 self._agent = SeatedPolicy(self._agent, self._observation_space, self._action_space)
                 return
-            agent = self._agent() if _is_class(self._agent) else _own_copy(self._agent)
-            _reseed(agent, self._seed)
+            agent, parts = _fresh(self._agent, game)
+            _reseed(parts, self._seed)
             if callable(getattr(agent, "reset", None)):
                 takes_seed = takes(agent, "reset", "seed") in (Takes.YES, Takes.ALWAYS)
                 agent.reset(**({"seed": self._seed} if takes_seed else {}))
@@ -163,24 +164,33 @@ def _seeded_copy(space: Space[Any], seed: int) -> Space[Any]:
     return space
 
 
-def _own_copy(agent: Any) -> Any:
+def _fresh(agent: Any, game: Any) -> tuple[Any, Iterable[Any]]:
+    """A new agent, and the objects in it among which to look for generators."""
+    if _is_class(agent):
+        made = agent()
+        return made, getattr(made, "__dict__", {}).values()
+    # An agent that looks at the game must go on seeing the live one.
+    copies: dict[int, Any] = {id(layer): layer for layer in layers_of_game(game)}
     try:
-        return copy.deepcopy(agent)
+        return copy.deepcopy(agent, copies), copies.values()
     except Exception as error:
         raise TypeError(
-            f"each episode plays a fresh copy of an agent, and this one cannot be copied "
+            "each episode plays a fresh copy of an agent, and this one cannot be copied "
             f"({summary_of(error):.200}); give its class, or functools.partial(its class, ...)"
         ) from None
 
 
-def _reseed(agent: Any, seed: int) -> None:
+def _reseed(parts: Iterable[Any], seed: int) -> None:
     """Or every copy of an agent with a generator of its own would make the same draws."""
-    attributes = getattr(getattr(agent, "__self__", agent), "__dict__", {})
-    for index, value in enumerate(attributes.values()):
-        if isinstance(value, np.random.Generator):
-            value.bit_generator.state = type(value.bit_generator)([seed, index]).state
-        elif isinstance(value, (random.Random, np.random.RandomState, Space)):
-            value.seed((seed + index + 1) % 2**32)
+    torchs = getattr(sys.modules.get("torch"), "Generator", ())
+    kinds = np.random.Generator, np.random.RandomState, random.Random, Space, torchs
+    generators: list[Any] = [part for part in parts if isinstance(part, kinds)]
+    for number, generator in enumerate(generators):
+        own = int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        else:
+            (getattr(generator, "manual_seed", None) or generator.seed)(own)
 
 
 def _fitted(action: Any, space: Space[Any]) -> Any:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from fastenv.signatures import has_env_methods
+from fastenv.signatures import layers_of
 
 # A game's method that learns which env of a batch it is.
 INDEX_HOOK = "_take_env_index"
@@ -46,14 +46,7 @@ def seats_of(game: Any) -> list[Any]:
 
 
 def layers_of_game(env: Any) -> list[Any]:
-    """An env or a game and all that it wraps, outermost first."""
-    layers = [env]
-    while True:
-        own = getattr(layers[-1], "__dict__", {})
-        inner = own.get("env", own.get("aec_env"))
-        if not has_env_methods(inner) or any(inner is layer for layer in layers):
-            return layers
-        layers.append(inner)
+    return layers_of(env, "aec_env")
 
 
 def forwarded(wrapper: Any, name: str) -> Any:
