@@ -11,6 +11,7 @@ from fastenv.errors import EnvTimeoutError, SnapshotError, WorkerError
 from fastenv.make import make_vec
 from fastenv.options import Options
 from fastenv.pool import Pool
+from fastenv.rollout import run_episodes
 from fastenv.snapshot import Snapshot
 from fastenv.vector import VectorEnv
 
@@ -28,4 +29,5 @@ __all__ = [
     "loggers",
     "make_vec",
     "remote",
+    "run_episodes",
 ]

@@ -8,7 +8,7 @@ from typing import Any
 
 @dataclass(slots=True)
 class Episode:
-    """What ``on_episode_end`` hooks receive.
+    """What ``on_episode_end`` hooks receive, and ``run_episodes`` yields.
 
     Attributes:
         env_id: Which env of the batch played it or, in a batch of games, which row.
@@ -25,6 +25,7 @@ class Episode:
         failure: Why it was cut short under ``on_failure="restart"``; otherwise None.
         game_id: The number of the game that the row belongs to. Without games, ``env_id``.
         agent: The row's agent in a parallel game; otherwise None.
+        seed: The seed of its reset, if ``run_episodes`` played it; otherwise None.
     """
 
     env_id: int
@@ -40,3 +41,4 @@ class Episode:
     failure: str | None = None
     game_id: int | None = None
     agent: Any = None
+    seed: int | None = None

@@ -1,0 +1,174 @@
+"""An env with its agent inside, so that one step of the pool plays many."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastenv import conventions
+from fastenv.errors import mark
+from fastenv.layout import Layout, Leaf
+from fastenv.rollout.models import as_model, names
+from fastenv.rollout.seeded_env import SeededEnv, mask_of, side_seed
+from fastenv.rollout.tape import Tape
+from fastenv.shards.recipe import Recipe, transformed_space
+from fastenv.signatures import mismatch
+
+REPORT_KEY = "fastenv: report"
+
+
+class Terms(NamedTuple):
+    """How an agent plays."""
+
+    agent_fn: Callable[..., Any]
+    deterministic: bool
+    max_episode_steps: int | None
+    records: bool
+    stint_seconds: float
+
+
+@dataclass
+class Report:
+    """The episode's return and length so far, and the steps since the last report."""
+
+    reward: Any
+    length: int
+    tape: Tape | None
+
+
+class Agent:
+    """The kinds of agent, behind one call."""
+
+    def __init__(self, terms: Terms, env: Any) -> None:
+        takes_env = mismatch(terms.agent_fn, 0, {}) is not None or names(terms.agent_fn, "env")
+        self._own = own = terms.agent_fn(env) if takes_env else terms.agent_fn()
+        self._env = env
+        self._model = as_model(own, deterministic=terms.deterministic)
+        self._act = getattr(own, "act", own)
+        if self._model is None and not callable(self._act):
+            raise TypeError(
+                f"agent_fn returned {own!r:.80}; return a function of an observation, an object "
+                "with act(), or an SB3 model"
+            )
+        self._takes_info = names(self._act, "info")
+        self._state: Any = None
+
+    def begin(self, seed: int) -> None:
+        self._state = None
+        if callable(reset := getattr(self._own, "reset", None)):
+            reset(**({"seed": seed} if names(reset, "seed") else {}))
+
+    def act(self, observation: Any, info: dict[str, Any], *, is_first: bool) -> Any:
+        model = self._model
+        if model is None:
+            return self._act(observation, info=info) if self._takes_info else self._act(observation)
+        mask = mask_of(self._env, observation, info) if model.takes_masks else None
+        action, self._state = model.predict(observation, self._state, np.array([is_first]), mask)
+        return action[()] if isinstance(action, np.ndarray) else action
+
+
+class AgentEnv(SeededEnv):
+    """A step plays until the episode ends or a stint is over, and its info has a ``Report``.
+
+    Stints let the pool see that the worker is alive, and close it in the middle of an episode.
+    """
+
+    def __init__(self, recipe: Recipe, terms: Terms) -> None:
+        super().__init__(recipe.factory)
+        self._recipe, self._terms = recipe, terms
+        self.observation_space = self.action_space = spaces.Discrete(1)
+        try:
+            if terms.records:
+                self._leaves = [Layout(space).leaves for space in self.played_spaces()]
+            self._agent = Agent(terms, self.env)
+        except BaseException:
+            self.env.close()
+            raise
+
+    def played_spaces(self) -> tuple[Space[Any], Space[Any]]:
+        recipe, space = self._recipe, self.env.observation_space
+        if recipe.observation_space is not None:
+            space = recipe.observation_space
+        elif recipe.transform_obs is not None:
+            space = transformed_space(space, recipe.transform_obs)
+        return space, self.env.action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        assert seed is not None
+        self._report = Report(0.0, 0, Tape() if self._terms.records else None)
+        self.generators.run(self._see, *self.begin(seed))
+        self.generators.run(self._agent.begin, side_seed(seed))
+        return 0, {}
+
+    def step(self, action: Any) -> Any:
+        report, before = self._report, self._report.length
+        terminated, truncated = self.generators.run(self._play, report)
+        self._report = Report(report.reward, report.length, report.tape and Tape())
+        info = self._info if terminated or truncated else {}
+        return 0, report.length - before, terminated, truncated, {**info, REPORT_KEY: report}
+
+    def _play(self, report: Report) -> tuple[bool, bool]:
+        tape, transform_reward = report.tape, self._recipe.transform_reward
+        deadline = time.monotonic() + self._terms.stint_seconds
+        while True:
+            try:
+                action = self._agent.act(self._observation, self._info, is_first=not report.length)
+            except Exception as error:
+                mark(error, "the agent")
+                raise
+            if tape is not None:
+                tape.actions.append([_own(leaf.find(action)) for leaf in self._leaves[1]])
+            result = conventions.read_step(self.env.step(action))
+            observation, reward, terminated, truncated, info = result
+            report.reward = report.reward + _as_numbers(reward)
+            report.length += 1
+            if transform_reward is not None:
+                reward = transform_reward(reward)
+            if tape is not None:
+                tape.rewards.append(_as_numbers(reward))
+            self._see(observation, info)
+            truncated = truncated or report.length == self._terms.max_episode_steps
+            if terminated or truncated or time.monotonic() >= deadline:
+                return terminated, truncated
+
+    def _see(self, observation: Any, info: dict[str, Any]) -> None:
+        if self._recipe.transform_obs is not None:
+            observation = self._recipe.transform_obs(observation)
+        self._observation, self._info = observation, info
+        if (tape := self._report.tape) is not None:
+            tape.observations.append([_fitted(leaf, observation) for leaf in self._leaves[0]])
+
+
+def _own(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+
+def _fitted(leaf: Leaf, observation: Any) -> Any:
+    if leaf.dtype is None:
+        return _own(leaf.find(observation))
+    array, lost_value = leaf.cast(leaf.find(observation))
+    if lost_value:
+        raise TypeError(
+            f"{leaf.name} cannot be recorded as its space's {leaf.dtype} without changing it; "
+            "correct the env or the space"
+        )
+    return array
+
+
+def _as_numbers(reward: Any) -> Any:
+    """A float, or a new array of them."""
+    if isinstance(reward, (float, int)) or not hasattr(reward, "__len__"):
+        if hasattr(reward, "__float__"):
+            return float(reward)
+    elif (array := np.asarray(reward)).dtype.kind in "biuf":
+        if array.size == 1:
+            return float(array.item())
+        if array.ndim == 1 and array.size:
+            return array.astype(np.float64)
+    raise TypeError(f"the reward is {reward!r:.80}; return a number, or a vector of them")

@@ -1,0 +1,123 @@
+"""The user's env, made to depend on its episode's seed and not on where it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+
+from fastenv import conventions
+from fastenv.adaptation import as_gymnasium_env
+from fastenv.engine.recovery import derived_seed
+from fastenv.rollout.generators import EpisodeGenerators, positions
+from fastenv.seating import padding
+from fastenv.seating.protocol import (
+    game_name,
+    is_game,
+    is_turn_based,
+    mask_in,
+    seats_of,
+    tell_index,
+)
+
+MASK_KEY = "fastenv: mask"
+
+# Private generators cost several times a fast env's step, so an env gets them for its first steps
+# and for a sample of the rest, and for all once it has been seen to draw.
+_TRIAL_STEPS = 100
+_SAMPLE_PERIOD = 101
+
+
+def side_seed(seed: int) -> int:
+    """For agents and action spaces, which the env's own seed would let guess what it draws."""
+    return derived_seed(seed, 0, 0)
+
+
+def mask_of(env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> Any:
+    has_method = env.has_wrapper_attr("action_masks")
+    mask = env.get_wrapper_attr("action_masks")() if has_method else mask_in(observation, info)
+    if mask is None:
+        raise TypeError(
+            "the model takes action masks, and the env has none; give it an action_masks() method, "
+            'or put "action_mask" in its observation or its info'
+        )
+    space = env.action_space
+    return padding.flat_mask(mask, space, space) if padding.has_choices(space) else mask
+
+
+class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env_fn: Callable[[], Any]) -> None:
+        made = env_fn()
+        if is_game(made) and not is_turn_based(made) and len(seats_of(made)) > 1:
+            made.close()
+            raise TypeError(
+                f"{game_name(made)} has several seats to play, and run_episodes plays one; compare "
+                "agents with fastenv.games.tournament, or fill all seats but one with "
+                "fastenv.games.with_opponents"
+            )
+        super().__init__(as_gymnasium_env(made))
+        self.generators = EpisodeGenerators()
+
+    def begin(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
+        assert seed is not None
+        self.generators.seed(seed)
+        self.env.action_space.seed(side_seed(seed))
+        tell_index(self.env, seed)  # A seat that rotates by env must rotate by episode here.
+        result = self.generators.run(self.env.reset, seed=seed, options=None)
+        return conventions.read_reset(result, self.env.observation_space)
+
+    def spec_as_json(self) -> str | None:
+        with contextlib.suppress(TypeError, ValueError):  # Its keywords need not be plain data.
+            if self.env.spec is not None:
+                return self.env.spec.to_json()
+        return None
+
+
+class PolicyEnv(SeededEnv):
+    """An env that takes its actions from the caller, a step at a time."""
+
+    def __init__(self, env_fn: Callable[[], Any], *, sends_masks: bool) -> None:
+        super().__init__(env_fn)
+        self._sends_masks = sends_masks
+        self._steps = 0
+        self._draws = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.begin(seed)
+        return observation, self._with_mask(observation, info) if self._sends_masks else info
+
+    def step(self, action: Any) -> Any:
+        self._steps += 1
+        if self._draws:
+            result = self.generators.run(self.env.step, action)
+        elif self._steps <= _TRIAL_STEPS or self._steps % _SAMPLE_PERIOD == 0:
+            result = self.generators.run(self._watched_step, action)
+        else:
+            result = self.env.step(action)
+        if self._sends_masks:
+            observation, reward, terminated, truncated, info = conventions.read_step(result)
+            if not (terminated or truncated):
+                info = self._with_mask(observation, info)
+            return observation, reward, terminated, truncated, info
+        return result
+
+    def _watched_step(self, action: Any) -> Any:
+        before = positions()
+        result = self.env.step(action)
+        self._draws = positions() != before
+        if self._draws and self._steps > _SAMPLE_PERIOD:
+            warnings.warn(
+                "the env draws from a global random generator in only some steps, so its episodes "
+                "may depend on num_envs; have env_fn return "
+                "fastenv.adapt(env, own_global_rng=True)",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return result
+
+    def _with_mask(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
+        """A call for the masks would be a second round trip, and wait for the slowest env."""
+        return {**info, MASK_KEY: mask_of(self.env, observation, info)}
