@@ -153,7 +153,7 @@ def test_a_random_agent_is_the_same_anywhere():
 
 
 def test_episodes_of_many_stints_in_one_process(monkeypatch):
-    monkeypatch.setattr("fastenv.rollout.run._STINT_SECONDS", 0)
+    monkeypatch.setattr("fastenv.rollout.agent_env._STINT_SECONDS", 0)
     play = partial(run_episodes, Gambler, episodes=9, seed=0, workers=0)
     assert scores(play(agent_fn=lambda: idle, num_envs=4)) == scores(play(idle))
 
@@ -286,6 +286,17 @@ def test_an_envs_error_names_the_seed(way):
     env_fn = partial(Uneven, ("raise", 12, 1))
     with pytest.raises(ZeroDivisionError, match=r"seeds were \{0: 12\}"):
         run_episodes(env_fn, seed=10, workers=0, **played_by(way, idle)).summary()
+
+
+@both_ways
+@pytest.mark.slow
+def test_the_deadline_does_not_count_thinking(way):
+    def ponder(observations):
+        time.sleep(1)
+        return idle(observations)
+
+    options = {"episodes": 1, "env_timeout": 0.6, **played_by(way, ponder), **FORKED}
+    assert next(run_episodes(partial(Clock, length=1), **options)).terminated
 
 
 @both_ways

@@ -17,6 +17,7 @@ from fastenv.engine.fleet import Call, Fault, Fleet, Rules
 from fastenv.engine.placement import Place
 from fastenv.errors import EnvTimeoutError
 from fastenv.layout import Layout
+from fastenv.shards.deadline import UNTIMED_TICKET
 from fastenv.shards.inheritance import Inheritance
 from fastenv.shards.pickling import dumps_for_worker
 from fastenv.shards.process import Crew, Worker
@@ -190,7 +191,8 @@ class WorkerFleet(Fleet):
             lane = self.lanes[index]
             ticket, now = lane.worker.channel.progress()[0], time.monotonic()
             gap = min(now - lane.looked_at, _LONGEST_COUNTED_GAP, self._env_timeout / 2)
-            lane.stalled_for = lane.stalled_for + gap if ticket == lane.ticket else 0.0
+            is_stalled = ticket == lane.ticket != UNTIMED_TICKET
+            lane.stalled_for = lane.stalled_for + gap if is_stalled else 0.0
             lane.ticket, lane.looked_at = ticket, now
             limit = self._env_timeout if ticket else max(self._env_timeout, _START_SECONDS)
             if lane.stalled_for > limit:

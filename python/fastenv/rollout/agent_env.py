@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +19,13 @@ from fastenv.layout import Layout, Leaf
 from fastenv.rollout.models import as_model, names
 from fastenv.rollout.seeded_env import SeededEnv, mask_of, side_seed
 from fastenv.rollout.tape import Tape
+from fastenv.shards.deadline import untimed
 from fastenv.shards.recipe import Recipe, transformed_space
 from fastenv.signatures import mismatch
 
 REPORT_KEY = "fastenv: report"
+
+_STINT_SECONDS = 0.2
 
 
 class Terms(NamedTuple):
@@ -30,7 +35,7 @@ class Terms(NamedTuple):
     deterministic: bool
     max_episode_steps: int | None
     records: bool
-    stint_seconds: float
+    env_timeout: float | None
 
 
 @dataclass
@@ -82,11 +87,13 @@ class AgentEnv(SeededEnv):
     def __init__(self, recipe: Recipe, terms: Terms) -> None:
         super().__init__(recipe.factory)
         self._recipe, self._terms = recipe, terms
+        # The pool times the steps of a stint together, so they must be a small part of its limit.
+        self._stint_seconds = min(_STINT_SECONDS, (terms.env_timeout or math.inf) / 50)
         self.observation_space = self.action_space = spaces.Discrete(1)
         try:
             if terms.records:
                 self._leaves = [Layout(space).leaves for space in self.played_spaces()]
-            self._agent = Agent(terms, self.env)
+            self._agent = untimed(Agent, terms, self.env)
         except BaseException:
             self.env.close()
             raise
@@ -103,7 +110,7 @@ class AgentEnv(SeededEnv):
         assert seed is not None
         self._report = Report(0.0, 0, Tape() if self._terms.records else None)
         self.generators.run(self._see, *self.begin(seed))
-        self.generators.run(self._agent.begin, side_seed(seed))
+        self.generators.run(untimed, self._agent.begin, side_seed(seed))
         return 0, {}
 
     def step(self, action: Any) -> Any:
@@ -115,10 +122,11 @@ class AgentEnv(SeededEnv):
 
     def _play(self, report: Report) -> tuple[bool, bool]:
         tape, transform_reward = report.tape, self._recipe.transform_reward
-        deadline = time.monotonic() + self._terms.stint_seconds
+        act = partial(untimed, self._agent.act) if self._terms.env_timeout else self._agent.act
+        deadline = time.monotonic() + self._stint_seconds
         while True:
             try:
-                action = self._agent.act(self._observation, self._info, is_first=not report.length)
+                action = act(self._observation, self._info, is_first=not report.length)
             except Exception as error:
                 mark(error, "the agent")
                 raise

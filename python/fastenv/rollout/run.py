@@ -37,7 +37,6 @@ _REFUSED = {
 _CHANGING_THE_ENV = ("transform_obs", "transform_reward", "observation_space", "max_episode_steps")
 _FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
 _PATH = Rule(lambda value: isinstance(value, (str, os.PathLike)), "the path of a new folder")
-_STINT_SECONDS = 0.2
 
 
 class Run:
@@ -167,9 +166,8 @@ def _player(
             Rule(callable, wanted).require("policy", policy)
         return PolicyPlayer(env_fn, model or policy, options, records=records)
     Rule(callable, "a function that makes an agent").require("agent_fn", agent_fn)
-    # The pool times a whole stint, so that must be a small part of the deadline.
-    stint = min(_STINT_SECONDS, options.get("env_timeout", float("inf")) / 50)
-    terms = Terms(agent_fn, deterministic, options.pop("max_episode_steps", None), records, stint)
+    limit = options.pop("max_episode_steps", None)
+    terms = Terms(agent_fn, deterministic, limit, records, options.get("env_timeout"))
     recipe = Recipe(env_fn, *(options.pop(name, None) for name in Recipe._fields[1:]))
     return AgentPlayer(recipe, terms, options)
 

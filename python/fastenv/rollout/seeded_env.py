@@ -14,14 +14,7 @@ from fastenv.adaptation import as_gymnasium_env
 from fastenv.engine.recovery import derived_seed
 from fastenv.rollout.generators import EpisodeGenerators, positions
 from fastenv.seating import padding
-from fastenv.seating.protocol import (
-    game_name,
-    is_game,
-    is_turn_based,
-    mask_in,
-    seats_of,
-    tell_index,
-)
+from fastenv.seating.protocol import game_name, has_several_rows, mask_in, tell_index
 
 MASK_KEY = "fastenv: mask"
 
@@ -51,7 +44,7 @@ def mask_of(env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> A
 class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env_fn: Callable[[], Any]) -> None:
         made = env_fn()
-        if is_game(made) and not is_turn_based(made) and len(seats_of(made)) > 1:
+        if has_several_rows(made):
             made.close()
             raise TypeError(
                 f"{game_name(made)} has several seats to play, and run_episodes plays one; compare "

@@ -18,6 +18,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fastenv import _core
 from fastenv.errors import summary_of
+from fastenv.shards import deadline
 from fastenv.shards.forking import flush_output
 from fastenv.shards.host import Host
 from fastenv.shards.pickling import dumps_for_caller
@@ -143,6 +144,7 @@ def _serve(post: Post, bequest: Bequest) -> None:
         slots_file=post.slots_file,
     )
     host.bequest = bequest
+    deadline.channel = channel
     _core.serve(host.stepper, channel, post.home_cpu, lambda: host.notices.append(_WAITING_NOTICE))
     host.close()
     gc.collect()  # Flushes the files that envs left open.
