@@ -19,7 +19,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 PIP := $(PY) $(INSTALL)
 PYTEST := $(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 CPP_FILES := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
-CMAKE := cmake -S . -G Ninja --log-level=WARNING
+CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None
 # Under `make -j`, compilers give way to tests, some of which have deadlines.
 BUILD := nice cmake --build
 FIND_PYTHON := -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
