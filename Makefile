@@ -49,7 +49,8 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64-static;-L;$(AARCH64_ROOT)"
 
 .PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge test-shipping test-wheels \
-  wheels-to-test qemu lint format benchmarks benchmark-wheel wheels bundle install test-tools clean
+  wheels-to-test lint format benchmarks benchmark-wheel wheels bundle install test-tools \
+  shipping-tools clean
 
 bench: install
 	fastenv bench $(ENV) --num-envs 64
@@ -83,7 +84,7 @@ bundle: $(WHEEL_TOOLS)
 
 test-shipping: test-wheels test-cpp-aarch64
 
-test-wheels: wheels-to-test qemu $(TOOLS)/.checkers $(VENV)/.test-tools install
+test-wheels: wheels-to-test shipping-tools $(VENV)/.test-tools install
 	FASTENV_TOOLS=$(TOOLS) $(PY) -m pytest tests/shipping
 
 wheels-to-test: $(WHEEL_TOOLS)
@@ -92,11 +93,7 @@ wheels-to-test: $(WHEEL_TOOLS)
 
 test-cpp: test-cpp-thread test-cpp-address test-cpp-portable
 
-test-cpp-aarch64: $(TOOLS)/.gcc-aarch64 qemu
-
-# The other builds of qemu-user abort when a forked child starts a thread, as one C++ test does.
-qemu:
-	scripts/need.sh qemu-aarch64-static qemu-user-static
+test-cpp-aarch64: shipping-tools
 
 $(CPP_BUILDS): test-cpp-%: $(VENV)/.build-tools
 	$(CMAKE) -B build/cpp-$* -DFASTENV_BRIDGE=OFF -DFASTENV_TESTS=ON $(SWITCHES_$*)
@@ -128,6 +125,8 @@ format: $(VENV)/.test-tools
 install: $(VENV)/.installed
 
 test-tools: $(VENV)/.test-tools
+
+shipping-tools: $(TOOLS)/.checkers $(TOOLS)/.gcc-aarch64
 
 clean:
 	rm -rf build $(VENV)
@@ -163,6 +162,8 @@ $(TOOLS)/.gcc-%:
 	rm -f $(TOOLS)/gcc-$*/lib/gcc/*/*/specs
 	touch $@
 
+# The other builds of qemu-user abort when a forked child starts a thread, as one C++ test does.
 $(TOOLS)/.checkers:
+	scripts/need.sh qemu-aarch64-static qemu-user-static
 	scripts/conda_forge.sh $(TOOLS)/checkers actionlint shellcheck
 	touch $@
