@@ -16,11 +16,11 @@ from fastenv.pool import Pool
 from fastenv.remote.dial_in.spaces import Leaves
 
 # A message costs about as much for one row as for many, so rows wait for those that were ordered
-# with them. They can wait longer where that leaves no worker without an env to step.
+# at about the same time. They wait longer where workers have other envs to step meanwhile.
 _LINGER_SECONDS, _LINGER_SECONDS_WITH_SHARED_WORKERS = 0.001, 0.01
 # While envs run, the network is looked at this often: a share of the time since anything happened.
 _GLANCE_SHARE = 0.05
-_SHORTEST_GLANCE, _LONGEST_GLANCE = 0.0005, 0.1
+_SHORTEST_GLANCE, _LONGEST_GLANCE = 0.001, 0.1
 
 Order = TypeVar("Order")
 
@@ -38,7 +38,8 @@ class LocalEnvs:
         self._pool = pool
         self._seed: int | None = seed
         self._busy: set[int] = set()
-        self._just_ordered: set[int] = set()
+        self._awaited: set[int] = set()  # Ordered since the last batch, and not yet late.
+        self._awaited_until = 0.0
         shares_workers = self.count >= 2 * len(pool.worker_pids)
         self._linger = _LINGER_SECONDS_WITH_SHARED_WORKERS if shares_workers else _LINGER_SECONDS
 
@@ -48,35 +49,41 @@ class LocalEnvs:
 
     def reset(self, envs: list[int], seed: Any = None, options: Any = None) -> None:
         self._pool.reset(envs, seed, options)
-        self._just_ordered.update(envs)
+        self._note_ordered(envs)
 
     def step(self, envs: list[int], actions: Any) -> None:
         self._pool.send(actions, np.array(envs, np.int64))  # The form that it checks fastest.
-        self._just_ordered.update(envs)
+        self._note_ordered(envs)
         self._seed = None
+
+    def _note_ordered(self, envs: list[int]) -> None:
+        if not self._awaited:
+            self._awaited_until = time.monotonic() + self._linger
+        self._awaited.update(envs)
+        self._busy.update(envs)
 
     def events(self, inbox: queue.SimpleQueue[Order]) -> Iterator[Order | Batch]:
         """Each order and each batch of results, as it comes."""
         while True:
-            self._busy |= self._just_ordered
             if not self._busy or not inbox.empty():
                 yield inbox.get()
             elif batch := self._wait(inbox):
                 self._busy.difference_update(batch.env_ids.tolist())
+                self._awaited.clear()
                 yield batch
 
     def _wait(self, inbox: queue.SimpleQueue[Order]) -> Batch | None:
+        """None if an order comes first."""
         began = time.monotonic()
-        expected, self._just_ordered = len(self._just_ordered), set()
-        if expected:
-            with contextlib.suppress(WaitTimeoutError):
-                return self._pool.recv(expected, self._linger)
-        glance = 0.0
-        while True:
-            with contextlib.suppress(WaitTimeoutError):
-                return self._pool.recv(None, glance)
-            if not inbox.empty():
-                return None
-            glance = max(_GLANCE_SHARE * (time.monotonic() - began), _SHORTEST_GLANCE)
+        while inbox.empty():
+            now = time.monotonic()
+            glance = max(_GLANCE_SHARE * (now - began), _SHORTEST_GLANCE)
             if glance > _LONGEST_GLANCE or len(self._busy) == self.count:
                 glance = _LONGEST_GLANCE
+            if self._awaited:
+                glance = min(glance, max(self._awaited_until - now, 0))
+            with contextlib.suppress(WaitTimeoutError):
+                return self._pool.recv(len(self._awaited) or None, glance)
+            if time.monotonic() >= self._awaited_until:
+                self._awaited.clear()
+        return None
