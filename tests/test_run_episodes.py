@@ -114,7 +114,7 @@ def test_nested_spaces(way):
 
 
 @both_ways
-@in_caller_and_workers
+@pytest.mark.parametrize("where", [{"workers": 0}, FORKED, FORKED | {"workers": 4}], ids=str)
 def test_envs_that_use_global_generators(way, where):
     def seeded_gambler(seed):
         random.seed(seed)
@@ -149,7 +149,7 @@ def test_a_random_agent_is_the_same_anywhere():
     play = partial(run_episodes, cartpole, agent_fn=Dicer, episodes=12, seed=3)
     alone = scores(play(workers=0))
     assert len({each[1] for each in alone}) > 5
-    assert scores(play(num_envs=5, **FORKED)) == alone
+    assert scores(play(num_envs=5, **FORKED)) == scores(play(**FORKED)) == alone
 
 
 def test_episodes_of_many_stints_in_one_process(monkeypatch):

@@ -52,7 +52,7 @@ class Agent:
 
     def __init__(self, terms: Terms, env: Any) -> None:
         takes_env = mismatch(terms.agent_fn, 0, {}) is not None or names(terms.agent_fn, "env")
-        self._own = own = terms.agent_fn(env) if takes_env else terms.agent_fn()
+        own = terms.agent_fn(env) if takes_env else terms.agent_fn()
         self._env = env
         self._model = as_model(own, deterministic=terms.deterministic)
         self._act = getattr(own, "act", own)
@@ -62,12 +62,14 @@ class Agent:
                 "with act(), or an SB3 model"
             )
         self._takes_info = names(self._act, "info")
+        self._reset = getattr(own, "reset", None)
+        self._takes_seed = names(self._reset, "seed")
         self._state: Any = None
 
     def begin(self, seed: int) -> None:
         self._state = None
-        if callable(reset := getattr(self._own, "reset", None)):
-            reset(**({"seed": seed} if names(reset, "seed") else {}))
+        if callable(self._reset):
+            self._reset(**({"seed": seed} if self._takes_seed else {}))
 
     def act(self, observation: Any, info: dict[str, Any], *, is_first: bool) -> Any:
         model = self._model
@@ -84,8 +86,8 @@ class AgentEnv(SeededEnv):
     Stints let the pool see that the worker is alive, and close it in the middle of an episode.
     """
 
-    def __init__(self, recipe: Recipe, terms: Terms) -> None:
-        super().__init__(recipe.factory)
+    def __init__(self, recipe: Recipe, terms: Terms, *, is_alone: bool) -> None:
+        super().__init__(recipe.factory, is_alone=is_alone)
         self._recipe, self._terms = recipe, terms
         # The pool times the steps of a stint together, so they must be a small part of its limit.
         self._stint_seconds = min(_STINT_SECONDS, (terms.env_timeout or math.inf) / 50)
@@ -106,16 +108,15 @@ class AgentEnv(SeededEnv):
             space = transformed_space(space, recipe.transform_obs)
         return space, self.env.action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        assert seed is not None
+    def _begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
         self._report = Report(0.0, 0, Tape() if self._terms.records else None)
-        self.generators.run(self._see, *self.begin(seed))
-        self.generators.run(untimed, self._agent.begin, side_seed(seed))
+        self._see(*super()._begin(seed))
+        untimed(self._agent.begin, side_seed(seed))
         return 0, {}
 
     def step(self, action: Any) -> Any:
         report, before = self._report, self._report.length
-        terminated, truncated = self.generators.run(self._play, report)
+        terminated, truncated = self._privately(self._play, report)
         self._report = Report(report.reward, report.length, report.tape and Tape())
         info = self._info if terminated or truncated else {}
         return 0, report.length - before, terminated, truncated, {**info, REPORT_KEY: report}

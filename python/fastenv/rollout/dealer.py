@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
+from typing import cast
 
 import numpy as np
 
+from fastenv.engine.placement import place_workers
 from fastenv.engine.recovery import DEFAULT_MAX_RESTARTS
 from fastenv.episode import Episode
 from fastenv.errors import WorkerError, add_note
-from fastenv.options import StartMethod
+from fastenv.limits import check_env_count
+from fastenv.options import Options, StartMethod
 from fastenv.pool import Pool
 from fastenv.rollout.players import Player
 from fastenv.rollout.tape import Tape
@@ -18,8 +22,11 @@ from fastenv.rollout.tape import Tape
 
 class Dealer:
     def __init__(
-        self, player: Player, seeds: range, num_envs: int, start_method: StartMethod | None
+        self, player: Player, seeds: range, num_envs: int | None, start_method: StartMethod | None
     ) -> None:
+        workers = len(place_workers(len(seeds), cast("Options", player.options)))
+        num_envs = min(num_envs or workers or 1, len(seeds))
+        check_env_count(num_envs)
         self.player = player
         self._playing = list(seeds[:num_envs])  # By env.
         self._undealt = iter(seeds[num_envs:])
@@ -28,7 +35,7 @@ class Dealer:
         ended: dict[int, Episode] = {}
         self._ended = ended
         self.pool = Pool(
-            [player.factory] * num_envs,
+            [partial(player.factory, is_alone=num_envs <= workers)] * num_envs,
             autoreset_mode="Disabled",
             start_method=start_method,
             on_episode_end=lambda episode: ended.update({episode.env_id: episode}),

@@ -34,7 +34,7 @@ _LEAST_PATIENCE_SECONDS = 0.001
 class Player(ABC):
     """The pool is made from ``factory`` and ``options``. ``tapes`` are by env."""
 
-    factory: Callable[[], Any]
+    factory: Callable[..., Any]  # It takes ``is_alone``.
     options: dict[str, Any]
 
     def __init__(self) -> None:

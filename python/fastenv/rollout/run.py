@@ -9,10 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastenv.engine.episodes import check_seed
-from fastenv.engine.placement import place_workers
 from fastenv.episode import Episode
 from fastenv.errors import mark
-from fastenv.limits import check_env_count
 from fastenv.options import Hook, Options, Rule, StartMethod, check_options, whole_number
 from fastenv.rollout.agent_env import Terms
 from fastenv.rollout.dealer import Dealer
@@ -130,14 +128,12 @@ def run_episodes(
     _FLAG.require("progress", progress)
     if (first := check_seed(seed)) is None:
         first = secrets.randbits(30)
-    count = int(min(num_envs or len(place_workers(int(episodes), checked)) or 1, episodes))
-    check_env_count(count)
     hooks = checked.pop("on_episode_end", None) or []
     player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
     seeds = range(first, first + int(episodes))
     return Run(
         _episodes(
-            partial(Dealer, player, seeds, count, start_method),
+            partial(Dealer, player, seeds, num_envs, start_method),
             partial(progress_bar, len(seeds), is_wanted=progress),
             [hooks] if callable(hooks) else list(hooks),
             _recorder(record, record_if),

@@ -12,16 +12,17 @@ import gymnasium as gym
 from fastenv import conventions
 from fastenv.adaptation import as_gymnasium_env
 from fastenv.engine.recovery import derived_seed
-from fastenv.rollout.generators import EpisodeGenerators, positions
+from fastenv.rollout.generators import EpisodeGenerators
 from fastenv.seating import padding
 from fastenv.seating.protocol import game_name, has_several_rows, mask_in, tell_index
+from fastenv.shards.randomness import seed_globals
 
 MASK_KEY = "fastenv: mask"
 
-# Private generators cost several times a fast env's step, so an env gets them for its first steps
+# Private generators cost many times a fast env's step, so an env gets them for its first steps
 # and for a sample of the rest, and for all once it has been seen to draw.
 _TRIAL_STEPS = 100
-_SAMPLE_PERIOD = 101
+_SAMPLE_PERIOD = 251
 
 
 def side_seed(seed: int) -> int:
@@ -42,7 +43,9 @@ def mask_of(env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> A
 
 
 class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env_fn: Callable[[], Any]) -> None:
+    """One that ``is_alone`` in its process has the global generators to itself as they are."""
+
+    def __init__(self, env_fn: Callable[[], Any], *, is_alone: bool) -> None:
         made = env_fn()
         if has_several_rows(made):
             made.close()
@@ -52,14 +55,21 @@ class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
                 "fastenv.games.with_opponents"
             )
         super().__init__(as_gymnasium_env(made))
-        self.generators = EpisodeGenerators()
+        self._generators = None if is_alone else EpisodeGenerators()
 
-    def begin(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
-        assert seed is not None
-        self.generators.seed(seed)
+    def _privately(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        generators = self._generators
+        return function(argument) if generators is None else generators.run(function, argument)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        result: tuple[Any, dict[str, Any]] = self._privately(self._begin, seed)
+        return result
+
+    def _begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        seed_globals(seed)
         self.env.action_space.seed(side_seed(seed))
         tell_index(self.env, seed)  # A seat that rotates by env must rotate by episode here.
-        result = self.generators.run(self.env.reset, seed=seed, options=None)
+        result = self.env.reset(seed=seed, options=None)
         return conventions.read_reset(result, self.env.observation_space)
 
     def spec_as_json(self) -> str | None:
@@ -72,22 +82,22 @@ class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
 class PolicyEnv(SeededEnv):
     """An env that takes its actions from the caller, a step at a time."""
 
-    def __init__(self, env_fn: Callable[[], Any], *, sends_masks: bool) -> None:
-        super().__init__(env_fn)
+    def __init__(self, env_fn: Callable[[], Any], *, sends_masks: bool, is_alone: bool) -> None:
+        super().__init__(env_fn, is_alone=is_alone)
         self._sends_masks = sends_masks
         self._steps = 0
         self._draws = False
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.begin(seed)
+    def _begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        observation, info = super()._begin(seed)
         return observation, self._with_mask(observation, info) if self._sends_masks else info
 
     def step(self, action: Any) -> Any:
         self._steps += 1
-        if self._draws:
-            result = self.generators.run(self.env.step, action)
+        if self._draws or self._generators is None:
+            result = self._privately(self.env.step, action)
         elif self._steps <= _TRIAL_STEPS or self._steps % _SAMPLE_PERIOD == 0:
-            result = self.generators.run(self._watched_step, action)
+            result = self._watched_step(self._generators, action)
         else:
             result = self.env.step(action)
         if self._sends_masks:
@@ -97,11 +107,11 @@ class PolicyEnv(SeededEnv):
             return observation, reward, terminated, truncated, info
         return result
 
-    def _watched_step(self, action: Any) -> Any:
-        before = positions()
-        result = self.env.step(action)
-        self._draws = positions() != before
-        if self._draws and self._steps > _SAMPLE_PERIOD:
+    def _watched_step(self, generators: EpisodeGenerators, action: Any) -> Any:
+        before = generators.position()
+        result = generators.run(self.env.step, action)
+        self._draws = generators.position() != before
+        if self._draws and self._steps > _TRIAL_STEPS:
             warnings.warn(
                 "the env draws from a global random generator in only some steps, so its episodes "
                 "may depend on num_envs; have env_fn return "
