@@ -24,8 +24,9 @@ class Dealer:
     def __init__(
         self, player: Player, seeds: range, num_envs: int | None, start_method: StartMethod | None
     ) -> None:
-        workers = len(place_workers(len(seeds), cast("Options", player.options)))
-        num_envs = min(num_envs or workers or 1, len(seeds))
+        most = min(num_envs or len(seeds), len(seeds))
+        workers = len(place_workers(most, cast("Options", player.options)))
+        num_envs = most if num_envs else max(workers, 1)
         check_env_count(num_envs)
         self.player = player
         self._playing = list(seeds[:num_envs])  # By env.
@@ -52,7 +53,7 @@ class Dealer:
                 batch = player.receive(pool, running)
             except Exception as error:
                 seeds = ", ".join(f"{at}: {seed}" for at, seed in enumerate(self._playing))
-                add_note(error, f"The envs' latest seeds were {{{seeds}}}.")
+                add_note(error, f"The envs' latest seeds were {{{seeds:.2000}}}.")
                 raise
             is_over = batch.terminated | batch.truncated
             rows = np.flatnonzero(~is_over)
