@@ -9,8 +9,9 @@ from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from fastenv import run_episodes
+from fastenv import adapt, games, run_episodes
 from rollout_envs import FORKED, cartpole, plain_loop, played_by, scores
+from toy_games import tictactoe
 
 both_ways = pytest.mark.parametrize("way", ["policy", "agent"])
 
@@ -120,3 +121,15 @@ def test_a_model_that_samples_is_exact_as_an_agent(monkeypatch):
     play = partial(run_episodes, Echo, agent_fn=lambda: model, episodes=6, seed=0, workers=0)
     sampled = scores(play(deterministic=False))
     assert scores(play(deterministic=False, num_envs=4)) == sampled != scores(play())
+
+
+@both_ways
+def test_a_maskable_model_plays_a_game_against_opponents(way):
+    def env_fn():
+        return games.with_opponents(tictactoe(), "random", learners="rotate")
+
+    model = MaskablePPO("MultiInputPolicy", adapt(env_fn()), seed=0, device="cpu")
+    run = run_episodes(env_fn, episodes=10, seed=0, workers=0, **played_by(way, model))
+    # An illegal move would end a game sooner.
+    assert min(each.length for each in run) >= 2
+    assert run.summary().max == 1

@@ -28,6 +28,7 @@ class Dealer:
         workers = len(place_workers(most, cast("Options", player.options)))
         num_envs = most if num_envs else max(workers, 1)
         check_env_count(num_envs)
+        player.options["workers"] = workers  # is_alone would be wrong if "auto" then gave fewer.
         self.player = player
         self._playing = list(seeds[:num_envs])  # By env.
         self._undealt = iter(seeds[num_envs:])
