@@ -4,6 +4,8 @@ VENV ?= .venv
 ENV ?= CartPole-v1
 # Many tests wait on processes, so pytest gets more workers than a small machine has CPUs.
 TEST_WORKERS ?= 3
+# The files of tests/ that `make quick` runs, less their slow tests.
+TESTS ?= adapt bad_input conformance_corners docs floors gymnasium_face make_vec native sb3_face
 # For `make wheels` and `make bundle`: see docs/install.md.
 WHEELHOUSE ?= wheelhouse
 PYTHONS ?=
@@ -17,7 +19,6 @@ PY := $(abspath $(VENV))/bin/python
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 PIP := $(PY) $(INSTALL)
-PYTEST := $(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 CPP_FILES := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None
 # Under `make -j`, compilers give way to tests, some of which have deadlines.
@@ -59,10 +60,10 @@ test: test-python test-cpp test-bridge
 
 test-python: $(VENV)/.test-tools install
 	scripts/need.sh ip iproute2
-	$(PYTEST)
+	$(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 
 quick: $(VENV)/.test-tools install
-	$(PYTEST) -m "not slow"
+	$(PY) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(TESTS:%=tests/test_%.py)
 
 benchmarks: $(VENV)/.test-tools install
 	$(PIP) -r requirements/benchmarks.txt
