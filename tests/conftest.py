@@ -12,7 +12,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The tests' networks are small, and idle maths threads spin on CPUs that other tests need.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-collect_ignore = ["shipping"]  # `make test-shipping` first builds what those tests need.
+# `make test-shipping` first builds what the former need, and test_ray.py runs the latter.
+collect_ignore = ["shipping", "on_ray"]
+
+_LIBRARY_MARKS = ("from multiprocessing.", "-packages/ray/", "ray::")
 
 settings.register_profile(
     "seeded",
@@ -32,14 +35,15 @@ def _new_processes(known):
     return [
         process
         for process in psutil.Process().children(recursive=True)
-        if process.pid not in known and not _belongs_to_multiprocessing(process)
+        if process.pid not in known and not _belongs_to_a_library(process)
     ]
 
 
-def _belongs_to_multiprocessing(process):
-    """The peers' fork server and resource tracker stay until the interpreter exits."""
+def _belongs_to_a_library(process):
+    """The peers' fork server and resource tracker stay, and so do Ray's processes."""
     try:
-        return "from multiprocessing." in " ".join(process.cmdline())
+        command = " ".join(process.cmdline())
+        return any(mark in command for mark in _LIBRARY_MARKS)
     except psutil.Error:
         return True
 

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import pytest
 
+import fastenv
+import ray_harness
+
 
 class Placement(NamedTuple):
     name: str
@@ -27,6 +30,15 @@ PLACEMENTS = [
     Placement("default", lambda count: {}, 3, is_slow=True),
     Placement("spawn", lambda count: {"workers": 1, "start_method": "spawn"}, 2, is_slow=True),
 ]
+
+
+def _on_ray(count):
+    ray_harness.require_isolation()
+    return {"workers": min(2, count), "cluster": fastenv.remote.Ray()}
+
+
+if ray_harness.is_isolated():  # test_ray.py runs these cases there.
+    PLACEMENTS.append(Placement("ray", _on_ray, 2, is_slow=True))
 
 every_placement = pytest.mark.parametrize(
     "placement",

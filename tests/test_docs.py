@@ -11,6 +11,8 @@ import fastenv
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Its code needs Ray, which only tests/on_ray may start.
+ON_RAY = ROOT / "docs/clusters.md"
 
 
 def blocks(page):
@@ -18,7 +20,9 @@ def blocks(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != ON_RAY], ids=lambda p: p.name
+)
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -6,6 +6,7 @@
 
 #include "bridge/bindings.hpp"
 #include "bridge/messages.hpp"
+#include "bridge/relay.hpp"
 #include "bridge/serving.hpp"
 #include "core/platform.hpp"
 
@@ -66,6 +67,25 @@ void bind_channel(py::module_& module) {
       });
 }
 
+void bind_relays(py::module_& module) {
+  py::class_<NearRelay>(module, "NearRelay")
+      .def(py::init<std::shared_ptr<Channel>>())
+      .def("collect", [](NearRelay& relay) { return copied_bytes(relay.collect()); })
+      .def("deliver", [](NearRelay& relay, const py::bytes& replies, const Observations* target) {
+        relay.deliver(bytes_of(replies), target);
+      });
+  py::class_<FarRelay>(module, "FarRelay")
+      .def(py::init<std::shared_ptr<Channel>>())
+      .def("deliver",
+           [](FarRelay& relay, const py::bytes& requests) { relay.deliver(bytes_of(requests)); })
+      .def("collect",
+           [](FarRelay& relay, const Observations* source) {
+             return copied_bytes(relay.collect(source));
+           })
+      .def_property_readonly("awaits_whole", &FarRelay::awaits_whole)
+      .def_property_readonly("arrivals_due", &FarRelay::arrivals_due);
+}
+
 void bind_stepper(py::module_& module) {
   py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
       .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
@@ -114,6 +134,7 @@ void bind_shards(py::module_& module) {
   py::class_<LocalShard, Shard, std::shared_ptr<LocalShard>>(module, "LocalShard")
       .def(py::init<std::shared_ptr<Stepper>>());
   bind_channel(module);
+  bind_relays(module);
 
   module.def("serve", &serve);
   module.def("anonymous_file", [] { return Descriptor::anonymous_file().release(); });

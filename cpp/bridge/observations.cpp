@@ -123,6 +123,30 @@ void Observations::repeat(std::uint32_t slot, std::size_t row) const {
   }
 }
 
+void Observations::pack(std::span<const std::uint32_t> rows, Writer& packed) const {
+  for (const Leaf& leaf : leaves_) {
+    for (const std::uint32_t row : rows) {
+      packed.append(place(0, leaf, row), leaf.row_bytes);
+    }
+  }
+}
+
+void Observations::unpack(std::uint32_t slot, std::span<const std::uint32_t> rows,
+                          Bytes packed) const {
+  Reader rest(packed);
+  for (const Leaf& leaf : leaves_) {
+    for (const std::uint32_t row : rows) {
+      copy_bytes(place(0, leaf, row), rest.take(leaf.row_bytes).data(), leaf.row_bytes);
+    }
+  }
+  if (!rest.done()) {
+    throw MalformedMessage();
+  }
+  for (const std::uint32_t row : rows) {
+    repeat(slot, row);
+  }
+}
+
 py::list Observations::load_row(std::size_t row, const py::tuple& objects) const {
   py::list loaded;
   std::size_t position = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "bridge/codec.hpp"
@@ -36,6 +37,10 @@ class Observations {
 
   // Shows a row's last array leaves in a batch's slot.
   void repeat(std::uint32_t slot, std::size_t row) const;
+
+  // Some rows' last array leaves as bytes, leaf after leaf, for a caller on another machine.
+  void pack(std::span<const std::uint32_t> rows, Writer& packed) const;
+  void unpack(std::uint32_t slot, std::span<const std::uint32_t> rows, Bytes packed) const;
 
   // One row's last observation, as a list of leaves.
   [[nodiscard]] py::list load_row(std::size_t row, const py::tuple& objects) const;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, Literal, NamedTuple, TypedDict, cast
@@ -16,12 +17,25 @@ Hook = Callable[[Episode], object]
 Environ = Mapping[str, str]
 
 
+class Cluster(ABC):
+    """Other machines that hold the workers. The engine is its only user."""
+
+    @abstractmethod
+    def _room(self) -> int:
+        """How many workers fit."""
+
+    @abstractmethod
+    def _make_fleet(self, *arguments: Any) -> Any:
+        """Stands in for the engine's ``WorkerFleet``."""
+
+
 class Options(TypedDict, total=False):
     """Keywords that every face accepts. None is the same as leaving one out."""
 
     workers: int | Literal["auto"] | None
     worker_env: Environ | Sequence[Environ] | Callable[[int], Environ] | None
     spare_fns: Sequence[Callable[[], Any]] | None
+    cluster: Cluster | None
 
     on_episode_end: Hook | Sequence[Hook] | None
     record_episodes: bool | None
@@ -97,6 +111,7 @@ _RULES = {
         lambda value: _is_list(value) and all(map(callable, value)),
         "a list of factories, one for each in env_fns",
     ),
+    "cluster": Rule(lambda value: isinstance(value, Cluster), "a fastenv.remote.Ray(...)"),
     "on_episode_end": Rule(
         lambda value: all(map(callable, value if _is_list(value) else [value])),
         "a function of an Episode, or a list of them",
@@ -117,6 +132,7 @@ _RULES = {
 _NEED_WORKERS = (
     "worker_env",
     "spare_fns",
+    "cluster",
     "env_timeout",
     "recycle_after_episodes",
     "recycle_above_bytes",
@@ -142,6 +158,11 @@ def check_options(options: Mapping[str, Any], start_method: str | None) -> Optio
     if "worker_env" in given and start_method == "fork":
         raise ValueError(
             "worker_env= must be set before any import, which a fork of the caller cannot do; "
+            'leave out start_method="fork"'
+        )
+    if "cluster" in given and start_method == "fork":
+        raise ValueError(
+            "cluster= starts the workers on other machines, where the caller cannot be forked; "
             'leave out start_method="fork"'
         )
     if "observation_space" in given and "transform_obs" not in given:

@@ -31,24 +31,23 @@ def _with_stack(lines: list[str], stack: str) -> str:
 
 
 def death_of(worker: Worker, env_ids: Sequence[int], call_name: str) -> WorkerError:
-    exitcode, stack = worker.end(is_stuck=False)
+    exitcode, stack, how = worker.end(is_stuck=False)
     env_id, call = _last_call(worker, call_name)
     hints = []
-    if exitcode is None:
-        how = "was lost along with the process that supervises it"
-    elif exitcode >= 0:
+    if exitcode is not None and exitcode >= 0:
         how = f"exited with status {exitcode}"
-    else:
+    elif exitcode is not None:
         known = -exitcode in tuple(signal.Signals)
         how = f"was killed by {signal.Signals(-exitcode).name if known else f'signal {-exitcode}'}"
         hints = [hint for number, hint in _SIGNAL_HINTS.items() if number == -exitcode]
-    when = "between calls" if env_id is None else f"while env {env_id} was in {call}"
+    if env_id is not None:
+        how += f" while env {env_id} was in {call}"
+    elif exitcode is not None:  # Or else its last news may be old.
+        how += " between calls"
     if call != "construction":
         hints.append(_RESTART_HINT)
     return WorkerError(
-        _with_stack(
-            [f"the worker of {name_envs(env_ids)} (pid {worker.pid}) {how} {when}.", *hints], stack
-        ),
+        _with_stack([f"the worker of {name_envs(env_ids)} ({worker.name}) {how}.", *hints], stack),
         env_ids=env_ids,
         pid=worker.pid,
         exitcode=exitcode,
@@ -62,11 +61,11 @@ def stall_of(
     worker: Worker, env_ids: Sequence[int], call_name: str, seconds: float
 ) -> EnvTimeoutError:
     env_id, call = _last_call(worker, call_name)
-    exitcode, stack = worker.end(is_stuck=True)
+    exitcode, stack, _ = worker.end(is_stuck=True)
     who = f"the worker of {name_envs(env_ids)}" if env_id is None else f"env {env_id}"
     what = "did not respond" if call is None else f"did not finish {call}"
     lines = [
-        f"{who} {what} within env_timeout={seconds:g} s, so its process (pid {worker.pid}) was "
+        f"{who} {what} within env_timeout={seconds:g} s, so its process ({worker.name}) was "
         "ended. Raise env_timeout if the env is merely slow."
     ]
     if call != "construction":

@@ -56,9 +56,11 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     workers = options.get("workers", "auto")
     worker_env = options.get("worker_env")
     twins = 2 if "spare_fns" in options else 1
+    cluster = options.get("cluster")
     if workers is None or workers == "auto":
+        room = usable_cpus if cluster is None else cluster._room
         # A reset is hidden only if no env that is playing shares its process.
-        workers = usable_cpus() if twins == 1 else num_envs
+        workers = room() if twins == 1 else num_envs
         if isinstance(worker_env, (list, tuple)):
             workers = max(len(worker_env) // twins, 1)
     count = min(int(workers), num_envs)
@@ -69,7 +71,7 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     # With a worker for every CPU, two jobs load all CPUs alike. With fewer, the kernel knows best
     # which are free.
     cpus = allowed_cpus()
-    has_homes = count == len(cpus) > 1 and twins == 1
+    has_homes = count == len(cpus) > 1 and twins == 1 and cluster is None
     return [
         Place(
             range(*bound),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from fastenv.engine.recovery import Recovery
 from fastenv.engine.workers import WorkerFleet
 from fastenv.errors import name_envs
 from fastenv.options import Options
+from fastenv.shards.process import Worker
 
 logger = logging.getLogger("fastenv")
 
@@ -30,21 +30,17 @@ class Recycling:
         for index, count in Counter(fleet.lane_of[env_id] for env_id in env_ids).items():
             lane = fleet.lanes[index]
             lane.episodes += count
-            if not lane.is_worn and (reason := self._wear(lane.episodes, lane.worker.pid)):
+            if not lane.is_worn and (reason := self._wear(lane.episodes, lane.worker)):
                 lane.is_worn = True
                 logger.info(
                     "recycling the worker of %s %s", name_envs(fleet.envs_of(index)), reason
                 )
 
-    def _wear(self, episodes: int, pid: int) -> str | None:
+    def _wear(self, episodes: int, worker: Worker) -> str | None:
         if self._max_episodes is not None and episodes >= self._max_episodes:
             return f"after {episodes} episodes"
-        if self._max_bytes is not None:
-            import psutil
-
-            with contextlib.suppress(psutil.Error):  # A death is noticed at the next request.
-                if (resident := psutil.Process(pid).memory_info().rss) > self._max_bytes:
-                    return f"at {resident:,} bytes"
+        if self._max_bytes is not None and (resident := worker.resident_bytes()) > self._max_bytes:
+            return f"at {resident:,} bytes"
         return None
 
     def move(self, env_ids: Iterable[int]) -> list[int]:

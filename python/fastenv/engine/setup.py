@@ -87,7 +87,9 @@ def make_fleet(
     places = place_workers(len(env_fns), options)
     if not places:
         return LocalFleet(recipes, rules)
-    return WorkerFleet(recipes, rules, places, start_method, options.get("env_timeout"))
+    cluster = options.get("cluster")
+    make: Callable[..., Fleet] = WorkerFleet if cluster is None else cluster._make_fleet
+    return make(recipes, rules, places, start_method, options.get("env_timeout"))
 
 
 def build_envs(fleet: Fleet, manners: Manners) -> Built:

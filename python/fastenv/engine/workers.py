@@ -14,17 +14,15 @@ from dataclasses import dataclass
 from fastenv import _core
 from fastenv.engine import diagnosis
 from fastenv.engine.fleet import Call, Fault, Fleet, Rules
+from fastenv.engine.launcher import START_SECONDS, Launcher
 from fastenv.engine.placement import Place
-from fastenv.errors import EnvTimeoutError
 from fastenv.layout import Layout
 from fastenv.shards.deadline import UNTIMED_TICKET
 from fastenv.shards.inheritance import Inheritance
 from fastenv.shards.pickling import dumps_for_worker
-from fastenv.shards.process import Crew, Worker
+from fastenv.shards.process import Worker
 from fastenv.shards.recipe import Recipe
 
-# Starting Python and importing are not an env's doing, so they get at least this long.
-_START_SECONDS = 60.0
 # A longer gap between two looks means that the caller was away, or the job suspended.
 _LONGEST_COUNTED_GAP = 0.25
 _RETIREMENT_SECONDS = 10.0
@@ -64,14 +62,13 @@ class WorkerFleet(Fleet):
         self._twins: list[list[Lane]] = [[] for _ in range(self.count) if places[-1].twin]
         self.is_foreign = False
         self._places = places
-        self._start_method = start_method
         self._env_timeout = env_timeout
-        self._recipes = recipes if start_method == "fork" else ()
         self._inheritance = None if start_method == "fork" else Inheritance()
         self._pickles = self._inheritance.pickle_recipes(recipes) if self._inheritance else None
         _fill_standard_descriptors()
         self._slots_file = _core.anonymous_file()
-        self._crew = Crew(self._slots_file)
+        source = self._inheritance or recipes
+        self._launcher = Launcher(self._slots_file, source, places, start_method, env_timeout)
         _fleets.add(self)
 
     def start(self) -> None:
@@ -83,35 +80,17 @@ class WorkerFleet(Fleet):
                 if self._twins:
                     self._twins[env_id].append(self.lanes[lane])
 
-    def _launch_crew(self) -> None:
-        self._crew.close(0)
-        self._crew = Crew(self._slots_file)
-        if self._inheritance is None:
-            self._crew.launch_by_fork(self._recipes)
-        else:
-            # Workers whose variables differ cannot share their imports.
-            first = self._places[0].environ
-            alike = all(place.environ == first for place in self._places)
-            forks = alike and self._start_method != "spawn"
-            self._crew.launch(self._inheritance, first if alike else {}, forks=forks)
-        limit = None if self._env_timeout is None else max(self._env_timeout, _START_SECONDS)
-        if not self._crew.await_ready(limit):
-            raise EnvTimeoutError(
-                f"importing the envs' modules took over {limit:g} s; raise env_timeout above that",
-                env_ids=range(self.count),
-                call="construction",
-            )
-
     def add_worker(self, place: Place, lane: int | None = None) -> int:
         """Starts a worker with no envs, in ``lane`` or in a free one."""
-        if not self._crew.is_alive:
-            self._launch_crew()
         if lane is None:
             lane = next(index for index in itertools.count() if index not in self.lanes)
-        worker = self._crew.start_worker(place.env_ids, place.home_cpu, place.environ)
+        worker = self._start_worker(place)
         self.lanes[lane] = Lane(lane, worker, place)
         self.driver.connect(lane, worker.channel)
         return lane
+
+    def _start_worker(self, place: Place) -> Worker:
+        return self._launcher.start_worker(place)
 
     def lane_for(self, place: Place) -> int:
         """The lane that takes this place's envs in from now on, started if need be."""
@@ -194,7 +173,7 @@ class WorkerFleet(Fleet):
             is_stalled = ticket == lane.ticket != UNTIMED_TICKET
             lane.stalled_for = lane.stalled_for + gap if is_stalled else 0.0
             lane.ticket, lane.looked_at = ticket, now
-            limit = self._env_timeout if ticket else max(self._env_timeout, _START_SECONDS)
+            limit = self._env_timeout if ticket else max(self._env_timeout, START_SECONDS)
             if lane.stalled_for > limit:
                 envs = self.envs_of(index) or lane.place.env_ids
                 lane.error = diagnosis.stall_of(lane.worker, envs, self.call_name, limit)
@@ -204,7 +183,10 @@ class WorkerFleet(Fleet):
         for lane in self.lanes.values():
             lane.worker.channel.hang_up()
         self._release()
-        return self._crew.close(timeout)
+        return self._end_workers(timeout)
+
+    def _end_workers(self, timeout: float) -> bool:
+        return self._launcher.crew.close(timeout)
 
     def _release(self) -> None:
         self.driver.close()
@@ -215,7 +197,7 @@ class WorkerFleet(Fleet):
 
     def disown(self) -> None:
         """Lets go, in a forked child, of what belongs to its parent."""
-        self._crew.forget()
+        self._launcher.crew.forget()
         if not self.has_let_go:
             self.is_closed = self.has_let_go = self.is_foreign = True
             self._release()

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from fastenv.remote.dial_in.client import connect
     from fastenv.remote.dial_in.server import Server
+    from fastenv.remote.on_ray.cluster import Ray
 
-__all__ = ["Server", "connect"]
+__all__ = ["Ray", "Server", "connect"]
 
 
 class _Extra(NamedTuple):
@@ -19,7 +20,11 @@ class _Extra(NamedTuple):
 
 
 _GRPC = _Extra("grpc", ("grpc", "google.protobuf"), "grpcio protobuf")
-_HOMES = {"Server": ("dial_in.server", _GRPC), "connect": ("dial_in.client", _GRPC)}
+_HOMES = {
+    "Ray": ("on_ray.cluster", _Extra("ray", ("ray",), "ray")),
+    "Server": ("dial_in.server", _GRPC),
+    "connect": ("dial_in.client", _GRPC),
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from fastenv import _core
 from fastenv.errors import WorkerError
@@ -44,13 +44,38 @@ _FORCE_SECONDS = 0.6
 class Ending(NamedTuple):
     exitcode: int | None
     stack: str
+    loss: str = "was lost along with the process that supervises it"  # If it has no exit code.
+
+
+class Worker(Protocol):
+    """A process that steps envs, on any machine."""
+
+    pid: int
+    channel: _core.Channel
+
+    @property
+    def name(self) -> str:
+        """How to find it, for messages."""
+
+    def end(self, *, is_stuck: bool) -> Ending:
+        """Reports on a worker that has died or is stuck. Afterwards it writes nothing more."""
+
+    def retire(self, grace: float) -> None:
+        """Lets it close its envs and leave, for up to ``grace`` seconds."""
+
+    def resident_bytes(self) -> int:
+        """0 if it has gone, which the next request will show."""
 
 
 @dataclass
-class Worker:
+class LocalWorker:
     pid: int
     channel: _core.Channel
     crew: Crew
+
+    @property
+    def name(self) -> str:
+        return f"pid {self.pid}"
 
     def end(self, *, is_stuck: bool) -> Ending:
         answer = self.crew.ask({"do": "end", "pid": self.pid, "is_stuck": is_stuck})
@@ -61,6 +86,13 @@ class Worker:
         self.channel.hang_up()
         self.crew.ask({"do": "retire", "pid": self.pid, "grace": grace})
         self.crew.worker_pids.discard(self.pid)
+
+    def resident_bytes(self) -> int:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            return int(psutil.Process(self.pid).memory_info().rss)
+        return 0
 
 
 class Crew:
@@ -136,7 +168,9 @@ class Crew:
     def is_alive(self) -> bool:
         return self._is_ready and not self._await_exit(0)
 
-    def start_worker(self, env_ids: range, home_cpu: int, environ: Mapping[str, str]) -> Worker:
+    def start_worker(
+        self, env_ids: range, home_cpu: int, environ: Mapping[str, str]
+    ) -> LocalWorker:
         near_end, far_end = socket.socketpair()
         with near_end, far_end, open(_core.anonymous_file(), "rb") as file:
             channel = _core.Channel(False, file.fileno(), near_end.fileno())
@@ -150,7 +184,7 @@ class Crew:
         if "errno" in answer:
             raise OSError(answer["errno"], f"cannot start a worker: {answer['problem']}")
         self.worker_pids.add(answer["pid"])
-        return Worker(answer["pid"], channel, self)
+        return LocalWorker(answer["pid"], channel, self)
 
     def ask(self, message: Message, descriptors: Sequence[int] = ()) -> Message | None:
         """Returns None if the supervisor has gone. One that does not answer is killed."""

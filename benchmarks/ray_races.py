@@ -1,0 +1,83 @@
+"""The races of test_ray.py, for tests/ray_harness.py to run with WORKLOAD ROUNDS OUTPUT."""
+
+import contextlib
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fastenv
+import ray_harness
+from fastenv.cli.bench.comparison import Setup, compare
+from fastenv.cli.bench.contenders import Contender, gymnasium_face
+from fastenv.cli.bench.steppers import Stepper, sample_actions
+from workloads import WORKLOADS
+
+SHARDS, SHARED, ACTOR_EACH, LOCAL = "shards", "shared actors", "an actor each", "local"
+
+
+class OneEnv:
+    def __init__(self, factory, seed):
+        self.env = factory()
+        self.env.reset(seed=seed)
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            obs = self.env.reset()[0]
+        return obs, reward, terminated or truncated, info
+
+
+class ActorForEachEnv(Stepper):
+    """Plain Ray in lock step, with the setting that spares fastenv's own calls some work."""
+
+    def __init__(self, factory, num_envs):
+        ray_harness.require_isolation()
+        import ray
+
+        ray.init(address="auto")
+        self._ray = ray
+        actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD", enable_task_events=False)
+        one_env = actor(OneEnv)
+        batches = sample_actions(factory().action_space, num_envs)
+        actions = [list(map(int, batch)) for batch in batches]
+        super().__init__([one_env.remote(factory, seed) for seed in range(num_envs)], actions)
+        self.advance(1)
+
+    def advance(self, calls):
+        for _ in range(calls):
+            pairs = zip(self.envs, next(self._actions), strict=True)
+            results = self._ray.get([env.step.remote(action) for env, action in pairs])
+            np.stack([result[0] for result in results])
+
+    def count_steps(self, calls):
+        return calls * len(self.envs)
+
+    def close(self):
+        self._ray.shutdown()
+
+
+def on_ray(name, workers, **settings):
+    cluster = fastenv.remote.Ray(num_cpus=0, start_timeout=600, **settings)
+    return gymnasium_face({"workers": workers, "cluster": cluster}, name)
+
+
+def contenders_for(name):
+    count = WORKLOADS[name].num_envs
+    if name == "cartpole64":
+        return [on_ray(SHARDS, 2), Contender(ACTOR_EACH, "peer", ActorForEachEnv)]
+    return [
+        on_ray(SHARED, count, workers_per_actor=count // 2),
+        on_ray(ACTOR_EACH, count),
+        gymnasium_face({"workers": count}, LOCAL),
+    ]
+
+
+if __name__ == "__main__":
+    name, rounds, output = sys.argv[1:]
+    setup = Setup(*WORKLOADS[name], 0.5, timeout=600)
+    with contextlib.closing(ray_harness.Nodes()), compare(setup, contenders_for(name)) as race:
+        for _ in range(int(rounds)):
+            race.run_round()
+        Path(output).write_bytes(pickle.dumps(race.results))

@@ -1,0 +1,170 @@
+"""The actor. It runs no env, so it answers even while one is stuck, and outlives its crashes."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastenv import _core
+from fastenv.engine.launcher import Launcher
+from fastenv.engine.placement import Place
+from fastenv.remote.on_ray.switchboard import Switchboard
+from fastenv.shards.process import Ending, LocalWorker
+
+WIRE_VERSION = 1
+
+# What a step sends is made of lists, numbers and bytes, which Ray passes on without pickling.
+Requests = list[list[Any]]  # Of [pid, requests].
+Reports = list[list[Any]]  # Of [pid, replies, is_alive, ticket, env_id, activity].
+
+# A pool's results that are this close together share a message.
+_LINGER_SECONDS = 0.001
+
+
+@functools.cache
+def edition() -> str:
+    """The same wherever the same fastenv is, however it was installed."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"{WIRE_VERSION}-{digest.hexdigest()[:12]}"
+
+
+class Charter(NamedTuple):
+    """What an actor needs to start workers."""
+
+    inheritance: bytes
+    path: list[str]
+    places: list[Place]
+    start_method: str | None
+    env_timeout: float | None
+
+
+class Block(NamedTuple):
+    """As much of a ``Leaf`` as it takes to find its rows."""
+
+    dtype: Any
+    shape: tuple[int, ...] | None
+    path: tuple[()] = ()
+
+
+class _Link(NamedTuple):
+    worker: LocalWorker
+    relay: _core.FarRelay
+
+    @property
+    def owes(self) -> bool:
+        return self.relay.awaits_whole or self.relay.arrivals_due > 0
+
+
+class FastenvHost:
+    """Its calls run on several threads and in any order, but only one ``trade`` at a time."""
+
+    def __init__(self) -> None:
+        self._slots_file = _core.anonymous_file()
+        self._observations: _core.Observations | None = None
+        self._board: Switchboard[_Link] = Switchboard()
+        self._links: dict[int, _Link] = {}
+        self._workers: dict[int, LocalWorker] = {}  # Also the dead, until they are asked about.
+        self._delivered = 0
+        self._early: dict[int, Requests] = {}
+        self._delivering = threading.Lock()
+        self._supervising = threading.Lock()
+
+    def greet(self) -> list[str]:
+        """Never to be changed, as it must reach a caller of any other edition."""
+        return [edition(), socket.gethostname()]
+
+    def launch(self, charter: Charter) -> None:
+        sys.path += [entry for entry in charter.path if entry not in sys.path]
+        inheritance, _, places, start_method, env_timeout = charter
+        # Progress must show well within a deadline.
+        self._patience = min(env_timeout / 4, 1.0) if env_timeout else 1.0
+        with self._supervising:
+            self._launcher = Launcher(
+                self._slots_file, pickle.loads(inheritance), places, start_method, env_timeout
+            )
+            self._launcher.launch()
+
+    def attach(self, blocks: list[Any], rows: int) -> None:
+        self._observations = _core.Observations(blocks, rows, self._slots_file)
+
+    def start_worker(self, place: Place) -> int:
+        with self._supervising:
+            worker = self._launcher.start_worker(place)
+        self._workers[worker.pid] = worker
+        self._links[worker.pid] = link = _Link(worker, _core.FarRelay(worker.channel))
+        self._board.add(worker.channel, link)
+        return worker.pid
+
+    def post(self, number: int, requests: Requests) -> None:
+        """Passes requests on, in the order of their numbers."""
+        with self._delivering:
+            self._early[number] = requests
+            while (due := self._early.pop(self._delivered, None)) is not None:
+                for pid, bundle in due:
+                    if link := self._links.get(pid):
+                        link.relay.deliver(bundle)
+                self._delivered += 1
+
+    def trade(self, number: int, requests: Requests) -> list[Any]:
+        """Posts, and waits for replies. Also gives how many posts leave nothing more to fetch."""
+        self.post(number, requests)
+        reports: Reports = []
+        give_up_at = time.monotonic() + self._patience
+        while self._is_owed() and (left := give_up_at - time.monotonic()) > 0:
+            for link, is_alive in self._board.wait(left):
+                arrivals_due = link.relay.arrivals_due
+                reports.append(_report(link, link.relay.collect(self._observations), is_alive))
+                if not is_alive:
+                    self._unlink(link.worker.pid)
+                is_urgent = not is_alive or link.relay.arrivals_due < arrivals_due
+                if is_urgent or (reports[-1][1] and not self._awaits_whole()):
+                    give_up_at = min(give_up_at, time.monotonic() + _LINGER_SECONDS)
+        with self._delivering:
+            owing = [link for link in list(self._links.values()) if link.owes]
+            settled = 0 if owing else self._delivered
+        return [settled, reports + [_report(link, b"", True) for link in owing]]
+
+    def _is_owed(self) -> bool:
+        return any(link.owes for link in list(self._links.values()))
+
+    def _awaits_whole(self) -> bool:
+        return any(link.relay.awaits_whole for link in list(self._links.values()))
+
+    def _unlink(self, pid: int) -> None:
+        if link := self._links.pop(pid, None):
+            self._board.remove(link.worker.channel)
+
+    def end(self, pid: int, is_stuck: bool) -> Ending:
+        self._unlink(pid)
+        with self._supervising:
+            worker = self._workers.pop(pid, None)
+            return worker.end(is_stuck=is_stuck) if worker else Ending(None, "")
+
+    def retire(self, pid: int, grace: float) -> None:
+        self._unlink(pid)
+        with self._supervising:
+            if worker := self._workers.pop(pid, None):
+                worker.retire(grace)
+
+    def resident_bytes(self, pid: int) -> int:
+        return worker.resident_bytes() if (worker := self._workers.get(pid)) else 0
+
+    def close(self, timeout: float) -> bool:
+        for worker in list(self._workers.values()):
+            worker.channel.hang_up()
+        with self._supervising:
+            return self._launcher.crew.close(timeout)
+
+
+def _report(link: _Link, replies: bytes, is_alive: bool) -> list[Any]:
+    ticket, env_id, activity = link.worker.channel.progress()
+    return [link.worker.pid, replies, is_alive, ticket, env_id, activity.value]

@@ -1,0 +1,3 @@
+import ray_harness
+
+ray_harness.require_isolation()

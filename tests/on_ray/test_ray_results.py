@@ -1,0 +1,157 @@
+"""Whatever a batch does on one machine, it does with the same bits on a cluster."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from contextlib import closing
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import fastenv
+import traffic
+from compare import assert_same
+from fastenv.remote import Ray
+from fastenv.remote.on_ray.actors import Actor
+from fastenv.remote.on_ray.courier import Courier
+from rigs import Clock, clocks, eventually, is_running, logged, run_script, zeros
+
+LOCAL = {"workers": 2}
+ON_TWO_NODES = {"workers": 2, "cluster": Ray()}
+ON_ONE_ACTOR = {"workers": 2, "cluster": Ray(workers_per_actor=8)}
+LEASED_ROWS = 3000  # A worker's share is large enough for Ray's object store, too.
+
+
+def test_hooks_the_ledger_snapshots_and_leased_batches():
+    def play(where):
+        ended = []
+        with fastenv.VectorEnv(
+            clocks(4, rows=LEASED_ROWS),
+            on_episode_end=ended.append,
+            reset_schedule=lambda env_id, episode: {"seed": 10 * episode + env_id},
+            transform_reward=lambda reward: -reward,
+            **where,
+        ) as envs:
+            results = [envs.reset(), *(envs.step(zeros(envs)) for _ in range(7))]
+            snapshot = envs.snapshot()
+            for _ in range(2):
+                results += [envs.step(zeros(envs) + 1)[0].copy() for _ in range(9)]
+                results += [envs.reset(options={"reset_mask": np.arange(4) == 2})]
+                results += [envs.restore(snapshot)]
+            ledger = envs.episode_returns, envs.episode_lengths, envs.total_steps
+        return results, ledger, [(each.env_id, each.reward, each.length) for each in ended]
+
+    assert_same(play(ON_TWO_NODES), play(LOCAL))
+
+
+def test_spares_and_recycling_need_no_more_resources():
+    def play(where):
+        options = {"spare_fns": clocks(3), "recycle_after_episodes": 3}
+        with fastenv.VectorEnv(clocks(3), **options, **where) as envs:
+            first_pids = envs.worker_pids
+            results = [envs.reset(seed=0), *(envs.step(zeros(envs)) for _ in range(40))]
+            assert len(set(first_pids) - set(envs.worker_pids)) >= 3
+        return results
+
+    whole_node = {"cluster": Ray(workers_per_actor=4, resources={"second": 25})}
+    assert_same(play(ON_ONE_ACTOR | whole_node), play(LOCAL))
+
+
+def trajectories(pool, steps):
+    rows = defaultdict(list)
+    pool.start(seed=0)
+    while min(len(rows[env_id]) for env_id in range(pool.num_envs)) < steps:
+        batch = pool.recv(timeout=60)
+        for env_id, *row in zip(batch.env_ids.tolist(), *batch[1:5], strict=True):
+            rows[env_id].append(row)
+        pool.send(batch.env_ids % 2, batch.env_ids)
+    return [rows[env_id][:steps] for env_id in range(pool.num_envs)]
+
+
+def test_a_pool_gives_the_same_trajectories_and_waits_for_no_stuck_env():
+    with fastenv.Pool(clocks(5), workers=0) as pool:
+        expected = trajectories(pool, 40)
+    ended, began = [], time.monotonic()
+    with closing(fastenv.Pool(clocks(5), on_episode_end=ended.append, **ON_ONE_ACTOR)) as pool:
+        assert_same(trajectories(pool, 40), expected)
+        assert all(0 < episode.seconds < time.monotonic() - began for episode in ended)
+        pool.start()
+        pool.recv(5, 60)
+        pool.send([9], [0])  # It hangs, in the same actor as env 4.
+        for step in range(1, 6):
+            pool.send([0], [4])
+            assert pool.recv(timeout=60).obs[:, 0, 2].tolist() == [step]
+        with pytest.warns(RuntimeWarning, match="had not closed"):
+            pool.close(timeout=0.5)
+
+
+class Located(Clock):
+    def whereabouts(self):
+        names = ("CUDA_VISIBLE_DEVICES", "FROM_RUNTIME_ENV", "FROM_WORKER_ENV")
+        return [os.environ.get(name) for name in names]
+
+
+def test_workers_get_their_resources_and_variables_and_give_them_back(tmp_path):
+    import ray
+
+    cluster = Ray(
+        num_gpus=1, resources={"second": 3}, runtime_env={"env_vars": {"FROM_RUNTIME_ENV": "a"}}
+    )
+    factories = [partial(Located, env_id, log=tmp_path / "log") for env_id in range(5)]
+    with fastenv.VectorEnv(
+        factories, cluster=cluster, worker_env=lambda worker: {"FROM_WORKER_ENV": worker}
+    ) as envs:
+        pids = envs.worker_pids
+        assert len(pids) == 2  # As many as there are GPUs.
+        first, *_, last = envs.call("whereabouts")
+        assert {first[0], last[0]} == {"0", "1"}
+        assert first[1:] + last[1:] == ["a", "0", "a", "1"]
+        assert eventually(lambda: ray.available_resources()["second"] == 94)
+    assert sorted(env_id for env_id, _ in logged(tmp_path / "log", "close")) == list(range(5))
+    assert not any(map(is_running, pids))
+    assert eventually(lambda: ray.available_resources()["second"] == 100)
+
+
+@pytest.mark.parametrize("way", ["Ray, lock step", "Ray, `Pool`"])
+def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
+    calls, sent, received = [], [], []
+    submit, finish_trade = Actor.submit, Courier._finish_trade
+
+    def note_requests(actor, method, *arguments):
+        if method in ("trade", "post"):
+            calls.append(method)
+            sent.extend(len(requests) for _, requests in arguments[1])
+        return submit(actor, method, *arguments)
+
+    def note_replies(courier, route, settled, reports):
+        received.extend(len(report[1]) for report in reports)
+        finish_trade(courier, route, settled, reports)
+
+    factories = [partial(gym.make, "CartPole-v1")] * traffic.ENVS
+    actions, env_ids = np.ones(traffic.ENVS, np.int64), np.arange(traffic.ENVS)
+    face = fastenv.Pool if "Pool" in way else fastenv.VectorEnv
+    with face(factories, workers=1, cluster=Ray()) as envs:
+        envs.reset() if face is fastenv.VectorEnv else (envs.start(), envs.recv(traffic.ENVS))
+        monkeypatch.setattr(Actor, "submit", note_requests)
+        monkeypatch.setattr(Courier, "_finish_trade", note_replies)
+        if face is fastenv.VectorEnv:
+            obs = envs.step(actions)[0]
+            assert calls == ["trade"]
+        else:
+            envs.send(actions, env_ids)
+            obs = envs.recv(traffic.ENVS).obs
+    traffic.assert_as_documented(way, obs[0].nbytes, sum(sent), sum(received))
+
+
+def test_the_code_of_the_manual_runs_and_a_batch_left_open_is_closed_at_exit(tmp_path):
+    (block,) = re.findall(r"^```python\n(.*?)^```", traffic.PAGE.read_text(), re.DOTALL | re.M)
+    log = tmp_path / "log"
+    ending = (
+        "import rigs\n"
+        f"envs = fastenv.VectorEnv(rigs.clocks(2, log={str(log)!r}), workers=1, cluster=cluster)\n"
+    )
+    run_script(tmp_path, block + ending, env={"RAY_LOGGER_LEVEL": "warning"})
+    assert [env_id for env_id, _ in logged(log, "close")] == [0, 1]
