@@ -392,3 +392,15 @@ def test_closing_does_not_wait_for_steps_that_have_not_begun(tmp_path):
         pool.send([9], [1])  # It would hang, and the close would warn of that.
         pool._engine.fleet.lanes[0].worker.channel.hang_up()
         (tmp_path / "open").touch()
+
+
+@in_caller_and_workers
+def test_a_reset_gets_its_options_as_they_were_when_it_was_asked_for(where):
+    options = {}
+    with started(clocks(2), **where) as pool:
+        pool.send([0], [0])
+        for env_id in range(2):
+            options["level"] = env_id
+            pool.reset([env_id], options=options)
+        batch = pool.recv(2)
+    assert batch.infos["options"]["level"].tolist() == batch.env_ids.tolist()

@@ -175,3 +175,16 @@ def test_what_spares_cannot_do_is_refused():
         envs.reset()
         with pytest.raises(fastenv.SnapshotError, match="spare_fns"):
             envs.snapshot()
+
+
+def test_a_schedule_may_return_the_same_options_changed_in_place():
+    options = {}
+
+    def schedule(env_id, episode):
+        options["level"] = 10 * env_id + episode
+        return {"options": options}
+
+    with fastenv.VectorEnv(**twins(2, length=1), reset_schedule=schedule) as envs:
+        assert envs.reset()[1]["options"]["level"].tolist() == [0, 10]
+        envs.step(zeros(envs))
+        assert envs.step(zeros(envs))[-1]["options"]["level"].tolist() == [1, 11]

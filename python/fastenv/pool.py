@@ -18,6 +18,7 @@ from fastenv.errors import name_envs
 from fastenv.face import Indices
 from fastenv.gymnasium_face import GymnasiumFace, Infos, Seed, checked_autoreset_mode, seeds_by_env
 from fastenv.options import SECONDS, Options, StartMethod, check_options, whole_number
+from fastenv.shards.pickling import copy_if_possible
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,6 +72,7 @@ class Pool(GymnasiumFace):
     def reset(self, env_ids: Indices, seed: Seed = None, options: Infos | None = None) -> None:
         """As ``start``, for some envs. Any result of theirs that was not received is dropped."""
         seeds = seeds_by_env(seed, self._distinct(env_ids), self._engine.rows)
+        options = copy_if_possible(options)  # The reset may begin long after this call.
         keywords = {env_id: {"seed": own, "options": options} for env_id, own in seeds.items()}
         with self._engine.turn("reset"):
             self._engine.reset(keywords)

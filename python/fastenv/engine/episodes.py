@@ -12,6 +12,7 @@ from fastenv.engine.rows import Rows
 from fastenv.episode import Episode
 from fastenv.errors import mark
 from fastenv.options import Hook, Options
+from fastenv.shards.pickling import copy_if_possible
 
 FAILURE_KEY = "env_failure"
 
@@ -127,8 +128,9 @@ class Episodes:
                 raise TypeError(
                     f'it returned {keywords!r:.80}; return None or a dict of "seed" and "options"'
                 )
+            # A copy, as the schedule may be asked again before these are used.
             return {
-                name: check_seed(value) if name == "seed" else value
+                name: check_seed(value) if name == "seed" else copy_if_possible(value)
                 for name, value in keywords.items()
             }
         except Exception as error:
