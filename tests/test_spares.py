@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import pytest
 
 import fastenv
@@ -188,3 +190,11 @@ def test_a_schedule_may_return_the_same_options_changed_in_place():
         assert envs.reset()[1]["options"]["level"].tolist() == [0, 10]
         envs.step(zeros(envs))
         assert envs.step(zeros(envs))[-1]["options"]["level"].tolist() == [1, 11]
+
+
+def test_a_closed_batch_holds_no_descriptor_of_its_twins():
+    gc.collect()
+    before = psutil.Process().num_fds()
+    with fastenv.VectorEnv(**twins(2)) as envs:
+        envs.reset()
+    assert psutil.Process().num_fds() <= before

@@ -191,6 +191,7 @@ class WorkerFleet(Fleet):
     def _release(self) -> None:
         self.driver.close()
         self.lanes.clear()
+        self._twins.clear()
         descriptor, self._slots_file = self._slots_file, -1
         if descriptor >= 0:
             os.close(descriptor)
