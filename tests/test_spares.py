@@ -198,3 +198,38 @@ def test_a_closed_batch_holds_no_descriptor_of_its_twins():
     with fastenv.VectorEnv(**twins(2)) as envs:
         envs.reset()
     assert psutil.Process().num_fds() <= before
+
+
+class Picky(Clock):
+    """It cannot begin with the seed 13, nor with the first large seed that any copy is given."""
+
+    def reset(self, *, seed=None, options=None):
+        if not os.path.exists(self.cursed) and (seed or 0) > 99:
+            self.cursed.write_text(str(seed))
+        if seed == 13 or ((seed or 0) > 99 and self.cursed.read_text() == str(seed)):
+            raise ZeroDivisionError("no level has this seed")
+        return super().reset(seed=seed, options=options)
+
+
+@pytest.mark.parametrize("how", ["spares", "recycling", "recycling in a pool"])
+def test_a_restart_gives_up_a_derived_seed_that_fails_but_not_a_given_one(how, tmp_path):
+    def make():
+        env = Picky(length=1)
+        env.cursed = tmp_path / "seed"
+        return env
+
+    options = {"spare_fns": [make]} if how == "spares" else {"recycle_after_episodes": 1}
+    options |= {"on_failure": "restart", "restart_backoff": 0, "max_restarts": 2, **FORKED}
+    if "pool" in how:
+        with fastenv.Pool([make], workers=1, **options) as pool:
+            pool.start(seed=0)
+            for _ in range(2):
+                pool.send([0], pool.recv().env_ids)
+            infos = pool.recv().infos
+    else:
+        with fastenv.VectorEnv([make], workers=1, **options) as envs:
+            envs.reset(seed=0)
+            infos = [envs.step([0])[-1] for _ in range(2)][-1]
+            with pytest.raises(fastenv.WorkerError, match="no level has this seed"):
+                envs.reset(seed=13)
+    assert infos["seed"][0] not in (0, int((tmp_path / "seed").read_text()))

@@ -104,7 +104,7 @@ class Planner:
         unfilled = [each for each in failed if self._is_first_round or each in self._round]
         # An abort may have ended its episode before the failure, so it is planned afresh.
         retries = {
-            env_id: self._round[env_id]
+            env_id: self._resets.again(env_id, self._round[env_id])
             for env_id in unfilled
             if env_id in self._round and self._round[env_id][0] is not Order.ABORT
         }

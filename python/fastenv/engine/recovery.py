@@ -113,6 +113,9 @@ class Recovery:
             if episode.failure is None:
                 self._histories[self._fleet.rows.env_ids[episode.env_id]].failures_in_a_row = 0
 
+    def keeps_failing(self, env_id: int) -> bool:
+        return self._histories[env_id].failures_in_a_row > 1
+
     def fresh_seed(self, env_id: int) -> int:
         history = self._histories[env_id]
         history.rebuilds += 1

@@ -26,6 +26,7 @@ class Resets:
     def __init__(self, fleet: Fleet, layout: Layout, episodes: Episodes, options: Options) -> None:
         self._ledger = fleet.driver.env_ledger
         self._episodes = episodes
+        self._is_seeded_by_user: dict[int, bool] = {}  # Of each env's last ordered reset.
         recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
         moves_envs = recycles or "spare_fns" in options
         fleet.tolerates_losses = options.get("on_failure") == "restart"
@@ -63,12 +64,22 @@ class Resets:
                 self.spares.prepare_next(keywords)
         return {env_id: (Order.RESET, own or None) for env_id, own in keywords.items()}
 
+    def again(self, env_id: int, order: tuple[Order, Any]) -> tuple[Order, Any]:
+        """An order that failed. A seed that the user did not choose may be what keeps failing."""
+        assert self.recovery is not None
+        kind, keywords = order
+        has_seed = kind is Order.RESET and keywords and keywords.get("seed") is not None
+        if has_seed and not self._is_seeded_by_user[env_id] and self.recovery.keeps_failing(env_id):
+            return kind, {**keywords, "seed": self.recovery.fresh_seed(env_id)}
+        return order
+
     def _keywords(self, env_id: int, own: Mapping[str, Any]) -> dict[str, Any]:
         spares = self.spares
         scheduled = (spares or self._episodes).scheduled(env_id, self._ledger.next_index(env_id))
         merged = dict(own) | {
             name: value for name, value in scheduled.items() if _is_unset(own, name)
         }
+        self._is_seeded_by_user[env_id] = not _is_unset(merged, "seed")
         if isinstance(merged.get("seed"), DrawnSeed):
             merged["seed"] = int(merged["seed"])
         if spares is not None:

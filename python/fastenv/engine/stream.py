@@ -236,7 +236,7 @@ class StreamEngine(Engine):
         for env_id in sorted(set(held).difference(due)):
             was_rebuilt = env_id in self._causes
             if was_rebuilt and env_id in self._resets_sent:
-                retries[env_id] = self._resets_sent[env_id]
+                retries[env_id] = self.resets.again(env_id, self._resets_sent[env_id])
             elif was_rebuilt and not finished[env_id]:
                 aborts.append(env_id)
             elif was_rebuilt and self._recovery and self._autoreset is Autoreset.DISABLED:
