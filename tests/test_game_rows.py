@@ -441,3 +441,28 @@ def test_what_cannot_share_a_batch_is_refused():
         envs.reset()
         pytest.raises(ValueError, envs.step, [0, 0]).match("6")
         pytest.raises(ValueError, envs.reset, seed=[1, 2, 3]).match("3 seeds")
+
+
+@pytest.mark.parametrize("game_fn", [shifts, lambda: games.with_opponents(shifts(), "random")])
+def test_sb3s_set_attr_reaches_the_game(game_fn):
+    with fastenv.sb3.VecEnv([game_fn], **IN_CALLER) as envs:
+        envs.reset()
+        envs.set_attr("bonus", 5)
+        assert envs.step(np.zeros(envs.num_envs, int))[1][0] == 5
+
+
+@pytest.mark.parametrize("how", ["in place", "spares", "recycling"])
+def test_an_attribute_that_is_set_after_a_swap_reaches_the_new_game(how):
+    def game_fn(bonus=0):
+        return Shifts((0, 1), (0, 1), bonus=bonus)
+
+    hosted = [lambda: games.with_opponents(game_fn(), "random")]
+    options = {"spares": {"spare_fns": hosted}, "recycling": {"recycle_after_episodes": 2}}
+    with fastenv.sb3.VecEnv(hosted, **IN_WORKERS, **options.get(how, {})) as envs:
+        envs.reset()
+        envs.set_wrapper_attr("bonus", 1)
+        envs.env_method("set_game", functools.partial(game_fn, 2))
+        assert [envs.step(np.zeros(1, int))[1][0] for _ in range(3)] == [1, 2, 2]
+        envs.env_method("set_game", functools.partial(game_fn, 3))
+        envs.set_wrapper_attr("bonus", 4)
+        assert [envs.step(np.zeros(1, int))[1][0] for _ in range(4)] == [4] * 4

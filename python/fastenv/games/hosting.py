@@ -13,7 +13,14 @@ from fastenv.games.lineup import Team, check_game, pools_of
 from fastenv.games.players import Player, moves_of, name_of
 from fastenv.private_generators import PrivateGenerators
 from fastenv.seating import padding
-from fastenv.seating.protocol import forwarded, game_name, is_turn_based, seats_of, tell_index
+from fastenv.seating.protocol import (
+    forwarded,
+    game_name,
+    is_turn_based,
+    seats_of,
+    set_on_holder,
+    tell_index,
+)
 from fastenv.seating.seat import Seat, shared_seats
 
 Info = dict[Any, Any]
@@ -44,6 +51,7 @@ class Hosted:
         self._generator = np.random.default_rng()
         self._global_generators = PrivateGenerators()
         self._next_game_fn: Callable[[], Any] | None = None
+        self._next_settings: dict[str, Any] = {}  # Made since `set_game`, so meant for its game.
         self._seats: dict[Any, Seat] = {}
         self._players: dict[Any, Player] = {}
         self._present: list[Any] = []
@@ -65,7 +73,11 @@ class Hosted:
         # Built again when it is due, so that until then a snapshot has only a function to hold.
         with contextlib.closing(game):
             _check_alike(game, self.env)
-        self._next_game_fn = game_fn
+        self._next_game_fn, self._next_settings = game_fn, {}
+
+    def _note_setting(self, name: str, value: Any) -> None:
+        if self._next_game_fn is not None:
+            self._next_settings[name] = value
 
     def _take_env_index(self, index: int) -> None:
         self._env_index = index
@@ -83,6 +95,8 @@ class Hosted:
             self._global_generators.seed(self._new_seed())
         if self._next_game_fn is not None:
             game = self._next_game_fn()
+            for name, value in self._next_settings.items():
+                set_on_holder(game, name, value)
             self.env.close()
             self.env, self._next_game_fn = game, None
             tell_index(self.env, self._env_index)

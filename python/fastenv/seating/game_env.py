@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import gymnasium as gym
 
-from fastenv.seating.protocol import forwarded, game_name, layers_of_game, seats_of
+from fastenv.seating.protocol import forwarded, game_name, seats_of, set_on_holder
 from fastenv.seating.seat import Seat, shared_seats
 
 
@@ -54,14 +53,10 @@ class GameEnv(gym.Env[Any, Any]):
         return forwarded(self, name)
 
     def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
-        """PettingZoo's wrappers pass on reads but not writes, so this finds the holder."""
-        absent = object()
-        for layer in layers_of_game(self):
-            if inspect.getattr_static(layer, name, absent) is not absent:
-                setattr(layer, name, value)
-                return True
+        if set_on_holder(self, name, value):
+            return True
         if force:
-            setattr(self, name, value)
+            setattr(self.env, name, value)
         return force
 
     def __str__(self) -> str:

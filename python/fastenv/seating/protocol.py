@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,8 @@ from fastenv.signatures import layers_of
 
 # A game's method that learns which env of a batch it is.
 INDEX_HOOK = "_take_env_index"
+# A wrapper's method that learns of an attribute as it is set on a layer below.
+_SETTING_HOOK = "_note_setting"
 
 
 def is_turn_based(value: object) -> bool:
@@ -60,6 +63,18 @@ def forwarded(wrapper: Any, name: str) -> Any:
         except AttributeError:
             continue
     raise AttributeError(f"{game_name(wrapper.env)} has no attribute {name!r}")
+
+
+def set_on_holder(env: Any, name: str, value: Any) -> bool:
+    """PettingZoo's wrappers pass on reads but not writes. Returns whether a layer had the name."""
+    absent = object()
+    for layer in layers_of_game(env):
+        if inspect.getattr_static(layer, name, absent) is not absent:
+            setattr(layer, name, value)
+            return True
+        if hasattr(type(layer), _SETTING_HOOK):
+            getattr(layer, _SETTING_HOOK)(name, value)
+    return False
 
 
 def tell_index(env: Any, env_id: int) -> None:

@@ -15,7 +15,7 @@ from fastenv import _core, conventions
 from fastenv.adaptation import as_gymnasium_env, innermost
 from fastenv.errors import SnapshotError, summary_of
 from fastenv.layout import Leaf
-from fastenv.seating.game_env import agents_of
+from fastenv.seating.game_env import GameEnv, agents_of
 from fastenv.seating.protocol import has_several_rows, tell_index
 from fastenv.seating.table import Table
 from fastenv.shards.failure import Failure
@@ -117,7 +117,11 @@ class Host:
         return found(*args, **kwargs) if callable(found) else found
 
     def set_outer(self, env_id: int, name: str, value: Any) -> None:
-        setattr(self.envs[env_id], name, value)
+        env = self.envs[env_id]
+        if isinstance(env, GameEnv):  # It is no wrapper of the user's, and would hide the value.
+            env.set_wrapper_attr(name, value)
+        else:
+            setattr(env, name, value)
 
     def set_inner(self, env_id: int, name: str, value: Any) -> None:
         self.envs[env_id].set_wrapper_attr(name, value)
