@@ -404,3 +404,13 @@ def test_a_reset_gets_its_options_as_they_were_when_it_was_asked_for(where):
             pool.reset([env_id], options=options)
         batch = pool.recv(2)
     assert batch.infos["options"]["level"].tolist() == batch.env_ids.tolist()
+
+
+def test_variables_that_are_first_used_just_after_an_end_belong_to_the_new_episode():
+    with started(clocks(1, length=2), autoreset_mode="SameStep", **IN_CALLER) as pool:
+        for step in range(3):
+            if step == 2:
+                pool.variables[0]["mood"] = "keen"
+            pool.send([0], [0])
+            pool.recv()
+        assert pool.variables == [{"mood": "keen"}]

@@ -240,6 +240,9 @@ void Stream::absorb_arrivals() {
       first_error = first_error ? first_error : std::current_exception();
     }
   }
+  if (!watches_episodes) {  // Should watching begin later, their rows may have gone.
+    episodes_taken_ = batch_.ended.size();
+  }
   if (std::exchange(cuts_seen_, exchange_.cuts()) != exchange_.cuts()) {
     for (std::uint32_t env_id = 0; env_id < flights_.size(); ++env_id) {
       const Flight& flight = flights_[env_id];
