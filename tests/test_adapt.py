@@ -363,7 +363,7 @@ def test_a_wrapper_that_already_mends_its_env_is_left_alone():
 
 class Async(OldStyle):
     async def step(self, action):
-        return super().step(action)
+        return OldStyle.step(self, action)
 
 
 @pytest.mark.parametrize(
@@ -376,7 +376,6 @@ class Async(OldStyle):
         (Bare, r"adapt\(env, observation_space=\.\.\.\)"),
         (lambda: CarlaProtocol({"port": 1}), r"observation_space=.*env\.state_space"),
         (OsimProtocol, "'stage'.*reset_kwargs="),
-        (Async, r"Async.step\(\) is async"),
     ],
 )
 def test_what_cannot_run_is_refused_with_the_fix(make, message):
@@ -384,11 +383,11 @@ def test_what_cannot_run_is_refused_with_the_fix(make, message):
         fastenv.VectorEnv([make], workers=0)
 
 
-def test_a_coroutine_from_a_plain_method_is_refused():
+def test_a_coroutine_from_a_plain_method_is_waited_for():
     env = OldStyle()
-    env.step = lambda action: Async().step(action)
-    with pytest.raises(TypeError, match="async def"):
-        fastenv.adapt(env).step(0)
+    env.reset()
+    env.step = lambda action: Async.step(env, action)
+    assert fastenv.adapt(env).step(1)[1:] == (1.0, True, False, {})
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,11 @@ void bind_codec(py::module_& module) {
       });
 }
 
+py::tuple progress_tuple(const std::atomic<Progress>& progress) {
+  const Progress now = progress.load(std::memory_order_relaxed);
+  return py::make_tuple(now.ticket, std::uint32_t{now.env}, static_cast<Activity>(now.activity));
+}
+
 void bind_channel(py::module_& module) {
   py::class_<Channel, Shard, std::shared_ptr<Channel>>(module, "Channel")
       .def(py::init([](bool in_worker, int file, int socket) {
@@ -60,11 +65,35 @@ void bind_channel(py::module_& module) {
            [](Channel& channel, std::uint32_t ticket, std::uint32_t env_id, Activity activity) {
              channel.progress().store(Progress::of(ticket, env_id, activity));
            })
-      .def("progress", [](const Channel& channel) {
-        const Progress now = channel.progress().load(std::memory_order_relaxed);
-        return py::make_tuple(now.ticket, std::uint32_t{now.env},
-                              static_cast<Activity>(now.activity));
-      });
+      .def("progress", [](const Channel& channel) { return progress_tuple(channel.progress()); })
+      .def("running", [](const Channel& channel) { return progress_tuple(channel.running()); });
+  py::class_<TurnBoard>(module, "TurnBoard")
+      .def(py::init<std::shared_ptr<Stepper>, std::shared_ptr<Channel>>())
+      .def("resume", &TurnBoard::resume)
+      .def("pause", &TurnBoard::pause);
+}
+
+// A plain CPython method. pybind11 keeps a stack of its own calls for each thread, and aborts if
+// they end out of order, as those of greenlets do.
+PyObject* serve_request(PyObject* self, PyObject* request) {
+  try {
+    if (!PyBytes_Check(request)) {
+      throw py::type_error("a request is bytes");
+    }
+    const auto stepper = py::handle(self).cast<std::shared_ptr<Stepper>>();
+    Writer buffer;
+    py::list replies;
+    stepper->serve(bytes_of(py::reinterpret_borrow<py::bytes>(request)), buffer, [&](Bytes reply) {
+      replies.append(copied_bytes(reply));
+      return true;
+    });
+    return replies.release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
 }
 
 void bind_relays(py::module_& module) {
@@ -93,16 +122,12 @@ void bind_stepper(py::module_& module) {
       .def("seat_games", &Stepper::seat_games)
       .def("attach", &Stepper::attach)
       .def("last_leaves", &Stepper::last_leaves)
-      .def_readwrite("is_concurrent", &Stepper::is_concurrent)
-      .def("serve", [](Stepper& stepper, const py::bytes& request) {
-        Writer buffer;
-        py::list replies;
-        stepper.serve(bytes_of(request), buffer, [&](Bytes reply) {
-          replies.append(copied_bytes(reply));
-          return true;
-        });
-        return replies;
-      });
+      .def_readwrite("is_concurrent", &Stepper::is_concurrent);
+  static PyMethodDef serving{
+      .ml_name = "serve", .ml_meth = serve_request, .ml_flags = METH_O, .ml_doc = nullptr};
+  const py::object type = module.attr("Stepper");
+  type.attr("serve") =
+      owned(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &serving));
   module.def("split_request", [](const py::bytes& request) {
     py::list parts;
     split_request(bytes_of(request), [&](std::uint32_t env_id, Writer&& part) {

@@ -61,6 +61,35 @@ Bytes LocalShard::receive() {
   return reply;
 }
 
+TurnBoard::TurnBoard(std::shared_ptr<Stepper> stepper, std::shared_ptr<Channel> channel)
+    : stepper_(std::move(stepper)),
+      channel_(std::move(channel)),
+      ticket_(channel_->progress().load().ticket) {
+  stepper_->report_progress_to(&channel_->running());
+}
+
+void TurnBoard::resume(std::uint32_t env_id) {
+  const auto place = places_.find(env_id);
+  const auto activity =
+      place == places_.end() ? Activity::kIdle : static_cast<Activity>(place->second->activity);
+  channel_->running().store(Progress::of(++ticket_, env_id, activity));
+}
+
+void TurnBoard::pause(std::uint32_t env_id) {
+  const Progress idle = Progress::of(++ticket_, env_id, Activity::kIdle);
+  const Progress last = channel_->running().exchange(idle);
+  const auto activity = static_cast<Activity>(last.activity);
+  if (const auto place = places_.find(env_id);
+      place != places_.end() && place->second->activity != last.activity) {
+    waiting_.erase(place->second);
+    places_.erase(place);
+  }
+  if (activity != Activity::kIdle && !places_.contains(env_id)) {
+    places_[env_id] = waiting_.insert(waiting_.end(), Progress::of(ticket_, env_id, activity));
+  }
+  channel_->progress().store(waiting_.empty() ? idle : waiting_.front());
+}
+
 bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& on_waiting) {
   platform::HomeCpu home(home_cpu);
   WaitDetector detector;

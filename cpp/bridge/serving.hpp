@@ -2,7 +2,9 @@
 #pragma once
 
 #include <deque>
+#include <list>
 #include <memory>
+#include <unordered_map>
 #include <utility>
 
 #include "bridge/stepper.hpp"
@@ -33,6 +35,29 @@ class LocalShard final : public Shard {
   Writer replies_;
   std::size_t read_at_ = 0;
   std::size_t unread_ = 0;
+};
+
+// Tells a channel about turns that overlap. Its progress is the oldest turn that waits, so that a
+// hung env is not hidden by those that go on.
+class TurnBoard {
+ public:
+  TurnBoard(std::shared_ptr<Stepper> stepper, std::shared_ptr<Channel> channel);
+  TurnBoard(const TurnBoard&) = delete;
+  TurnBoard& operator=(const TurnBoard&) = delete;
+  TurnBoard(TurnBoard&&) = delete;
+  TurnBoard& operator=(TurnBoard&&) = delete;
+  ~TurnBoard() { stepper_->report_progress_to(nullptr); }
+
+  // Around each stretch of an env's code. A turn is over if the stepper is idle at the pause.
+  void resume(std::uint32_t env_id);
+  void pause(std::uint32_t env_id);
+
+ private:
+  std::shared_ptr<Stepper> stepper_;
+  std::shared_ptr<Channel> channel_;
+  std::list<Progress> waiting_;  // Oldest first.
+  std::unordered_map<std::uint32_t, std::list<Progress>::iterator> places_;
+  std::uint32_t ticket_;
 };
 
 // Answers requests until the caller hangs up, and then returns true; or until the stepper turns

@@ -41,6 +41,8 @@ class Channel final : public Shard {
   [[nodiscard]] bool is_hung_up() const { return header().is_hung_up.load(); }
 
   [[nodiscard]] std::atomic<Progress>& progress() const { return header().progress; }
+  // Where turns overlap, progress() is the oldest of them, and this is the one that has the CPU.
+  [[nodiscard]] std::atomic<Progress>& running() const { return header().running; }
 
  private:
   struct Direction {
@@ -50,6 +52,7 @@ class Channel final : public Shard {
   struct Header {
     std::array<Direction, 2> from;  // By End.
     alignas(kCacheLine) std::atomic<Progress> progress;
+    std::atomic<Progress> running;
     std::atomic<bool> is_hung_up;
   };
 

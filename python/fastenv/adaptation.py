@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 
-from fastenv import conventions, old_spaces
+from fastenv import old_spaces
 from fastenv.adapter import Adapter, Env, Habits
+from fastenv.awaiting import is_async
 from fastenv.private_generators import PrivateGenerators
 from fastenv.seating.game_env import GameEnv
 from fastenv.seating.one_row import Solo, Turns
@@ -39,7 +39,7 @@ def adapt(
 
     Args:
         env: Its ``reset`` may return an observation, with or without an info, and its ``step``
-            four values or five.
+            four values or five. Methods that are ``async def`` become ordinary ones.
         observation_space, action_space: Gymnasium's or gym's, in place of a missing or wrong one.
         reset_kwargs, step_kwargs: Keywords for every call of ``reset`` and of ``step``.
         own_global_rng: Gives the env private state for ``random`` and ``np.random``, seeded by
@@ -84,10 +84,13 @@ def as_gymnasium_env(env: Any) -> Env:
     _check_is_env(env, "the factory returned")
     if is_game(env):
         return _as_one_row(env)
-    wrapper = env
+    wrapper, is_awaited = env, False
     while isinstance(wrapper, gym.Wrapper):
         expects_modern = type(wrapper).__module__.startswith(_MODERN_PACKAGES)
-        if expects_modern and not _has_modern_reset(wrapper.env):
+        is_awaited = is_awaited or is_async(wrapper)  # Such a wrapper wants the coroutines.
+        if (expects_modern and not _has_modern_reset(wrapper.env)) or (
+            is_async(wrapper.env) and not is_awaited
+        ):
             wrapper.env = adapt(wrapper.env)
         wrapper = wrapper.env
     return env if _is_modern(env) else adapt(env)
@@ -114,6 +117,7 @@ def _is_modern(env: Any) -> bool:
     """Judged without running it. The stepping loop mends what ``reset`` and ``step`` return."""
     return (
         isinstance(env, gym.Env)
+        and not is_async(env)
         and _has_modern_reset(env)
         and isinstance(getattr(env, "observation_space", None), gym.Space)
         and isinstance(getattr(env, "action_space", None), gym.Space)
@@ -142,9 +146,11 @@ def _check_is_env(env: Any, source: str) -> None:
             f"{source} a {type(env).__name__}, which is not an env but a batch of them; "
             "give one factory for each env"
         )
-    for name in ("reset", "step"):
-        if inspect.iscoroutinefunction(getattr(env, name)):
-            raise TypeError(f"{type(env).__name__}.{name}() is async: {conventions.NO_ASYNC}")
+    if is_game(env) and is_async(env):
+        raise TypeError(
+            f"{game_name(env)} has `async def` methods, which only an env with one agent may have; "
+            "give the game a plain reset(), step() and close()"
+        )
 
 
 def _keywords(name: str, given: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import seeding
 
 from fastenv import conventions, old_spaces
+from fastenv.awaiting import resolved
 from fastenv.private_generators import PrivateGenerators
 from fastenv.signatures import Takes, layers_of, mismatch, takes
 
@@ -69,8 +70,8 @@ class Habits:
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.generators is None:
-            return function(*args, **kwargs)
-        return self.generators.run(function, *args, **kwargs)
+            return resolved(function(*args, **kwargs))
+        return self.generators.run(lambda: resolved(function(*args, **kwargs)))
 
 
 class Adapter(Env):
@@ -189,7 +190,9 @@ class Adapter(Env):
                 found = getattr(layer, name)
             except AttributeError:
                 continue
-            if self._habits.generators is not None and inspect.ismethod(found):
+            if inspect.ismethod(found) and (
+                self._habits.generators is not None or inspect.iscoroutinefunction(found)
+            ):
                 return functools.partial(self._habits.run, found)
             return found
         raise AttributeError(f"{type(self.adapted).__name__} has no attribute {name!r}")
@@ -227,11 +230,11 @@ def _seed(env: Any, seed: int) -> bool:
         method = getattr(layer, "seed", None)
         # gym's own seed() only forwards, sets np_random or, in early releases, does nothing.
         if callable(method) and getattr(method, "__module__", None) != "gym.core":
-            method(seed)
+            resolved(method(seed))
             return True
     for layer in layers[1:]:
         if takes(layer, "reset", "seed") in (Takes.YES, Takes.ALWAYS):
-            layer.reset(seed=seed)
+            resolved(layer.reset(seed=seed))
             return True
     for layer in reversed(layers):
         if isinstance(layer, gym.Env):

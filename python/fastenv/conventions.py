@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +11,6 @@ from gymnasium import spaces
 from fastenv.layout import is_array_space
 
 StepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
-
-NO_ASYNC = "fastenv cannot step `async def` envs; give the env a plain reset() and step()"
 
 
 def read_info(info: Any, call: str) -> dict[str, Any]:
@@ -27,7 +24,6 @@ def read_info(info: Any, call: str) -> dict[str, Any]:
 def read_step(result: Any) -> StepResult:
     """Five values as they are; four with ``done`` split by ``info["TimeLimit.truncated"]``."""
     if not isinstance(result, (tuple, list)) or len(result) not in (4, 5):
-        _refuse_coroutine(result, "step")
         raise TypeError(
             f"step() returned {result!r:.80}; "
             "return (observation, reward, terminated, truncated, info)"
@@ -44,7 +40,6 @@ def read_reset(
     result: Any, space: Any, returns_info: bool | None = None
 ) -> tuple[Any, dict[str, Any]]:
     """An observation and an info, from a pair of them or from a bare observation."""
-    _refuse_coroutine(result, "reset")
     if result is None:
         raise TypeError("reset() returned None; return (observation, info)")
     has_two = isinstance(result, (tuple, list)) and len(result) == 2
@@ -108,9 +103,3 @@ def read_flag(flag: Any) -> bool:
             raise TypeError(f"step() returned {flag!r:.80} as a done flag; return one bool")
         return bool(np.asarray(flag).item())
     return bool(flag)
-
-
-def _refuse_coroutine(result: Any, call: str) -> None:
-    if inspect.iscoroutine(result):
-        result.close()
-        raise TypeError(f"{call}() returned a coroutine: {NO_ASYNC}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import secrets
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,16 @@ class _State(NamedTuple):
     python: tuple[Any, ...]
     bit_generator: Any
     numpy: dict[str, Any]
+
+
+class _Calls(threading.local):
+    """The calls in progress, outermost first, each with the state that it displaced."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[PrivateGenerators, list[_State]]] = []
+
+
+_calls = _Calls()
 
 
 class PrivateGenerators:
@@ -35,8 +46,9 @@ class PrivateGenerators:
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_installed:
             return function(*args, **kwargs)
-        outer = _current()
+        outer, stack = [_current()], _calls.stack
         try:
+            _calls.stack = [*stack, (self, outer)]
             _install(self._state)
             self._is_installed = True
             return function(*args, **kwargs)
@@ -44,7 +56,27 @@ class PrivateGenerators:
             if self._is_installed:
                 self._is_installed = False
                 self._state = _current()
-            _install(outer)
+            _install(outer[0])
+            _calls.stack = stack
+
+
+def set_aside() -> list[tuple[PrivateGenerators, list[_State]]]:
+    """Gives the process its own state back, while an async env waits and others run."""
+    stack = _calls.stack
+    if stack:
+        _calls.stack = []
+        for generators, outer in reversed(stack):
+            generators._state = _current()
+            _install(outer[0])
+    return stack
+
+
+def take_up(stack: list[tuple[PrivateGenerators, list[_State]]]) -> None:
+    if stack:
+        _calls.stack = stack
+        for generators, outer in stack:
+            outer[0] = _current()
+            _install(generators._state)
 
 
 def _current() -> _State:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 from collections.abc import Sequence
 
 from fastenv._core import Activity
@@ -10,6 +11,7 @@ from fastenv.errors import EnvTimeoutError, WorkerError, name_envs
 from fastenv.shards.failure import describe
 from fastenv.shards.process import Worker
 
+_HOGGING_SECONDS = 0.1
 _RESTART_HINT = 'To carry on after such failures, pass on_failure="restart".'
 _SIGNAL_HINTS = {
     signal.SIGKILL: (
@@ -22,7 +24,12 @@ _SIGNAL_HINTS = {
 
 
 def _last_call(worker: Worker, call_name: str) -> tuple[int | None, str | None]:
-    _, env_id, activity = worker.channel.progress()
+    _, env_id, activity = running = worker.channel.running()
+    # Among async envs, one that keeps the CPU is to blame before the one that has waited longest.
+    if activity is not Activity.IDLE:
+        time.sleep(_HOGGING_SECONDS)
+    if activity is Activity.IDLE or worker.channel.running() != running:
+        _, env_id, activity = worker.channel.progress()
     return (None, None) if activity is Activity.IDLE else (env_id, describe(activity, call_name))
 
 

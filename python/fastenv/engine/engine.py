@@ -23,7 +23,7 @@ from gymnasium.error import (
 
 from fastenv._core import BusyError
 from fastenv.engine.episodes import Episodes
-from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, LocalFleet, raise_first
+from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, raise_first
 from fastenv.engine.orders import Planner
 from fastenv.engine.resets import Orders, Resets
 from fastenv.engine.setup import Manners, build_envs, checked_factories, make_fleet
@@ -191,7 +191,7 @@ class Engine:
                 self.require_open()
             return
         was_waiting = self.driver.is_busy() or not isinstance(error, Exception)
-        is_local = isinstance(self.fleet, LocalFleet)
+        is_local = self.fleet.works_in_waits
         timed_out = type(error) is multiprocessing.TimeoutError and self.driver.is_busy()
         self._abandon_by = Abandon.RESET if timed_out and not was_between_rounds else Abandon.ANY
         if is_local:
@@ -267,7 +267,7 @@ class Engine:
 
     def require_open(self) -> None:
         if self.fleet.is_closed:
-            if getattr(self.fleet, "is_foreign", False):
+            if self.fleet.is_foreign:
                 raise ClosedEnvironmentError(
                     "the batch belongs to the process that this one was forked from; "
                     "create a batch in this process"

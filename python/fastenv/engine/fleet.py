@@ -9,7 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastenv import _core
 from fastenv.engine.rows import Rows
@@ -20,6 +20,9 @@ from fastenv.shards.failure import Failure
 from fastenv.shards.host import Host
 from fastenv.shards.pickling import copy_if_possible
 from fastenv.shards.recipe import Recipe
+
+if TYPE_CHECKING:
+    from fastenv.engine.loop_shard import LoopShard
 
 Arguments = tuple[Any, ...] | list[tuple[Any, ...]]
 
@@ -63,6 +66,8 @@ class Fault(NamedTuple):
 
 class Fleet(ABC):
     rows: Rows  # Known once the envs have been built.
+    works_in_waits = False  # Whether the envs run on the thread that waits for them.
+    is_foreign = False  # Whether this is a forked child's copy.
 
     def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
         self.count = count
@@ -199,6 +204,9 @@ def raise_first(faults: list[Fault]) -> None:
 class LocalFleet(Fleet):
     """One shard, in the caller."""
 
+    works_in_waits = True
+    _loop_shard: LoopShard | None = None
+
     def __init__(self, recipes: Sequence[Recipe], rules: Rules) -> None:
         codec = _core.Codec.within_process(copy_if_possible)
         super().__init__(len(recipes), rules, codec)
@@ -214,9 +222,22 @@ class LocalFleet(Fleet):
     def _share_observations(self, layout: Layout) -> _core.Observations:
         observations = _core.Observations(layout.leaves, self.rows.count, -1)
         self.host.stepper.attach(observations)
+        if self.host.stepper.is_concurrent:
+            from fastenv.engine.loop_shard import LoopShard
+
+            self._loop_shard = LoopShard(self)
+            self.works_in_waits, self.host.is_off_thread = False, True
+            self.driver.connect(0, self._loop_shard.channel)
         return observations
+
+    def _losses(self) -> list[Fault]:
+        if self._loop_shard is None or not self.driver.lost_lanes():
+            return []
+        return [Fault(range(self.count), self._loop_shard.loss(range(self.count)))]
 
     def _close_shards(self, timeout: float) -> bool:
         self.driver.close()
+        if self._loop_shard is not None:
+            return self._loop_shard.close(timeout)
         self.host.close()
         return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fastenv import _core, conventions
 from fastenv.adaptation import as_gymnasium_env, innermost
+from fastenv.awaiting import is_async, resolved
 from fastenv.errors import SnapshotError, summary_of
 from fastenv.layout import Leaf
 from fastenv.seating.game_env import GameEnv, agents_of
@@ -22,6 +23,7 @@ from fastenv.shards.failure import Failure
 from fastenv.shards.pickling import dumps_for_caller
 from fastenv.shards.randomness import seed_globals
 from fastenv.shards.recipe import Description, Recipe, transformed_space
+from fastenv.signatures import layers_of
 
 # Among a reset's keywords, it says whether the result of the last `prepare` will serve.
 PREPARED_KEY = "fastenv: prepared"
@@ -40,6 +42,7 @@ class Host:
     ) -> None:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
         self.notices: list[str] = []
+        self.is_off_thread = False  # In the caller's process, but not on its thread.
         self._in_worker = in_worker
         self._slots_file = slots_file
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
@@ -54,7 +57,10 @@ class Host:
 
     def build(self, env_id: int, recipe: Recipe) -> Description:
         self.remove(env_id)
-        env = self._checked_env(env_id, recipe.factory())
+        made = recipe.factory()
+        env = self._checked_env(env_id, resolved(made))
+        if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
+            self.stepper.is_concurrent = True
         tell_index(env, env_id)
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
@@ -76,7 +82,7 @@ class Host:
         self._owners.pop(id(innermost(env)), None)
         self.stepper.seat(env_id, None, None, None)
         try:
-            env.close()
+            resolved(env.close())  # type: ignore[func-returns-value]
         except Exception as error:
             self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
@@ -108,13 +114,13 @@ class Host:
         return True
 
     def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.envs[env_id].get_wrapper_attr(name)(*args, **kwargs)
+        return resolved(self.envs[env_id].get_wrapper_attr(name)(*args, **kwargs))
 
     def get_or_invoke(
         self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         found = self.envs[env_id].get_wrapper_attr(name)
-        return found(*args, **kwargs) if callable(found) else found
+        return resolved(found(*args, **kwargs)) if callable(found) else found
 
     def set_outer(self, env_id: int, name: str, value: Any) -> None:
         env = self.envs[env_id]
@@ -179,13 +185,13 @@ class Host:
         # The caller's own generators are not ours to seed.
         if self._in_worker and keywords.get("seed") is not None:
             seed_globals(keywords["seed"])
-        return self.envs[env_id].reset(**keywords)
+        return resolved(self.envs[env_id].reset(**keywords))
 
     def mend_step_result(self, result: Any) -> conventions.StepResult:
-        return conventions.read_step(result)
+        return conventions.read_step(resolved(result))
 
     def mend_reset_result(self, env_id: int, result: Any) -> tuple[Any, dict[str, Any]]:
-        return conventions.read_reset(result, self.envs[env_id].observation_space)
+        return conventions.read_reset(resolved(result), self.envs[env_id].observation_space)
 
     def read_flag(self, name: str, flag: Any) -> bool:
         try:
@@ -239,7 +245,9 @@ class Host:
 
     def reports(self, error: BaseException) -> bool:
         """Whether what is not an Exception goes into the reply, rather than ending the loop."""
-        return self._in_worker and not isinstance(error, (KeyboardInterrupt, SystemExit))
+        if self._in_worker:
+            return not isinstance(error, (KeyboardInterrupt, SystemExit))
+        return self.is_off_thread
 
     def describe_failure(self, error: Exception, env_id: int, activity: _core.Activity) -> Failure:
         failure = Failure.for_sending(env_id, error) if self._in_worker else Failure(env_id, error)
@@ -251,7 +259,8 @@ class Host:
     def close(self) -> None:
         if not hasattr(self, "stepper"):
             return
-        self.notices.clear()
+        if self.envs:  # Or else the notices are from closing them.
+            self.notices.clear()
         for env_id in list(self.envs):
             self.remove(env_id)
         self.stepper.attach(None)

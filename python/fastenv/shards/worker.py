@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from fastenv import _core
+from fastenv import _core, awaiting
 from fastenv.errors import summary_of
 from fastenv.shards import deadline
 from fastenv.shards.forking import flush_output
@@ -131,6 +131,7 @@ def _prepare(post: Post) -> None:
     faulthandler.register(STACK_SIGNAL, post.stack_file)
     ignore_interrupts()
     seed_globals(None)
+    awaiting.loop_is_on_main_thread = True
 
 
 def _serve(post: Post, bequest: Bequest) -> None:
@@ -145,6 +146,16 @@ def _serve(post: Post, bequest: Bequest) -> None:
     )
     host.bequest = bequest
     deadline.channel = channel
-    _core.serve(host.stepper, channel, post.home_cpu, lambda: host.notices.append(_WAITING_NOTICE))
+    if not _core.serve(
+        host.stepper, channel, post.home_cpu, lambda: host.notices.append(_WAITING_NOTICE)
+    ):
+        _serve_async_envs(host, channel)
     host.close()
     gc.collect()  # Flushes the files that envs left open.
+
+
+def _serve_async_envs(host: Host, channel: _core.Channel) -> None:
+    from fastenv.awaiting.loop import env_loop
+    from fastenv.shards import overlap
+
+    env_loop().run_until_complete(overlap.serve(host, channel))

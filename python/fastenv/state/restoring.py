@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from fastenv.awaiting import resolved
 from fastenv.errors import SnapshotError, summary_of
 from fastenv.state import adapters, code, simulators
 from fastenv.state.graph import Reader
@@ -114,7 +115,7 @@ def _restore_layer(layer: Layer, content: dict[str, Any], viewers: list[str]) ->
     if not layer.has_own_functions:
         replace_attributes(layer.target, layer.attributes_after(content, viewers))
         return
-    getattr(layer.target, SETTER)(content["state"])
+    resolved(getattr(layer.target, SETTER)(content["state"]))
     if content["seed"] is not None:
         layer.target._np_random_seed = content["seed"]
 

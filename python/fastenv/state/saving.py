@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 
+from fastenv.awaiting import resolved
 from fastenv.errors import SnapshotError
 from fastenv.state import adapters, code, simulators
 from fastenv.state.arrays import Views
@@ -65,7 +66,7 @@ def _fix_for(layer: Layer) -> str:
 def _contents_of(layer: Layer) -> dict[str, Any]:
     if layer.has_own_functions:
         seed = layer.attributes.get("_np_random_seed")
-        return {"state": getattr(layer.target, GETTER)(), "seed": seed}
+        return {"state": resolved(getattr(layer.target, GETTER)()), "seed": seed}
     base = native_base(type(layer.target))
     if base is not object:
         raise SnapshotError(

@@ -1,0 +1,27 @@
+"""Waiting for an env's coroutines in ordinary code. asyncio and greenlet load at the first one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Coroutine
+from typing import Any
+
+# Set in a worker, whose main thread runs the loop: that is where its envs were built.
+loop_is_on_main_thread = False
+
+
+def is_async(layer: Any) -> bool:
+    """Whether this env or wrapper itself says so. A plain method may still return a coroutine."""
+    return any(
+        inspect.iscoroutinefunction(getattr(layer, name, None))
+        for name in ("reset", "step", "close")
+    )
+
+
+def resolved(result: Any) -> Any:
+    """What a coroutine returns. Anything else is returned as it is."""
+    if type(result) is tuple or not isinstance(result, Coroutine):
+        return result
+    from fastenv.awaiting.loop import wait
+
+    return wait(result)
