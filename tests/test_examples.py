@@ -60,3 +60,9 @@ def test_maskable_ppo_beats_random_in_both_seats(tmp_path):
 
 def test_search_from_snapshots_beats_random(tmp_path):
     assert run("search.py", "--games 2 --playouts 42", tmp_path) == "search won 2 of 2\n"
+
+
+def test_autoscaling(tmp_path):
+    lines = run("autoscaling.py", "--minutes 200", tmp_path).splitlines()
+    fixed, reactive = (float(line.split()[-1]) for line in lines)
+    assert reactive < fixed / 2

@@ -3,6 +3,9 @@
 ``fastenv.VectorEnv`` stands in for Gymnasium's vector envs, and ``fastenv.sb3.VecEnv`` for SB3's.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from fastenv import loggers, remote
 from fastenv.adaptation import adapt
 from fastenv.batch import Batch
@@ -14,6 +17,16 @@ from fastenv.pool import Pool
 from fastenv.rollout import run_episodes
 from fastenv.snapshot import Snapshot
 from fastenv.vector import VectorEnv
+
+if TYPE_CHECKING:
+    from fastenv import aio as aio
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "aio":  # It waits until it is used, as asyncio is slow to import.
+            raise AttributeError(f"module 'fastenv' has no attribute {name!r}")
+        return importlib.import_module("fastenv.aio")
+
 
 __all__ = [
     "Batch",

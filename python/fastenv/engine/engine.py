@@ -66,6 +66,7 @@ class Engine:
         self.env_fns = checked_factories(env_fns)
         self.count = len(self.env_fns)
         self.manners = manners
+        self.has_deadlines = "env_timeout" in options
         self.fleet = fleet = make_fleet(self.env_fns, options, start_method, manners)
         self.driver = fleet.driver
         self.ledger = fleet.driver.ledger

@@ -1,0 +1,238 @@
+"""What the asyncio faces share: opening, taking turns on a blocking face, and closing."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+
+from fastenv.aio.sideline import Outcome, Sideline, unpacked
+from fastenv.aio.watch import Watch
+from fastenv.engine.engine import CLOSE_SECONDS
+from fastenv.engine.fleet import SLICE_SECONDS
+from fastenv.face import Face
+from fastenv.options import SECONDS
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Blocking = TypeVar("Blocking", bound=Face)
+Result = TypeVar("Result")
+Work = Callable[[], Awaitable[Any]]
+
+logger = logging.getLogger("fastenv")
+
+
+class AsyncFace(Generic[Blocking]):
+    """Each request is an errand: a task that no caller can cancel, run in the order of asking."""
+
+    def __init__(self, create: Callable[[Sideline], Blocking]) -> None:
+        self._sideline = Sideline()
+        self._watch = Watch()
+        self._create = partial(create, self._sideline)
+        self._opened: Blocking | None = None
+        self._errands: list[asyncio.Task[Outcome]] = []
+        self._unclaimed: dict[asyncio.Task[Outcome], str] = {}  # Their waits were cancelled.
+        self._closing: asyncio.Task[None] | None = None
+        self._owner = os.getpid()
+
+    @property
+    def _blocking(self) -> Blocking:
+        if self._opened is None:
+            raise AttributeError(
+                f"the {type(self).__name__} is not open yet; await it, or use `async with`"
+            )
+        return self._opened
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        try:
+            unpacked(await asyncio.shield(self._begin(partial(asyncio.sleep, 0))))
+        except BaseException:
+            if self._opened is None:  # Nobody will get it, and so nobody else can close it.
+                self._start_closing(CLOSE_SECONDS)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    # Errands
+
+    def _begin(self, work: Work) -> asyncio.Task[Outcome]:
+        self._require_open()
+        before = self._errands[-1] if self._errands else None
+        errand = asyncio.create_task(self._errand(work, before))
+        self._errands.append(errand)
+        errand.add_done_callback(self._end)
+        self._watch.wake()
+        return errand
+
+    async def _errand(self, work: Work, before: asyncio.Task[Outcome] | None) -> Outcome:
+        try:
+            if before is not None and not before.done():
+                await asyncio.wait([before])
+            self._require_open()
+            if self._opened is None:
+                await self._sideline.run(self._open)
+                self._require_open()
+            return await work(), None
+        except asyncio.CancelledError:  # The loop is being shut down.
+            if self._opened is not None:
+                self._opened._engine.note_interruption()
+            raise
+        except BaseException as error:
+            return None, error
+
+    def _open(self) -> None:
+        self._opened = self._create()
+
+    def _end(self, errand: asyncio.Task[Outcome]) -> None:
+        self._errands.remove(errand)
+        self._watch.wake()
+
+    def _require_open(self) -> None:
+        if self._closing is not None:
+            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+        if self._owner != os.getpid():
+            raise ClosedEnvironmentError(
+                "the batch belongs to the process that this one was forked from; "
+                "create a batch in this process"
+            )
+
+    def _refuse_in_hook(self, name: str) -> None:
+        if self._sideline.is_in_hook():
+            raise AlreadyPendingCallError(
+                f"a hook or a schedule cannot await a {name} on the batch that is waiting for it; "
+                "have another task do that",
+                name,
+            )
+
+    async def _ask(self, name: str, work: Work) -> Any:
+        """If this is cancelled, ``_resume`` has the outcome."""
+        self._refuse_in_hook(name)
+        if name == "step" and (due := [own for own in self._unclaimed.values() if own != "call"]):
+            raise AlreadyPendingCallError(
+                f"the wait for a {due[0]} was cancelled; await {due[0]}_wait() for its results, "
+                "or reset() to drop them",
+                due[0],
+            )
+        errand = self._begin(work)
+        # A call takes the place of earlier calls, and a reset that of steps and resets.
+        self._unclaimed = {
+            each: own
+            for each, own in self._unclaimed.items()
+            if (own == "call") != (name == "call")
+        }
+        return await self._claim(name, errand)
+
+    async def _resume(self, name: str) -> Any:
+        self._refuse_in_hook(name)
+        errand = next((each for each, own in self._unclaimed.items() if own == name), None)
+        if errand is None:
+            raise NoAsyncCallError(
+                f"{name}_wait() has nothing to wait for: it continues a cancelled {name}()", name
+            )
+        return await self._claim(self._unclaimed.pop(errand), errand)
+
+    async def _claim(self, name: str, errand: asyncio.Task[Outcome]) -> Any:
+        try:
+            outcome = await asyncio.shield(errand)
+        except asyncio.CancelledError:
+            self._unclaimed[errand] = name
+            raise
+        return unpacked(outcome)
+
+    async def _call(self, function: Callable[[], Result]) -> Result:
+        work = partial(self._sideline.run, function)
+        if self._sideline.is_in_hook():
+            return await work()
+        return await self._ask("call", work)  # type: ignore[no-any-return]
+
+    async def call_wait(self) -> Any:
+        """The outcome of the last call, if its wait was cancelled."""
+        return await self._resume("call")
+
+    # Inside errands
+
+    def _is_plain(self) -> bool:
+        """Whether a request can start, and a whole reply be read, with no wait and no hook."""
+        engine = self._blocking._engine
+        return not (
+            engine.fleet.works_in_waits
+            or engine.planner.recovery
+            or engine.episodes.is_scheduled
+            or engine.driver.pending()
+        )
+
+    async def _round(self, start: Callable[[], None], finish: Callable[[], Result]) -> Result:
+        """The two halves of a blocking face's split call, with the wait between them awaited."""
+        if is_plain := self._is_plain():
+            start()
+        else:
+            await self._sideline.run(start)
+        if await self._await_replies() and is_plain:
+            return finish()
+        return await self._sideline.run(finish)
+
+    async def _await_replies(self) -> bool:
+        """Returns whether all have come, and need no attention."""
+        self._require_open()
+        engine = self._blocking._engine
+        driver, loop = engine.driver, asyncio.get_running_loop()
+        if engine.fleet.works_in_waits:
+            return False
+        # From then on the blocking wait takes over, since it keeps the deadlines.
+        until = loop.time() + SLICE_SECONDS if engine.has_deadlines else None
+        while driver.wait(0):
+            if not driver.is_busy() or driver.lost_lanes() or (until and loop.time() >= until):
+                return False
+            if descriptors := driver.descriptors_to_await():
+                await self._watch.sleep(descriptors, until)
+                self._require_open()
+        return True
+
+    # The end
+
+    async def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        """Closes each env once, and ends other tasks' waits. Problems are logged, never raised."""
+        if self._owner != os.getpid():
+            return
+        closing = self._start_closing(timeout)
+        if not closing.done():
+            await asyncio.wait([closing])
+
+    def _start_closing(self, timeout: float) -> asyncio.Task[None]:
+        if not SECONDS.accepts(timeout):
+            logger.warning("close(timeout=%r) is not valid: give %s", timeout, SECONDS.wanted)
+            timeout = CLOSE_SECONDS
+        if self._closing is None:
+            self._watch.wake()
+            self._closing = asyncio.create_task(self._close(timeout))
+        return self._closing
+
+    async def _close(self, timeout: float) -> None:
+        def close() -> None:
+            try:
+                if self._opened is not None:
+                    self._opened.close(timeout=timeout)
+            except BaseException as error:
+                logger.warning("closing a batch went wrong", exc_info=error)
+
+        if self._opened is not None and not self._opened._engine.fleet.works_in_waits:
+            await Sideline().run(close)  # Ours may be in a wait that only closing ends.
+            self._sideline.end()
+            return
+        # It has to follow the construction, or the step, that the thread is in.
+        queued = asyncio.create_task(self._sideline.run(close))
+        queued.add_done_callback(lambda _: self._sideline.end())
+        await asyncio.wait([queued], timeout=timeout)
+        if not queued.done():
+            logger.warning("the envs were still busy after %g s, and will close later", timeout)

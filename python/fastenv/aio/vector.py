@@ -1,0 +1,51 @@
+"""The lock-step face, awaited."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fastenv import vector
+from fastenv.aio.batches import BatchFace
+from fastenv.face import Indices
+from fastenv.gymnasium_face import Infos, Seed
+from fastenv.snapshot import Snapshot
+
+
+class VectorEnv(BatchFace[vector.VectorEnv]):
+    """``fastenv.VectorEnv``, with the same keywords. Open it with ``await`` or ``async with``.
+
+    A cancelled ``step`` or ``reset`` goes on, and ``step_wait`` or ``reset_wait`` has its outcome.
+    """
+
+    def __init__(self, env_fns: Iterable[Callable[[], Any]], **keywords: Any) -> None:
+        super().__init__(vector.VectorEnv, env_fns, keywords)
+
+    async def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        async def work() -> tuple[Any, Infos]:
+            envs = self._blocking
+            return await self._round(lambda: envs.reset_async(seed, options), envs.reset_wait)
+
+        return await self._ask("reset", work)  # type: ignore[no-any-return]
+
+    async def step(self, actions: Any) -> vector.Step:
+        async def work() -> vector.Step:
+            envs = self._blocking
+            return await self._round(lambda: envs.step_async(actions), envs.step_wait)
+
+        return await self._ask("step", work)  # type: ignore[no-any-return]
+
+    async def reset_wait(self) -> tuple[Any, Infos]:
+        return await self._resume("reset")  # type: ignore[no-any-return]
+
+    async def step_wait(self) -> vector.Step:
+        return await self._resume("step")  # type: ignore[no-any-return]
+
+    async def snapshot(self, indices: Indices = None) -> Snapshot:
+        return await self._call(lambda: self._blocking.snapshot(indices))
+
+    async def restore(
+        self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None
+    ) -> Any:
+        return await self._call(lambda: self._blocking.restore(snapshot, indices))
