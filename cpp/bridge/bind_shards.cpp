@@ -46,11 +46,14 @@ py::tuple progress_tuple(const std::atomic<Progress>& progress) {
 
 void bind_channel(py::module_& module) {
   py::class_<Channel, Shard, std::shared_ptr<Channel>>(module, "Channel")
-      .def(py::init([](bool in_worker, int file, int socket) {
-        Descriptor own_file = Descriptor::duplicate(file);
-        return std::make_shared<Channel>(in_worker ? Channel::End::kWorker : Channel::End::kCaller,
-                                         std::move(own_file), Descriptor::duplicate(socket));
-      }))
+      .def(py::init([](bool in_worker, int file, int socket, int alarm_file) {
+             Descriptor own_file = Descriptor::duplicate(file);
+             return std::make_shared<Channel>(
+                 in_worker ? Channel::End::kWorker : Channel::End::kCaller, std::move(own_file),
+                 Descriptor::duplicate(socket),
+                 alarm_file < 0 ? Descriptor() : Descriptor::duplicate(alarm_file));
+           }),
+           py::arg(), py::arg(), py::arg(), py::arg() = -1)
       .def("hang_up", &Channel::hang_up)
       // For a worker's end that Python serves.
       .def("send", [](Channel& channel, const py::bytes& data) { channel.send(bytes_of(data)); })

@@ -187,6 +187,10 @@ inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& re
             .env_id = env_id,
             .slot = slot,
             .activity = order == Order::kReset ? Activity::kReset : Activity::kStep};
+  // In a large shard an env has left the caches since its last turn.
+  if (const std::size_t next = env_id - first_env_ + 1; next < seats_.size()) {
+    __builtin_prefetch(seats_[next].env.ptr());
+  }
   Reader after_value = request;
   py::object value;
   take_turn(turn, [&] {

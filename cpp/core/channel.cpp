@@ -8,6 +8,9 @@
 namespace fastenv {
 namespace {
 
+// A dozer does not notice that the caller has died, so it soon goes on to sleep on its socket.
+constexpr auto kDoze = std::chrono::milliseconds(100);
+
 static_assert(std::atomic<Progress>::is_always_lock_free);
 
 // The caller's end is made first, so the file is never lengthened here while a ring grows.
@@ -18,18 +21,58 @@ Mapping map_header(const Descriptor& file, std::size_t bytes) {
 
 }  // namespace
 
-Channel::Channel(End end, Descriptor file, Descriptor socket)
+Channel::Channel(End end, Descriptor file, Descriptor socket, const Descriptor& alarm_file)
     : file_(std::move(file)),
       socket_(std::move(socket)),
       header_(map_header(file_, sizeof(Header))),
       side_(static_cast<unsigned>(end)),
       outgoing_(file_, side_, header().from[side_].released),
       incoming_(file_, 1 - side_, header().from[1 - side_].released),
-      doorbell_(header().from[side_].bell, header().from[1 - side_].bell, socket_.number()) {}
+      doorbell_(outgoing_bell(), incoming_bell(), socket_.number()) {
+  if (alarm_file.is_open() && platform::has_futexes()) {
+    alarm_.emplace(alarm_file);
+  }
+}
 
 void Channel::send(Bytes message) {
+  if (send_to_crowd(message)) {
+    wake_dozer();
+  }
+}
+
+// As with a sleeper, the ring precedes the look at `doze_group`, and a dozer does the reverse.
+bool Channel::send_to_crowd(Bytes message) {
   outgoing_.write(message);
+  outgoing_bell().ringer_cpu.store(platform::current_cpu(), std::memory_order_relaxed);
   doorbell_.ring();
+  return outgoing_bell().doze_group.load() != 0;
+}
+
+void Channel::wake_dozer() const {
+  if (const std::uint32_t group = outgoing_bell().doze_group.load(); group != 0 && alarm_) {
+    alarm_->sound_for(group);
+  }
+}
+
+void Channel::wake_all() {
+  if (alarm_) {
+    alarm_->sound_for_all();
+  }
+}
+
+// Returns false after a signal.
+bool Channel::doze() {
+  const auto has_work = [this] {
+    incoming_bell().doze_group.store(doze_group_);
+    return messages() != 0 || is_hung_up();
+  };
+  const auto end = Clock::now() + kDoze;
+  bool is_undisturbed = true;
+  while (alarm_ && is_undisturbed && messages() == 0 && !is_hung_up() && Clock::now() < end) {
+    is_undisturbed = alarm_->doze(doze_group_, kDoze, has_work);
+  }
+  incoming_bell().doze_group.store(0);
+  return is_undisturbed;
 }
 
 Bytes Channel::receive() {
@@ -47,7 +90,7 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
   if (!patience_.is_crowded()) {  // Or else the kernel should pick whichever CPU is free.
     home.pin();
   }
-  Wake wake = Wake::kMessage;
+  Wake wake = doze() ? Wake::kMessage : Wake::kSignal;
   while (wake == Wake::kMessage && !has_message()) {
     pollfd socket{.fd = begin_sleep(1), .events = POLLIN, .revents = 0};
     const int ready = has_message() ? 0 : poll(&socket, 1, -1);
@@ -64,6 +107,7 @@ Channel::Wake Channel::await_message(platform::HomeCpu& home) {
 void Channel::hang_up() const {
   header().is_hung_up.store(true);
   shutdown(socket_.number(), SHUT_WR);
+  wake_dozer();
 }
 
 }  // namespace fastenv

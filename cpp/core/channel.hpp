@@ -1,10 +1,14 @@
 // Messages between the caller and one worker, through shared memory.
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
+#include "core/alarm.hpp"
 #include "core/doorbell.hpp"
 #include "core/memory.hpp"
 #include "core/patience.hpp"
@@ -21,10 +25,16 @@ class Channel final : public Shard {
  public:
   enum class End : std::uint8_t { kCaller, kWorker };
 
-  // Both ends get the same file, which starts empty, and one socket of a pair.
-  Channel(End end, Descriptor file, Descriptor socket);
+  // Both ends get the same file, which starts empty, and one socket of a pair. The file of an
+  // Alarm, if open, is the same for both ends of all a batch's channels.
+  Channel(End end, Descriptor file, Descriptor socket, const Descriptor& alarm_file = {});
 
   void send(Bytes message) override;
+  bool send_to_crowd(Bytes message) override;
+  void wake_all() override;
+  [[nodiscard]] int cpu() const override {
+    return incoming_bell().ringer_cpu.load(std::memory_order_relaxed);
+  }
   [[nodiscard]] std::size_t messages() const override { return doorbell_.unanswered(); }
   Bytes receive() override;
   int begin_sleep(std::size_t count) override { return doorbell_.begin_sleep(count); }
@@ -57,6 +67,10 @@ class Channel final : public Shard {
   };
 
   [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.data()); }
+  [[nodiscard]] Bell& outgoing_bell() const { return header().from[side_].bell; }
+  [[nodiscard]] Bell& incoming_bell() const { return header().from[1 - side_].bell; }
+  void wake_dozer() const;
+  bool doze();
 
   Descriptor file_;
   Descriptor socket_;
@@ -66,6 +80,8 @@ class Channel final : public Shard {
   RingReader incoming_;
   Doorbell doorbell_;
   Patience patience_;
+  std::optional<Alarm> alarm_;
+  std::uint32_t doze_group_ = static_cast<std::uint32_t>(getpid());
 };
 
 }  // namespace fastenv

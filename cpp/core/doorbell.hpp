@@ -13,7 +13,9 @@ inline constexpr std::size_t kCacheLine = 128;
 // Lives in shared memory, where all zeros is its first state.
 struct alignas(kCacheLine) Bell {
   std::atomic<std::uint64_t> rings;
-  std::atomic<std::uint64_t> wake_at;  // The ring that a sleeping listener awaits, or 0.
+  std::atomic<std::uint64_t> wake_at;     // The ring that a sleeping listener awaits, or 0.
+  std::atomic<std::uint32_t> doze_group;  // Of a listener that dozes on an Alarm, or 0.
+  std::atomic<int> ringer_cpu;
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

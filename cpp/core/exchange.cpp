@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/platform.hpp"
 #include "core/protocol.hpp"
 
 namespace fastenv {
@@ -63,17 +64,35 @@ void Exchange::send() {
 }
 
 void Exchange::start_queued() {
+  // Waking them all is cheaper than waking most of them one by one.
+  const bool is_crowd = max_busy_ == 0 && queued_ > 1 && 2 * queued_ > lanes_.size();
+  Shard* dozer = nullptr;
   for (Lane& lane : lanes_) {
     if (queued_ == 0 || (max_busy_ != 0 && busy_ == max_busy_)) {
-      return;
+      break;
     }
     if (lane.state == State::kQueued) {
-      lane.shard->send(lane.request.bytes());
+      if (!is_crowd) {
+        lane.shard->send(lane.request.bytes());
+      } else if (lane.shard->send_to_crowd(lane.request.bytes())) {
+        dozer = lane.shard.get();
+      }
       lane.state = State::kBusy;
       --queued_;
       ++busy_;
     }
   }
+  if (dozer != nullptr) {
+    dozer->wake_all();
+  }
+}
+
+// Then a yield would only switch to a worker that has nothing to do, and back.
+bool Exchange::has_cpu_to_itself() const {
+  const int own = platform::current_cpu();
+  return own >= 0 && std::ranges::none_of(lanes_, [own](const Lane& lane) {
+           return lane.is_awaited() && (lane.shard->cpu() == own || lane.shard->cpu() < 0);
+         });
 }
 
 void Exchange::post(std::size_t lane, Bytes request, std::size_t replies) {
@@ -147,7 +166,7 @@ void Exchange::clear_arrivals() {
 
 bool Exchange::wait(Clock::duration timeout) {
   if (!slept_this_round_ && timeout > Clock::duration::zero() &&
-      patience_.poll([this] { return gather(); })) {
+      patience_.poll([this] { return gather(); }, [this] { return has_cpu_to_itself(); })) {
     return true;
   }
   slept_this_round_ = true;
@@ -172,7 +191,8 @@ void Exchange::await_arrivals(std::size_t count, Clock::duration timeout) {
     return arrived_ >= count || arrivals_due_ == 0;
   };
   const auto deadline = Clock::now() + timeout;
-  if (timeout > Clock::duration::zero() && patience_.poll(has_enough)) {
+  if (timeout > Clock::duration::zero() &&
+      patience_.poll(has_enough, [this] { return has_cpu_to_itself(); })) {
     return;
   }
   while (!has_enough()) {

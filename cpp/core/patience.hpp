@@ -25,6 +25,7 @@ inline double seconds_now() {
 class Patience {
  public:
   static constexpr auto kBudget = std::chrono::milliseconds(1);
+  static constexpr auto kSpin = std::chrono::microseconds(40);
   static constexpr unsigned kMissDebt = 16;
   static constexpr unsigned kMissesForgiven = 2;
   static constexpr unsigned kMaxDoublings = 10;
@@ -32,6 +33,12 @@ class Patience {
   // Returns whether `ready` came true. If not, the waiter should sleep.
   template <typename Ready>
   bool poll(const Ready& ready) {
+    return poll(ready, [] { return false; });
+  }
+
+  // While `may_spin`, which is once in a wait and briefly, it does not even yield.
+  template <typename Ready, typename MaySpin>
+  bool poll(const Ready& ready, const MaySpin& may_spin) {
     if (ready()) {
       return true;
     }
@@ -41,8 +48,15 @@ class Patience {
     }
     auto now = Clock::now();
     const auto give_up = now + kBudget;
+    bool has_spun = false;
     for (;;) {
-      sched_yield();
+      if (!has_spun && may_spin()) {
+        has_spun = true;
+        for (const auto end = now + kSpin; Clock::now() < end && !ready();) {
+        }
+      } else {
+        sched_yield();
+      }
       const auto before = std::exchange(now, Clock::now());
       // Lateness counts first: a yield to a stranger returns late, with the answer there.
       if (now > give_up) {

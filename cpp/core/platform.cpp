@@ -10,12 +10,15 @@
 
 #if defined(__linux__) && !defined(FASTENV_PORTABLE)
 #define FASTENV_LINUX
+#include <linux/futex.h>
 #include <linux/memfd.h>
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 
+#include <cerrno>
 #include <csignal>
+#include <ctime>
 #endif
 
 namespace fastenv::platform {
@@ -52,6 +55,24 @@ int create_anonymous_file() {
 void die_with_parent() { prctl(PR_SET_PDEATHSIG, SIGKILL); }
 
 void adopt_orphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+bool has_futexes() { return true; }
+
+bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::uint32_t bits,
+             std::chrono::milliseconds timeout) {
+  const std::chrono::nanoseconds end =
+      std::chrono::steady_clock::now().time_since_epoch() + timeout;
+  const timespec deadline{.tv_sec = end / std::chrono::seconds(1),
+                          .tv_nsec = (end % std::chrono::seconds(1)).count()};
+  return syscall(SYS_futex, &word, FUTEX_WAIT_BITSET, seen, &deadline, nullptr, bits) == 0 ||
+         errno != EINTR;
+}
+
+void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits) {
+  syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, waiters, nullptr, nullptr, bits);
+}
+
+int current_cpu() { return sched_getcpu(); }
 
 ThreadUsage thread_usage() { return usage_of(RUSAGE_THREAD); }
 
@@ -90,6 +111,13 @@ void HomeCpu::return_home() {
 int create_anonymous_file() { return create_unlinked_file(); }
 void die_with_parent() {}
 void adopt_orphans() {}
+bool has_futexes() { return false; }
+bool wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*seen*/,
+             std::uint32_t /*bits*/, std::chrono::milliseconds /*timeout*/) {
+  return true;
+}
+void wake_on(const std::atomic<std::uint32_t>& /*word*/, int /*waiters*/, std::uint32_t /*bits*/) {}
+int current_cpu() { return -1; }
 ThreadUsage thread_usage() { return usage_of(RUSAGE_SELF); }
 void HomeCpu::pin() { static_cast<void>(cpu_); }
 void HomeCpu::unpin() {}

@@ -1,6 +1,7 @@
 // All that is particular to Linux. FASTENV_PORTABLE selects plain POSIX instead.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <vector>
@@ -15,6 +16,16 @@ void die_with_parent();
 
 // Makes this process the parent of its descendants' orphans, where it can.
 void adopt_orphans();
+
+// Whether processes can wait on a word of shared memory. If not, the next two do nothing.
+bool has_futexes();
+// Waits while `word` is `seen`, for a wake that has one of `bits`. Returns false after a signal.
+bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::uint32_t bits,
+             std::chrono::milliseconds timeout);
+void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits);
+
+// Negative if it is not known.
+int current_cpu();
 
 struct ThreadUsage {
   std::chrono::microseconds cpu_time{};

@@ -18,6 +18,17 @@ class Shard {
   // Never blocks, however many requests are unanswered.
   virtual void send(Bytes message) = 0;
 
+  // As send(), but it may leave the shard dozing, and then returns true. One call of wake_all(), on
+  // any such shard, must follow.
+  virtual bool send_to_crowd(Bytes message) {
+    send(message);
+    return false;
+  }
+  virtual void wake_all() {}
+
+  // Where it last ran, or -1 if that is not known.
+  [[nodiscard]] virtual int cpu() const { return -1; }
+
   // A shard that has no process of its own does its work here.
   virtual void work() {}
 

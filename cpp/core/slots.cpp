@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "core/alarm.hpp"
+
 namespace fastenv {
 namespace {
 
@@ -27,7 +29,7 @@ void after_fork() { registry().mutex.unlock(); }
 Slots::Slots(Descriptor file, std::size_t slot_bytes, std::uint32_t count)
     : file_(std::move(file)), slot_bytes_(round_up_to_pages(std::max<std::size_t>(slot_bytes, 1))) {
   if (file_.is_open()) {
-    file_.reserve(slot_bytes_ * count);
+    file_.reserve(Alarm::file_bytes() + (slot_bytes_ * count));
   }
   for (std::uint32_t slot = 0; slot < count; ++slot) {
     slots_.push_back({.mapping = map(slot)});
@@ -45,7 +47,7 @@ Slots::~Slots() {
 }
 
 std::shared_ptr<Mapping> Slots::map(std::size_t slot) const {
-  return std::make_shared<Mapping>(file_, slot * slot_bytes_, slot_bytes_);
+  return std::make_shared<Mapping>(file_, Alarm::file_bytes() + (slot * slot_bytes_), slot_bytes_);
 }
 
 void Slots::before_fork() {

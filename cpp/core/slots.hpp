@@ -20,7 +20,8 @@ class Slots {
   // Keeps its slot's memory valid, even after the Slots have gone.
   using Lease = std::shared_ptr<const Mapping>;
 
-  // `file` is shared with the workers. If it is not open, the memory is private.
+  // `file` is shared with the workers, and begins with their Alarm. If it is not open, the memory
+  // is private.
   Slots(Descriptor file, std::size_t slot_bytes, std::uint32_t count);
   Slots(const Slots&) = delete;
   Slots& operator=(const Slots&) = delete;

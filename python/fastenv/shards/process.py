@@ -173,7 +173,7 @@ class Crew:
     ) -> LocalWorker:
         near_end, far_end = socket.socketpair()
         with near_end, far_end, open(_core.anonymous_file(), "rb") as file:
-            channel = _core.Channel(False, file.fileno(), near_end.fileno())
+            channel = _core.Channel(False, file.fileno(), near_end.fileno(), self._slots_file)
             place = (env_ids.start, len(env_ids), home_cpu)
             answer = self.ask(
                 {"do": "start", "place": place, "environ": dict(environ)},

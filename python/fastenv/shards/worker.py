@@ -135,7 +135,7 @@ def _prepare(post: Post) -> None:
 
 
 def _serve(post: Post, bequest: Bequest) -> None:
-    channel = _core.Channel(True, post.channel_file, post.channel_socket)
+    channel = _core.Channel(True, post.channel_file, post.channel_socket, post.slots_file)
     os.close(post.channel_file)
     os.close(post.channel_socket)
     host = _WorkerHost(
