@@ -202,7 +202,7 @@ def test_a_pool_says_what_it_needs_before_a_start_after_an_end_and_once_closed()
         pool.start()
         pool.send([0], pool.recv().env_ids)
         with pytest.raises(ResetNeeded, match="autoreset is disabled"):
-            pool.send([0], pool.recv().env_ids)
+            pool.send(np.zeros(1, int), pool.recv().env_ids)
     for call in (pool.recv, pool.start, partial(pool.send, np.zeros(1, int), np.zeros(1, int))):
         pytest.raises(ClosedEnvironmentError, call)
     with pytest.raises(ValueError, match="never waits for a reset"):

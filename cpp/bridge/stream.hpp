@@ -17,7 +17,7 @@ class Stream final : public Driver {
   Stream(std::size_t envs, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
          py::object merge_infos);
 
-  // Steps envs if all is plain: an int64 array of distinct idle envs, and an array of actions.
+  // Steps envs if all is plain: an int64 array of distinct envs that can, and an array of actions.
   bool try_send(py::handle actions, py::handle env_ids);
   // As Driver::step, for distinct idle envs. `actions` has the rows of each in turn.
   void send(py::handle actions, const std::vector<std::int64_t>& env_ids, const py::dict& orders);

@@ -46,6 +46,7 @@ class StreamEngine(Engine):
         self.stream = cast("_core.Stream", self.driver)
         self._env_ledger = self.driver.env_ledger
         self._autoreset = manners.autoreset
+        self._plans_steps = self._recovery is not None or self.resets.are_ordered
         self._causes = self.planner.causes
         # Why each of these envs cannot step before a reset.
         self._put_aside = dict.fromkeys(range(self.count), "it has not been started yet")
@@ -57,7 +58,7 @@ class StreamEngine(Engine):
     # Sending
 
     def try_send(self, actions: Any, env_ids: Any) -> bool:
-        is_plain = not (self._put_aside or self.planner.plans_steps or self.fleet.fatal_error)
+        is_plain = not (self._put_aside or self._plans_steps or self.fleet.fatal_error)
         return is_plain and self.stream.try_send(actions, env_ids)
 
     def send(self, actions: Any, rows: list[int]) -> None:
@@ -75,7 +76,7 @@ class StreamEngine(Engine):
         self._note_sent(orders)
 
     def _require_idle(self, env_ids: list[int]) -> None:
-        states = self.stream.states()
+        states = self.stream.states().tolist()
         if busy := [env_id for env_id in env_ids if states[env_id] != State.IDLE]:
             raise ValueError(
                 f"cannot send to {name_envs(busy)}: the last results have not been received; "
@@ -96,7 +97,7 @@ class StreamEngine(Engine):
                 )
 
     def _step_orders(self, env_ids: list[int]) -> Orders:
-        if not self.planner.plans_steps:
+        if not self._plans_steps:
             return {}
         finished = self._env_ledger.finished()
         resets = [
@@ -140,7 +141,7 @@ class StreamEngine(Engine):
             self._take_news([])
         self._resets_due.update(keywords)
         self.stream.discard(list(keywords))
-        states = self.stream.states()
+        states = self.stream.states().tolist()
         self._send_due([env_id for env_id in keywords if states[env_id] == State.IDLE])
 
     def _send_due(self, env_ids: list[int]) -> None:
