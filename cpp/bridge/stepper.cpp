@@ -1,36 +1,18 @@
 #include "bridge/stepper.hpp"
 
-#include <array>
 #include <stdexcept>
 #include <utility>
 
+#include "bridge/calling.hpp"
 #include "bridge/messages.hpp"
 #include "core/patience.hpp"
 
 namespace fastenv {
 namespace {
 
-py::object call_method(py::handle name, py::handle object, py::handle argument = {}) {
-  const std::array<PyObject*, 2> arguments = {object.ptr(), argument.ptr()};
-  return owned(surviving_exit([&] {
-    return PyObject_VectorcallMethod(name.ptr(), arguments.data(), argument ? 2 : 1, nullptr);
-  }));
-}
-
-py::object call_function(py::handle function, py::handle arguments, py::handle keywords = {}) {
-  return owned(surviving_exit(
-      [&] { return PyObject_Call(function.ptr(), arguments.ptr(), keywords.ptr()); }));
-}
-
 py::object transformed(const py::object& transform, py::handle value) {
   return transform.is_none() ? py::reinterpret_borrow<py::object>(value)
                              : call_function(transform, py::make_tuple(value));
-}
-
-// Whether this is a tuple of `size` items that ends in an info.
-bool is_result(py::handle result, Py_ssize_t size) {
-  return PyTuple_Check(result.ptr()) && PyTuple_GET_SIZE(result.ptr()) == size &&
-         PyDict_Check(PyTuple_GET_ITEM(result.ptr(), size - 1));
 }
 
 py::object checked_result(py::object result, Py_ssize_t size) {
@@ -41,8 +23,6 @@ py::object checked_result(py::object result, Py_ssize_t size) {
 }
 
 py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
-
-py::object at(py::handle sequence, std::uint32_t index) { return sequence[py::int_(index)]; }
 
 [[gnu::noinline]] bool is_odd_flag_true(py::handle flag, const char* name, py::handle host) {
   if (PyArray_IsScalar(flag.ptr(), Bool)) {
@@ -125,27 +105,6 @@ void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
   }
 }
 
-inline void Stepper::Turn::open_record(std::uint32_t row, std::uint16_t flags) {
-  draft = {.flags_at = reply->size() + sizeof(row), .row = row, .flags = flags};
-  reply->put(row, flags);
-}
-
-void Stepper::Turn::next_record(std::uint32_t row, std::uint16_t flags) {
-  close_record();
-  open_record(row, flags);
-}
-
-inline void Stepper::Turn::keep() {
-  kept = draft;
-  kept_size = reply->size();
-}
-
-template <typename Write>
-void Stepper::Turn::field(std::uint16_t bit, const Write& write) {
-  reply->sized(write);
-  draft.flags |= bit;
-}
-
 // A turn starts and ends in a record that names its env, where failures and notices go.
 template <typename Work>
 void Stepper::take_turn(Turn& turn, const Work& work) {
@@ -173,8 +132,7 @@ void Stepper::take_turn(Turn& turn, const Work& work) {
 }
 
 void Stepper::fail(Turn& turn, py::handle error) {
-  turn.reply->rewind(turn.kept_size);
-  turn.draft = turn.kept;
+  turn.return_to_kept();
   const py::object failure = host_.attr("describe_failure")(error, turn.env_id, turn.activity);
   turn.field(flag::kFailure, [&] { codec_->share(*turn.reply, failure); });
 }
@@ -235,90 +193,16 @@ inline void Stepper::obey(Turn& turn, Order order, unsigned modifiers, const py:
   throw MalformedMessage();
 }
 
-// Gives each of a game's rows a record. With None for `entries`, every entry is None.
-template <typename Write>
-void Stepper::for_each_row(Turn& turn, py::handle entries, const Write& write) {
-  const std::uint32_t first = first_row(turn.env_id);
-  const std::uint32_t count = first_row(turn.env_id + 1) - first;
-  if (!entries.is_none() && py::len(entries) != count) {
-    throw std::logic_error("a game must give one entry for each of its rows");
-  }
-  for (std::uint32_t index = 0; index < count; ++index) {
-    turn.next_record(first + index);
-    write(entries.is_none() ? py::none() : at(entries, index), index);
-  }
-  turn.next_record(turn.env_id, flag::kGame);
-}
-
-void Stepper::obey_as_game(Turn& turn, Order order, unsigned modifiers, const py::object& value) {
-  Seat& seat = seat_of(turn.env_id);
-  bool is_over = true;
-  if (order == Order::kReset) {
-    reset(turn, seat, value);
-    return;
-  }
-  if (order == Order::kKeep) {
-    for_each_row(turn, value.is_none() ? value : at(value, 0), [&](py::handle shown, auto) {
-      value.is_none() ? show_again(turn, seat) : show(turn, seat, shown);
-    });
-    return;
-  }
-  if (order == Order::kAbort) {  // A row whose info is None has no episode to end.
-    for_each_row(turn, at(value, 0), [&](py::handle shown, std::uint32_t index) {
-      if (const py::object info = at(at(value, 1), index); info.is_none()) {
-        show(turn, seat, shown);
-      } else {
-        write_abort(turn, seat, modifiers, shown, info);
-      }
-    });
-  } else {
-    ++steps_in_last_request_;
-    const py::tuple arguments = py::make_tuple(value, (modifiers & modifier::kTruncate) != 0);
-    is_over =
-        write_game_step(turn, seat, modifiers, call_function(seat.env.attr(step_name_), arguments));
-  }
-  turn.field(flag::kStepped, [] {});
-  if (is_over) {
-    turn.draft.flags |= flag::kTerminated;
-    reset_at_once(turn, seat, modifiers);
-  }
-}
-
-// Returns whether the game is over, which is when no row has an episode running.
-bool Stepper::write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries) {
-  bool is_over = true;
-  for_each_row(turn, entries, [&](py::object entry, auto) {
-    const bool joins = is_result(entry, 2);
-    if (entry.is_none() || (joins && (modifiers & modifier::kTruncate) != 0)) {
-      show_again(turn, seat);
-    } else if (joins) {
-      write_reset(turn, seat, std::move(entry));
-      is_over = false;
-    } else if (!write_step(turn, seat, modifiers, std::move(entry))) {
-      is_over = false;
-    }
-  });
-  return is_over;
-}
-
 void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
   py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
                                          : call_function(host_.attr("reset_with"),
                                                          py::make_tuple(turn.env_id, keywords));
-  if (!has_games()) {
+  if (has_games()) {
+    write_game_reset(turn, seat, result);
+  } else {
     write_reset(turn, seat, std::move(result));
-    return;
   }
-  for_each_row(turn, result, [&](py::object entry, auto) {
-    if (py::len(entry) == 1) {
-      turn.draft.flags |= flag::kAbsent;
-      entry = py::make_tuple(at(entry, 0), py::dict());
-    }
-    write_reset(turn, seat, std::move(entry));
-  });
-  turn.draft.flags |= flag::kReset;
 }
-
 void Stepper::reset_at_once(Turn& turn, Seat& seat, unsigned modifiers) {
   if ((modifiers & modifier::kThenReset) != 0) {
     turn.keep();

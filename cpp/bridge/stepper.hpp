@@ -10,6 +10,7 @@
 #include "bridge/codec.hpp"
 #include "bridge/observations.hpp"
 #include "bridge/python.hpp"
+#include "bridge/turn.hpp"
 #include "core/protocol.hpp"
 #include "core/wire.hpp"
 
@@ -59,31 +60,6 @@ class Stepper {
     std::vector<Codec::Frozen> last_objects;  // Of each row.
   };
 
-  // The record that is being written.
-  struct Draft {
-    std::size_t flags_at = 0;
-    std::uint32_t row = 0;
-    std::uint16_t flags = 0;
-  };
-
-  struct Turn {
-    Writer* reply;
-    std::uint32_t env_id;
-    std::uint32_t slot = 0;
-    Activity activity = Activity::kCall;
-    Draft draft{};
-    // What survives if the env raises later in its turn.
-    Draft kept{};
-    std::size_t kept_size = 0;
-
-    void open_record(std::uint32_t row, std::uint16_t flags);
-    void close_record() const { reply->patch(draft.flags_at, draft.flags); }
-    void next_record(std::uint32_t row, std::uint16_t flags = 0);
-    void keep();
-    template <typename Write>
-    void field(std::uint16_t bit, const Write& write);
-  };
-
   struct Outcome {
     py::object observation;
     py::handle info;
@@ -108,6 +84,7 @@ class Stepper {
   template <typename Write>
   void for_each_row(Turn& turn, py::handle entries, const Write& write);
   bool write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries);
+  void write_game_reset(Turn& turn, Seat& seat, py::handle entries);
   void reset(Turn& turn, Seat& seat, py::handle keywords);
   void reset_at_once(Turn& turn, Seat& seat, unsigned modifiers);
 

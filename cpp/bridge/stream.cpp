@@ -68,7 +68,8 @@ bool Stream::try_send(py::handle actions, py::handle env_ids) {
   const auto has_finished = [&](std::int64_t env_id) {
     return batch_.ledger.finished[static_cast<std::size_t>(env_id)] != 0;
   };
-  if (batch_.rules.autoreset == Autoreset::kDisabled && std::ranges::any_of(numbers, has_finished)) {
+  if (batch_.rules.autoreset == Autoreset::kDisabled &&
+      std::ranges::any_of(numbers, has_finished)) {
     return false;
   }
   write_steps(actions, numbers, nullptr);
