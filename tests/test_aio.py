@@ -4,10 +4,13 @@ import asyncio
 import inspect
 import logging
 import threading
+import time
 from functools import partial
 
+import numpy as np
 import pytest
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.wrappers import TimeLimit
 
 import fastenv
 from async_envs import AsyncClock, async_clocks, until
@@ -16,6 +19,7 @@ from fastenv import aio
 from odd_envs import OldStyle
 from placements import IN_WORKERS, in_caller_and_workers
 from rigs import Clock, clocks, eventually, logged, zeros
+from toy_games import shifts
 
 
 def in_loop(test):
@@ -93,6 +97,12 @@ async def test_one_env_returns_its_own_results(where):
         assert env.action_space == Clock().action_space
         assert_same(await env.reset(seed=1), Clock().reset(seed=1))
         assert await env.call("double", 4) == 8
+    async with aio.Env(lambda: TimeLimit(AsyncClock(), 1), **where) as env:
+        await env.reset()
+        assert (await env.step(0))[3]
+    async with aio.Env(shifts, **where) as env:
+        assert env.observation_space is None
+        assert_same(await env.reset(seed=1), shifts().reset(seed=1))
 
 
 @in_caller_and_workers
@@ -157,6 +167,63 @@ async def test_a_cancelled_step_keeps_its_results(where, tmp_path):
         gate.touch()
         assert (await envs.step_wait())[1].tolist() == [1.25]
         assert (await envs.step([0]))[1].tolist() == [2]
+
+
+@pytest.mark.parametrize("turns", range(1, 9))
+@in_loop
+async def test_a_step_may_be_cancelled_at_any_point_and_not_awaited(turns):
+    async def cancelled_step():
+        actions = np.ones(1, np.int64)
+        stepping = asyncio.create_task(envs.step(actions))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+            time.sleep(0.001)  # So that each turn of the loop finds the thread's work done.
+        actions[:] = 0
+        return stepping.cancel()
+
+    async with aio.VectorEnv(clocks(1), workers=0) as envs:
+        await envs.reset()
+        if await cancelled_step():
+            assert (await envs.step_wait())[1].tolist() == [1.25]
+        await cancelled_step()
+        await envs.reset()
+        assert (await envs.step([0]))[1].tolist() == [1]
+
+
+@in_loop
+async def test_a_recv_with_no_time_gets_what_has_arrived(tmp_path):
+    gate, ended = tmp_path / "gate", []
+    options = IN_WORKERS | {"env_timeout": 60, "on_episode_end": ended.append}
+    async with aio.Pool([partial(Clock, length=2), gated(gate)], **options) as pool:
+        await pool.start()
+        await pool.recv(2)
+        await pool.send([0], [1])
+        for _ in range(2):  # First a look at the deadlines is due, and then a hook too.
+            await pool.send([0], [0])
+            await pool.get_attr("t", [0])
+            await asyncio.sleep(0.06)
+            assert (await pool.recv(1, timeout=0)).env_ids.tolist() == [0]
+        gate.touch()
+    assert len(ended) == 1
+
+
+@in_caller_and_workers
+@in_loop
+async def test_tasks_that_keep_calling_do_not_starve_a_recv(where):
+    async def watch():
+        while not playing.done():
+            await pool.get_attr("t")
+
+    async def play():
+        for step in range(3):
+            batch = await pool.recv(2, timeout=20)
+            assert batch.obs[:, 0, 2].tolist() == [step] * 2
+            await pool.send([0, 0], batch.env_ids)
+
+    async with aio.Pool(clocks(2), **where) as pool:
+        await pool.start()
+        playing = asyncio.create_task(play())
+        await asyncio.gather(watch(), watch(), playing)
 
 
 @in_caller_and_workers
@@ -232,16 +299,18 @@ def test_a_lone_task_cannot_wait_for_ever():
         asyncio.run(main())
 
 
+@in_caller_and_workers
 @in_loop
-async def test_close_ends_waits_and_never_raises(caplog, tmp_path):
+async def test_close_ends_waits_and_never_raises(where, caplog, tmp_path):
     gate = tmp_path / "gate"
-    envs = await aio.VectorEnv([gated(gate)], **IN_WORKERS)
+    envs = await aio.VectorEnv([gated(gate)], **where)
     await envs.reset()
     stepping = asyncio.create_task(envs.step([0]))
     await entering(gate)
     await asyncio.gather(envs.close(0.2), envs.close("soon"))
     with pytest.raises(ClosedEnvironmentError):
         await stepping
+    gate.touch()
     assert {record.levelno for record in caplog.records} == {logging.WARNING}
     await aio.Env(OldStyle).close()  # Never opened.
     async with aio.Env(partial(Clock, mishap=("raise", "close", 0)), workers=0):
@@ -262,3 +331,13 @@ async def test_a_cancelled_opening_closes_what_it_built(tmp_path):
     await envs.close()
     with pytest.raises(TypeError, match="not an env"):
         await aio.Env(dict, workers=0)
+
+
+@in_loop
+async def test_an_opening_that_is_cancelled_at_its_very_end_closes_too(tmp_path):
+    envs = aio.VectorEnv(clocks(1, log=tmp_path / "log"), workers=0)
+    opening = asyncio.ensure_future(envs)
+    while not hasattr(envs, "num_envs"):
+        await asyncio.sleep(0)
+    await cancel(opening)
+    await until(lambda: logged(tmp_path / "log", "close"))

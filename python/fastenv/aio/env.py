@@ -9,15 +9,17 @@ from typing import Any
 import gymnasium as gym
 
 from fastenv._core import Autoreset
+from fastenv.adaptation import as_gymnasium_env
 from fastenv.aio.face import AsyncFace
 from fastenv.aio.sideline import Sideline
-from fastenv.awaiting import resolved
+from fastenv.awaiting import is_async, resolved
 from fastenv.engine.engine import SPLIT, Engine
 from fastenv.engine.fleet import Call
 from fastenv.engine.setup import Manners, checked_factories
 from fastenv.face import Face
 from fastenv.options import StartMethod, check_options
-from fastenv.signatures import has_env_methods
+from fastenv.shards.pickling import copy_if_possible
+from fastenv.signatures import has_env_methods, layers_of
 
 
 class _Holder(gym.Env[Any, Any]):
@@ -31,6 +33,8 @@ class _Holder(gym.Env[Any, Any]):
                 f"the factory returned {env!r:.80}, which is not an env; "
                 "return an object with reset() and step()"
             )
+        if isinstance(env, gym.Wrapper) and any(map(is_async, layers_of(env)[1:])):
+            env = as_gymnasium_env(env)  # Ordinary wrappers cannot read coroutines.
         self.env = env  # Under this name, its async methods are found.
 
     def relay(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +52,9 @@ class _Holder(gym.Env[Any, Any]):
             setattr(self.env, name, value)
 
     def spaces(self) -> list[Any]:
-        return [getattr(self.env, name, None) for name in ("observation_space", "action_space")]
+        """A game's are methods, which would bring the whole game along."""
+        found = [getattr(self.env, name, None) for name in ("observation_space", "action_space")]
+        return [None if callable(each) else each for each in found]
 
     def close(self) -> None:
         if close := getattr(self.env, "close", None):
@@ -103,7 +109,7 @@ class Env(AsyncFace[_One]):
 
     @property
     def observation_space(self) -> Any:
-        """None if the env has none."""
+        """None if the env has none, or is a game with one for each agent."""
         return self._blocking.spaces[0]
 
     @property
@@ -140,6 +146,8 @@ class Env(AsyncFace[_One]):
     async def _relay(
         self, kind: str, method: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
+        if kind != "call":  # After a cancellation the caller may reuse them.
+            args, kwargs = copy_if_possible(args), copy_if_possible(kwargs)
         call = Call("invoke", [0], (method, (name, *args), kwargs), name)
 
         async def work() -> Any:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Generator
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
-from fastenv.aio.sideline import Outcome, Sideline, unpacked
+from fastenv.aio.sideline import Outcome, Sideline, closed_error, unpacked
 from fastenv.aio.watch import Watch
 from fastenv.engine.engine import CLOSE_SECONDS
 from fastenv.engine.fleet import SLICE_SECONDS
@@ -28,6 +30,21 @@ Work = Callable[[], Awaitable[Any]]
 logger = logging.getLogger("fastenv")
 
 
+@dataclass
+class _Claim:
+    """A request whose outcome nobody has had yet."""
+
+    name: str
+    errand: asyncio.Task[Outcome]
+    wait: asyncio.Future[Outcome]
+    was_left: bool = False
+
+    @property
+    def is_dropped(self) -> bool:
+        """True from the moment of ``task.cancel()``, which the task itself learns of later."""
+        return (self.was_left or self.wait.cancelled()) and not self.errand.cancelled()
+
+
 class AsyncFace(Generic[Blocking]):
     """Each request is an errand: a task that no caller can cancel, run in the order of asking."""
 
@@ -37,8 +54,9 @@ class AsyncFace(Generic[Blocking]):
         self._create = partial(create, self._sideline)
         self._opened: Blocking | None = None
         self._errands: list[asyncio.Task[Outcome]] = []
-        self._unclaimed: dict[asyncio.Task[Outcome], str] = {}  # Their waits were cancelled.
-        self._closing: asyncio.Task[None] | None = None
+        self._is_working = False  # Whether an errand has the engine.
+        self._claims: dict[asyncio.Task[Outcome], _Claim] = {}
+        self._closing: asyncio.Future[Outcome] | None = None
         self._owner = os.getpid()
 
     @property
@@ -53,12 +71,13 @@ class AsyncFace(Generic[Blocking]):
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Self:
-        try:
-            unpacked(await asyncio.shield(self._begin(partial(asyncio.sleep, 0))))
-        except BaseException:
-            if self._opened is None:  # Nobody will get it, and so nobody else can close it.
-                self._start_closing(CLOSE_SECONDS)
-            raise
+        self._require_open()
+        if self._opened is None:
+            try:
+                unpacked(await asyncio.shield(self._begin(partial(asyncio.sleep, 0))))
+            except BaseException:
+                self._start_closing(CLOSE_SECONDS)  # Nobody will get it, to close it.
+                raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -80,6 +99,7 @@ class AsyncFace(Generic[Blocking]):
             if before is not None and not before.done():
                 await asyncio.wait([before])
             self._require_open()
+            self._is_working = True
             if self._opened is None:
                 await self._sideline.run(self._open)
                 self._require_open()
@@ -90,6 +110,8 @@ class AsyncFace(Generic[Blocking]):
             raise
         except BaseException as error:
             return None, error
+        finally:
+            self._is_working = False
 
     def _open(self) -> None:
         self._opened = self._create()
@@ -100,7 +122,7 @@ class AsyncFace(Generic[Blocking]):
 
     def _require_open(self) -> None:
         if self._closing is not None:
-            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+            raise closed_error()
         if self._owner != os.getpid():
             raise ClosedEnvironmentError(
                 "the batch belongs to the process that this one was forked from; "
@@ -118,36 +140,43 @@ class AsyncFace(Generic[Blocking]):
     async def _ask(self, name: str, work: Work) -> Any:
         """If this is cancelled, ``_resume`` has the outcome."""
         self._refuse_in_hook(name)
-        if name == "step" and (due := [own for own in self._unclaimed.values() if own != "call"]):
+        due = [each.name for each in self._claims.values() if each.is_dropped]
+        if name == "step" and (due := [own for own in due if own != "call"]):
             raise AlreadyPendingCallError(
                 f"the wait for a {due[0]} was cancelled; await {due[0]}_wait() for its results, "
                 "or reset() to drop them",
                 due[0],
             )
         errand = self._begin(work)
-        # A call takes the place of earlier calls, and a reset that of steps and resets.
-        self._unclaimed = {
-            each: own
-            for each, own in self._unclaimed.items()
-            if (own == "call") != (name == "call")
-        }
+        if name != "step":
+            # A call takes the place of earlier calls, and a reset that of steps and resets.
+            self._claims = {
+                each: claim
+                for each, claim in self._claims.items()
+                if (claim.name == "call") != (name == "call")
+            }
         return await self._claim(name, errand)
 
     async def _resume(self, name: str) -> Any:
         self._refuse_in_hook(name)
-        errand = next((each for each, own in self._unclaimed.items() if own == name), None)
-        if errand is None:
-            raise NoAsyncCallError(
-                f"{name}_wait() has nothing to wait for: it continues a cancelled {name}()", name
-            )
-        return await self._claim(self._unclaimed.pop(errand), errand)
+        for _ in range(2):
+            for claim in self._claims.values():
+                if claim.name == name and claim.is_dropped:
+                    return await self._claim(name, claim.errand)
+            # A task that was cancelled just as its outcome came has to run to say so.
+            await asyncio.sleep(0)
+        raise NoAsyncCallError(
+            f"{name}_wait() has nothing to wait for: it continues a cancelled {name}()", name
+        )
 
     async def _claim(self, name: str, errand: asyncio.Task[Outcome]) -> Any:
+        claim = self._claims[errand] = _Claim(name, errand, asyncio.shield(errand))
         try:
-            outcome = await asyncio.shield(errand)
+            outcome = await claim.wait
         except asyncio.CancelledError:
-            self._unclaimed[errand] = name
+            claim.was_left = True
             raise
+        self._claims.pop(errand, None)
         return unpacked(outcome)
 
     async def _call(self, function: Callable[[], Result]) -> Result:
@@ -206,33 +235,39 @@ class AsyncFace(Generic[Blocking]):
         if self._owner != os.getpid():
             return
         closing = self._start_closing(timeout)
-        if not closing.done():
+        if not closing.done() and closing.get_loop() is asyncio.get_running_loop():
             await asyncio.wait([closing])
 
-    def _start_closing(self, timeout: float) -> asyncio.Task[None]:
+    def _start_closing(self, timeout: float) -> asyncio.Future[Outcome]:
+        """It needs no task, which a program that is shutting down would cancel."""
         if not SECONDS.accepts(timeout):
             logger.warning("close(timeout=%r) is not valid: give %s", timeout, SECONDS.wanted)
             timeout = CLOSE_SECONDS
+        if self._closing is not None:
+            return self._closing
+        self._watch.wake()
+        own, close = self._sideline, partial(self._close, timeout)
+        if self._opened is not None and not self._opened._engine.fleet.works_in_waits:
+            other = Sideline()  # Ours may be in a wait that only closing ends.
+            with contextlib.suppress(RuntimeError):  # No more threads can be started.
+                self._closing = other.start(close)
+            other.end()
         if self._closing is None:
-            self._watch.wake()
-            self._closing = asyncio.create_task(self._close(timeout))
+            # It has to follow the construction, or the step, that the thread is in.
+            self._closing = own.start(close)
+            timer = asyncio.get_running_loop().call_later(timeout, self._give_up, timeout)
+            self._closing.add_done_callback(lambda _: timer.cancel())
+        own.end()
+        self._closing.add_done_callback(lambda _: own.end_waits())
         return self._closing
 
-    async def _close(self, timeout: float) -> None:
-        def close() -> None:
-            try:
-                if self._opened is not None:
-                    self._opened.close(timeout=timeout)
-            except BaseException as error:
-                logger.warning("closing a batch went wrong", exc_info=error)
+    def _give_up(self, timeout: float) -> None:
+        logger.warning("the envs were still busy after %g s, and will close later", timeout)
+        self._sideline.end_waits()
 
-        if self._opened is not None and not self._opened._engine.fleet.works_in_waits:
-            await Sideline().run(close)  # Ours may be in a wait that only closing ends.
-            self._sideline.end()
-            return
-        # It has to follow the construction, or the step, that the thread is in.
-        queued = asyncio.create_task(self._sideline.run(close))
-        queued.add_done_callback(lambda _: self._sideline.end())
-        await asyncio.wait([queued], timeout=timeout)
-        if not queued.done():
-            logger.warning("the envs were still busy after %g s, and will close later", timeout)
+    def _close(self, timeout: float) -> None:
+        try:
+            if self._opened is not None:
+                self._opened.close(timeout=timeout)
+        except BaseException as error:
+            logger.warning("closing a batch went wrong", exc_info=error)

@@ -17,6 +17,7 @@ from fastenv.engine.fleet import SLICE_SECONDS
 from fastenv.errors import WaitTimeoutError
 from fastenv.face import Indices
 from fastenv.gymnasium_face import Infos, Seed
+from fastenv.shards.pickling import copy_if_possible
 
 
 class Pool(BatchFace[pool.Pool]):
@@ -33,15 +34,18 @@ class Pool(BatchFace[pool.Pool]):
         self._next_checkup = 0.0
 
     async def start(self, seed: Seed = None, options: Infos | None = None) -> None:
+        seed, options = copy_if_possible(seed), copy_if_possible(options)
         await self._post("reset", lambda: self._blocking.start(seed, options))
 
     async def reset(
         self, env_ids: Indices, seed: Seed = None, options: Infos | None = None
     ) -> None:
+        env_ids, seed, options = map(copy_if_possible, (env_ids, seed, options))
         await self._post("reset", lambda: self._blocking.reset(env_ids, seed, options))
 
     async def send(self, actions: Any, env_ids: Indices) -> None:
         if self._opened is None or self._errands or not self._is_plain():
+            actions, env_ids = copy_if_possible(actions), copy_if_possible(env_ids)
             await self._post("send", lambda: self._blocking.send(actions, env_ids))
             return
         self._require_open()
@@ -75,19 +79,28 @@ class Pool(BatchFace[pool.Pool]):
         loop = asyncio.get_running_loop()
         deadline = math.inf if timeout is None else loop.time() + timeout
         self._receivers.append(ticket := object())
+        # It follows these, and then looks between errands, so that busy tasks cannot starve it.
+        ahead = self._errands[-1:]
+        has_arrived = False  # Results that only await their hooks are not late.
         try:
             while True:
                 self._require_open()
                 descriptors: list[int] | None = []
                 until = deadline
-                if self._receivers[0] is ticket and not self._errands:
+                is_behind = self._is_working or (ahead and ahead[0] in self._errands)
+                if self._receivers[0] is ticket and not is_behind:
                     if self._errors:
                         raise self._errors.popleft()
+                    asked = len(self._errands)
                     if self._has_ready(count or 1, is_timed=timeout is not None):
                         return self._blocking._take(count)
+                    ahead = self._errands[asked:]
+                    has_arrived = self._blocking._engine.stream.ready_rows() >= (count or 1)
                     if not self._errands:
                         descriptors, until = self._to_await(), min(deadline, self._checkup_time())
-                if loop.time() >= deadline:
+                if has_arrived:
+                    until = math.inf
+                elif loop.time() >= deadline:
                     raise WaitTimeoutError(
                         f"fewer than {count or 1} envs were ready within {timeout} s; "
                         "nothing is lost, so call recv() again"
@@ -114,11 +127,11 @@ class Pool(BatchFace[pool.Pool]):
         if is_short and not has_work:
             stream.wait_for(rows, 0)
         is_due = now >= self._checkup_time()
-        if has_work or is_due or fleet.fatal_error or stream.has_news() or stream.held_envs():
+        has_trouble = fleet.fatal_error or stream.has_news() or stream.held_envs()
+        if has_work or is_due or has_trouble:
             errand = self._begin(partial(self._attend, rows))
             errand.add_done_callback(self._keep_error)
-            return False
-        return stream.ready_rows() >= rows
+        return not has_trouble and stream.ready_rows() >= rows
 
     async def _attend(self, rows: int) -> None:
         engine = self._blocking._engine

@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from gymnasium.error import ClosedEnvironmentError
+
 Result = TypeVar("Result")
 Job = Callable[[], None]
 Outcome = tuple[Any, BaseException | None]
@@ -29,6 +31,7 @@ class Sideline:
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._hook: list[Outcome] | None = None  # Empty until the hook has ended.
+        self._due: set[asyncio.Future[Outcome]] = set()
         self._thread = threading.Thread(
             target=_work, args=(self._jobs,), name="fastenv.aio", daemon=True
         )
@@ -36,6 +39,11 @@ class Sideline:
 
     async def run(self, function: Callable[[], Result]) -> Result:
         """The function runs to its end even if this is cancelled."""
+        return unpacked(await self.start(function))  # type: ignore[no-any-return]
+
+    def start(self, function: Callable[[], Any]) -> asyncio.Future[Outcome]:
+        if not self.end.alive:
+            raise closed_error()
         loop = self._loop = asyncio.get_running_loop()
         done: asyncio.Future[Outcome] = loop.create_future()
 
@@ -51,7 +59,14 @@ class Sideline:
         if self._thread.ident is None:
             self._thread.start()
         self._jobs.put(job)
-        return unpacked(await done)  # type: ignore[no-any-return]
+        self._due.add(done)
+        done.add_done_callback(self._due.discard)
+        return done
+
+    def end_waits(self) -> None:
+        """The jobs themselves cannot be stopped."""
+        for done in list(self._due):
+            settle(done, (None, closed_error()))
 
     def is_in_hook(self) -> bool:
         """Whether the current task works for a hook that the thread is waiting for."""
@@ -89,7 +104,7 @@ class Sideline:
             with contextlib.suppress(queue.Empty):
                 if (job := self._jobs.get(timeout=_LOOK_SECONDS)) is None:
                     self._jobs.put(None)
-                    raise RuntimeError("the batch was closed before a hook had run")
+                    raise closed_error()
                 job()
         return unpacked(outcomes[0])
 
@@ -98,6 +113,10 @@ def _work(jobs: queue.SimpleQueue[Job | None]) -> None:
     while (job := jobs.get()) is not None:
         job()
         del job  # It would keep a dropped batch alive.
+
+
+def closed_error() -> ClosedEnvironmentError:
+    return ClosedEnvironmentError("the batch has been closed; create a new one")
 
 
 def settle(future: asyncio.Future[Any], value: Any = None) -> None:

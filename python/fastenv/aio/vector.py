@@ -10,6 +10,7 @@ from fastenv import vector
 from fastenv.aio.batches import BatchFace
 from fastenv.face import Indices
 from fastenv.gymnasium_face import Infos, Seed
+from fastenv.shards.pickling import copy_if_possible
 from fastenv.snapshot import Snapshot
 
 
@@ -23,6 +24,8 @@ class VectorEnv(BatchFace[vector.VectorEnv]):
         super().__init__(vector.VectorEnv, env_fns, keywords)
 
     async def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        seed, options = copy_if_possible(seed), copy_if_possible(options)
+
         async def work() -> tuple[Any, Infos]:
             envs = self._blocking
             return await self._round(lambda: envs.reset_async(seed, options), envs.reset_wait)
@@ -30,6 +33,8 @@ class VectorEnv(BatchFace[vector.VectorEnv]):
         return await self._ask("reset", work)  # type: ignore[no-any-return]
 
     async def step(self, actions: Any) -> vector.Step:
+        actions = copy_if_possible(actions)  # After a cancellation the caller may reuse them.
+
         async def work() -> vector.Step:
             envs = self._blocking
             return await self._round(lambda: envs.step_async(actions), envs.step_wait)
