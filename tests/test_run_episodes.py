@@ -1,5 +1,6 @@
 """run_episodes against a plain loop, with a policy in the caller and with agents in workers."""
 
+import asyncio
 import copy
 import dataclasses
 import gc
@@ -378,6 +379,8 @@ def test_stopping_early_closes_everything(way, stop, tmp_path):
         ({"policy": lambda _: 1 / 0}, ZeroDivisionError, "the policy"),
         ({"policy": None, "agent_fn": lambda: 3}, TypeError, "agent_fn returned 3"),
         ({"policy": None, "agent_fn": lambda: lambda _: 1 / 0}, ZeroDivisionError, "the agent"),
+        ({"policy": asyncio.sleep}, TypeError, "the policy is `async def`"),
+        ({"policy": None, "agent_fn": lambda: asyncio.sleep}, TypeError, "agent is `async def`"),
         ({"episodes": 0}, ValueError, "episodes=0"),
         ({"num_envs": 1.5}, ValueError, "num_envs=1.5"),
         ({"seed": -1}, ValueError, "negative"),

@@ -59,6 +59,9 @@ class PrivateGenerators:
             _install(outer[0])
             _calls.stack = stack
 
+    def swap_others(self) -> None:
+        """For a subclass with more generators, when an async env begins or ends a wait."""
+
 
 def set_aside() -> list[tuple[PrivateGenerators, list[_State]]]:
     """Gives the process its own state back, while an async env waits and others run."""
@@ -68,6 +71,7 @@ def set_aside() -> list[tuple[PrivateGenerators, list[_State]]]:
         for generators, outer in reversed(stack):
             generators._state = _current()
             _install(outer[0])
+            generators.swap_others()
     return stack
 
 
@@ -77,6 +81,7 @@ def take_up(stack: list[tuple[PrivateGenerators, list[_State]]]) -> None:
         for generators, outer in stack:
             outer[0] = _current()
             _install(generators._state)
+            generators.swap_others()
 
 
 def _current() -> _State:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from fastenv._core import Autoreset
 from fastenv.adaptation import as_gymnasium_env
 from fastenv.aio.face import AsyncFace
 from fastenv.aio.sideline import Sideline
-from fastenv.awaiting import is_async, resolved
+from fastenv.awaiting import is_async, resolved, then
 from fastenv.engine.engine import SPLIT, Engine
 from fastenv.engine.fleet import Call
 from fastenv.engine.setup import Manners, checked_factories
@@ -62,11 +62,7 @@ class _Holder(gym.Env[Any, Any]):
 
 
 def _hold(env_fn: Callable[[], Any]) -> Any:
-    async def hold_later(made: Coroutine[Any, Any, Any]) -> _Holder:
-        return _Holder(await made)
-
-    made = env_fn()
-    return hold_later(made) if isinstance(made, Coroutine) else _Holder(made)
+    return then(_Holder, env_fn())
 
 
 class _One(Face):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 # Set in a worker, whose main thread runs the loop: that is where its envs were built.
@@ -16,6 +16,15 @@ def is_async(layer: Any) -> bool:
         inspect.iscoroutinefunction(getattr(layer, name, None))
         for name in ("reset", "step", "close")
     )
+
+
+def then(function: Callable[[Any], Any], result: Any) -> Any:
+    """``function(result)``, or a coroutine of that if the result is still to be awaited."""
+
+    async def later() -> Any:
+        return function(await result)
+
+    return later() if isinstance(result, Coroutine) else function(result)
 
 
 def resolved(result: Any) -> Any:

@@ -14,9 +14,10 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastenv import conventions
+from fastenv.awaiting import resolved
 from fastenv.errors import mark
 from fastenv.layout import Layout, Leaf
-from fastenv.rollout.models import as_model, names
+from fastenv.rollout.models import as_model, names, refuse_async
 from fastenv.rollout.seeded_env import SeededEnv, mask_of, side_seed
 from fastenv.rollout.tape import Tape
 from fastenv.shards.deadline import untimed
@@ -63,6 +64,7 @@ class Agent:
             )
         self._takes_info = names(self._act, "info")
         self._reset = getattr(own, "reset", None)
+        refuse_async({"the agent": self._act, "the agent's reset": self._reset})
         self._takes_seed = names(self._reset, "seed")
         self._state: Any = None
 
@@ -86,8 +88,8 @@ class AgentEnv(SeededEnv):
     Stints let the pool see that the worker is alive, and close it in the middle of an episode.
     """
 
-    def __init__(self, recipe: Recipe, terms: Terms, *, is_alone: bool) -> None:
-        super().__init__(recipe.factory, is_alone=is_alone)
+    def __init__(self, recipe: Recipe, terms: Terms, made: Any, *, is_alone: bool) -> None:
+        super().__init__(made, is_alone=is_alone)
         self._recipe, self._terms = recipe, terms
         # The pool times the steps of a stint together, so they must be a small part of its limit.
         self._stint_seconds = min(_STINT_SECONDS, (terms.env_timeout or math.inf) / 50)
@@ -97,7 +99,7 @@ class AgentEnv(SeededEnv):
                 self._leaves = [Layout(space).leaves for space in self.played_spaces()]
             self._agent = untimed(Agent, terms, self.env)
         except BaseException:
-            self.env.close()
+            resolved(self.env.close())  # type: ignore[func-returns-value]
             raise
 
     def played_spaces(self) -> tuple[Space[Any], Space[Any]]:
@@ -133,7 +135,7 @@ class AgentEnv(SeededEnv):
                 raise
             if tape is not None:
                 tape.actions.append([_own(leaf.find(action)) for leaf in self._leaves[1]])
-            result = conventions.read_step(self.env.step(action))
+            result = conventions.read_step(self._step(action))
             observation, reward, terminated, truncated, info = result
             report.reward = report.reward + _as_numbers(reward)
             report.length += 1

@@ -12,20 +12,20 @@ from fastenv.private_generators import PrivateGenerators
 class EpisodeGenerators(PrivateGenerators):
     """Also covers torch's generator for the CPU, once something else has imported torch."""
 
-    _torch_state: Any = None
+    _torch_state: Any = None  # Whichever is not installed: the episode's, or the process's.
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        generator = getattr(sys.modules.get("torch"), "default_generator", None)
-        if generator is None:
-            return super().run(function, *args, **kwargs)
-        outer = generator.get_state()
+        self.swap_others()
         try:
-            if self._torch_state is not None:
-                generator.set_state(self._torch_state)
             return super().run(function, *args, **kwargs)
         finally:
-            self._torch_state = generator.get_state()
-            generator.set_state(outer)
+            self.swap_others()
+
+    def swap_others(self) -> None:
+        if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+            waiting, self._torch_state = self._torch_state, generator.get_state()
+            if waiting is not None:
+                generator.set_state(waiting)
 
     def position(self) -> tuple[Any, ...]:
         """Differs after any ``run`` that has drawn."""

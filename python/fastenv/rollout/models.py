@@ -14,6 +14,15 @@ def names(function: Any, keyword: str) -> bool:
         return False
 
 
+def refuse_async(functions: dict[str, Any]) -> None:
+    for name, function in functions.items():
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(
+                f"{name} is `async def`, and run_episodes awaits only envs; "
+                "give a plain function, or drive the envs through fastenv.aio.Pool"
+            )
+
+
 class Model:
     def __init__(self, model: Any, *, deterministic: bool) -> None:
         self._predict = model.predict

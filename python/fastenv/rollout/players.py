@@ -21,7 +21,7 @@ from fastenv.layout import Layout, is_array_space, walk
 from fastenv.pool import Pool
 from fastenv.rollout.agent_env import REPORT_KEY, AgentEnv, Report, Terms
 from fastenv.rollout.models import Model, names
-from fastenv.rollout.seeded_env import MASK_KEY, PolicyEnv
+from fastenv.rollout.seeded_env import MASK_KEY, PolicyEnv, build
 from fastenv.rollout.tape import Tape
 from fastenv.shards.recipe import Recipe
 
@@ -66,7 +66,7 @@ class PolicyPlayer(Player):
     ) -> None:
         super().__init__()
         sends_masks = isinstance(policy, Model) and policy.takes_masks
-        self.factory = partial(PolicyEnv, env_fn, sends_masks=sends_masks)
+        self.factory = partial(build, partial(PolicyEnv, sends_masks=sends_masks), env_fn)
         self.options = options
         self._policy = policy
         self._wanted = [name for name in ("seeds", "steps", "infos") if names(policy, name)]
@@ -83,7 +83,7 @@ class PolicyPlayer(Player):
     def receive(self, pool: Pool, running: int) -> Batch:
         """Stragglers get as long as the policy takes, which a further call would cost anyway."""
         try:
-            batch = pool.recv(running, None if self.options.get("workers") == 0 else self._patience)
+            batch = pool.recv(running, None if _take_turns(pool) else self._patience)
         except WaitTimeoutError:
             batch = pool.recv()
         if self._records:
@@ -155,7 +155,7 @@ class PolicyPlayer(Player):
 class AgentPlayer(Player):
     def __init__(self, recipe: Recipe, terms: Terms, options: dict[str, Any]) -> None:
         super().__init__()
-        self.factory = partial(AgentEnv, recipe, terms)
+        self.factory = partial(build, partial(AgentEnv, recipe, terms), recipe.factory)
         self.options = options
         self._total_steps = 0
 
@@ -165,7 +165,7 @@ class AgentPlayer(Player):
 
     def receive(self, pool: Pool, running: int) -> Batch:
         # In the caller, envs only take turns, and the first to end should not wait for the rest.
-        batch = pool.recv(1 if self.options.get("workers") == 0 else None)
+        batch = pool.recv(1 if _take_turns(pool) else None)
         self._total_steps += int(batch.rewards.sum())
         for env_id, report in zip(batch.env_ids, batch.infos.get(REPORT_KEY, ()), strict=False):
             if report is not None and report.tape is not None:
@@ -210,6 +210,11 @@ class _Columns:
             for each in self._columns(batch, count)
         ]
         return self._layout.batch(columns, dict)
+
+
+def _take_turns(pool: Pool) -> bool:
+    """Whether the envs run only while the caller waits. Async ones never do."""
+    return pool._engine.fleet.works_in_waits
 
 
 def _selected(infos: dict[str, Any], rows: Ids) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from fastenv.errors import mark
 from fastenv.options import Hook, Options, Rule, StartMethod, check_options, whole_number
 from fastenv.rollout.agent_env import Terms
 from fastenv.rollout.dealer import Dealer
-from fastenv.rollout.models import as_model
+from fastenv.rollout.models import as_model, refuse_async
 from fastenv.rollout.players import AgentPlayer, Player, PolicyPlayer
 from fastenv.rollout.progress import progress_bar
 from fastenv.rollout.summary import Summary, summed_up
@@ -128,14 +128,18 @@ def run_episodes(
     _FLAG.require("progress", progress)
     if (first := check_seed(seed)) is None:
         first = secrets.randbits(30)
-    hooks = checked.pop("on_episode_end", None) or []
+    given = checked.pop("on_episode_end", None) or []
+    hooks = [given] if callable(given) else list(given)
+    refuse_async({"the policy": policy, "agent_fn": agent_fn, "record_if": record_if})
+    for hook in hooks:
+        refuse_async({"an on_episode_end hook": hook})
     player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
     seeds = range(first, first + int(episodes))
     return Run(
         _episodes(
             partial(Dealer, player, seeds, num_envs, start_method),
             partial(progress_bar, len(seeds), is_wanted=progress),
-            [hooks] if callable(hooks) else list(hooks),
+            hooks,
             _recorder(record, record_if),
             keeps_spec=checked.keys().isdisjoint(_CHANGING_THE_ENV),
         )

@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
 
 from fastenv import conventions
 from fastenv.adaptation import as_gymnasium_env
+from fastenv.awaiting import resolved, then
 from fastenv.engine.recovery import derived_seed
 from fastenv.rollout.generators import EpisodeGenerators
 from fastenv.seating import padding
@@ -31,8 +33,10 @@ def side_seed(seed: int) -> int:
 
 
 def mask_of(env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> Any:
-    has_method = env.has_wrapper_attr("action_masks")
-    mask = env.get_wrapper_attr("action_masks")() if has_method else mask_in(observation, info)
+    if env.has_wrapper_attr("action_masks"):
+        mask = resolved(env.get_wrapper_attr("action_masks")())
+    else:
+        mask = mask_in(observation, info)
     if mask is None:
         raise TypeError(
             "the model takes action masks, and the env has none; give it an action_masks() method, "
@@ -42,11 +46,15 @@ def mask_of(env: gym.Env[Any, Any], observation: Any, info: dict[str, Any]) -> A
     return padding.flat_mask(mask, space, space) if padding.has_choices(space) else mask
 
 
+def build(wrap: Callable[..., SeededEnv], env_fn: Callable[[], Any], *, is_alone: bool) -> Any:
+    """It is async if ``env_fn`` is, which tells the shard to await its envs together."""
+    return then(partial(wrap, is_alone=is_alone), env_fn())
+
+
 class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
     """One that ``is_alone`` in its process has the global generators to itself as they are."""
 
-    def __init__(self, env_fn: Callable[[], Any], *, is_alone: bool) -> None:
-        made = env_fn()
+    def __init__(self, made: Any, *, is_alone: bool) -> None:
         if has_several_rows(made):
             made.close()
             raise TypeError(
@@ -69,8 +77,11 @@ class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
         seed_globals(seed)
         self.env.action_space.seed(side_seed(seed))
         tell_index(self.env, seed)  # A seat that rotates by env must rotate by episode here.
-        result = self.env.reset(seed=seed, options=None)
+        result = resolved(self.env.reset(seed=seed, options=None))
         return conventions.read_reset(result, self.env.observation_space)
+
+    def _step(self, action: Any) -> Any:
+        return resolved(self.env.step(action))
 
     def spec_as_json(self) -> str | None:
         with contextlib.suppress(TypeError, ValueError):  # Its keywords need not be plain data.
@@ -82,8 +93,8 @@ class SeededEnv(gym.Wrapper[Any, Any, Any, Any]):
 class PolicyEnv(SeededEnv):
     """An env that takes its actions from the caller, a step at a time."""
 
-    def __init__(self, env_fn: Callable[[], Any], *, sends_masks: bool, is_alone: bool) -> None:
-        super().__init__(env_fn, is_alone=is_alone)
+    def __init__(self, made: Any, *, sends_masks: bool, is_alone: bool) -> None:
+        super().__init__(made, is_alone=is_alone)
         self._sends_masks = sends_masks
         self._steps = 0
         self._draws = False
@@ -95,11 +106,11 @@ class PolicyEnv(SeededEnv):
     def step(self, action: Any) -> Any:
         self._steps += 1
         if self._draws or self._generators is None:
-            result = self._privately(self.env.step, action)
+            result = self._privately(self._step, action)
         elif self._steps <= _TRIAL_STEPS or self._steps % _SAMPLE_PERIOD == 0:
             result = self._watched_step(self._generators, action)
         else:
-            result = self.env.step(action)
+            result = self._step(action)
         if self._sends_masks:
             observation, reward, terminated, truncated, info = conventions.read_step(result)
             if not (terminated or truncated):
@@ -109,7 +120,7 @@ class PolicyEnv(SeededEnv):
 
     def _watched_step(self, generators: EpisodeGenerators, action: Any) -> Any:
         before = generators.position()
-        result = generators.run(self.env.step, action)
+        result = generators.run(self._step, action)
         self._draws = generators.position() != before
         if self._draws and self._steps > _TRIAL_STEPS:
             warnings.warn(
