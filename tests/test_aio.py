@@ -245,6 +245,23 @@ async def test_hooks_run_on_the_loop_and_may_await_calls(where):
     assert seen == [threading.current_thread()]
 
 
+def be_cancelled(*_):
+    raise asyncio.CancelledError
+
+
+@in_loop
+async def test_a_stray_cancelled_error_is_reported_and_cancels_nothing():
+    stray = partial(Clock, mishap=(be_cancelled, "reset", 0))
+    async with aio.Env(stray, start_method="fork") as env:
+        with pytest.raises(RuntimeError, match="CancelledError"):
+            await env.reset()
+    async with aio.Pool(clocks(1, length=1), on_episode_end=be_cancelled, workers=0) as pool:
+        await pool.start()
+        await pool.send([0], (await pool.recv()).env_ids)
+        with pytest.raises(RuntimeError, match="CancelledError"):
+            await pool.recv()
+
+
 @in_loop
 async def test_a_restarts_back_off_leaves_the_loop_free(monkeypatch, tmp_path):
     gate = tmp_path / "gate"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
-from fastenv.aio.sideline import Outcome, Sideline, closed_error, unpacked
+from fastenv.aio.sideline import Outcome, Sideline, closed_error, outcome_of, unpacked
 from fastenv.aio.watch import Watch
 from fastenv.engine.engine import CLOSE_SECONDS
 from fastenv.engine.fleet import SLICE_SECONDS
@@ -208,7 +208,7 @@ class AsyncFace(Generic[Blocking]):
         else:
             await self._sideline.run(start)
         if await self._await_replies() and is_plain:
-            return finish()
+            return unpacked(outcome_of(finish))  # type: ignore[no-any-return]
         return await self._sideline.run(finish)
 
     async def _await_replies(self) -> bool:

@@ -48,11 +48,7 @@ class Sideline:
         done: asyncio.Future[Outcome] = loop.create_future()
 
         def job() -> None:
-            outcome: Outcome
-            try:
-                outcome = function(), None
-            except BaseException as error:
-                outcome = None, error
+            outcome = outcome_of(function)
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(settle, done, outcome)
 
@@ -122,6 +118,17 @@ def closed_error() -> ClosedEnvironmentError:
 def settle(future: asyncio.Future[Any], value: Any = None) -> None:
     if not future.done():
         future.set_result(value)
+
+
+def outcome_of(function: Callable[[], Any]) -> Outcome:
+    try:
+        return function(), None
+    except asyncio.CancelledError as error:  # It would pass for the cancellation of a wait.
+        replacement = RuntimeError(f"an env or a hook raised {error!r}")
+        replacement.__cause__ = error
+        return None, replacement
+    except BaseException as error:
+        return None, error
 
 
 def unpacked(outcome: Outcome) -> Any:
