@@ -1,10 +1,13 @@
 """`connect` and `fastenv connect` against a real server, on loopback."""
 
+import contextlib
 import ctypes
 import enum
+import queue
 import signal
 import subprocess
 import sys
+from concurrent import futures
 from functools import partial
 
 import gymnasium as gym
@@ -14,8 +17,9 @@ from gymnasium import spaces
 
 import fastenv.remote
 from compare import assert_same, spoil
-from dial_in_rigs import SECONDS, Auditor, Failing, Traced, command, connecting, serve
+from dial_in_rigs import SECONDS, Auditor, Failing, Traced, command, connecting, in_thread, serve
 from fastenv.cli import main
+from fastenv.remote.dial_in import local_envs
 from rigs import eventually, start_script
 from toy_games import Shifts
 
@@ -126,19 +130,49 @@ def test_seeds_follow_the_identity():
     assert len(set(others)) == 5
 
 
-def test_a_slow_env_holds_up_no_other(tmp_path):
-    class Stuck(Traced):
-        def step(self, action):
-            eventually((tmp_path / "go").exists, SECONDS)
-            return super().step(action)
+class Gated(Traced):
+    """Each step waits for a file."""
 
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = gate
+
+    def step(self, action):
+        eventually(self.gate.exists, 2 * SECONDS)
+        return super().step(action)
+
+
+def test_a_slow_env_holds_up_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(local_envs, "SLICE_SECONDS", 2 * SECONDS)  # An order must end the wait.
     auditor = Auditor()
     with serve() as server:
-        client = connecting(server.address, [Stuck, Traced], workers=2)
+        client = connecting(server.address, [partial(Gated, tmp_path / "go"), Traced], workers=2)
         auditor.play_steps(server, 20)
         assert auditor.running[0][0][1] == 0
         (tmp_path / "go").touch()
         finish(server, client)
+
+
+def test_rows_that_were_split_share_a_message_again(tmp_path):
+    gates = [tmp_path / "0", tmp_path / "1"]
+    with (
+        fastenv.Pool([partial(Gated, gate) for gate in gates], workers=2) as pool,
+        contextlib.closing(local_envs.LocalEnvs(pool, 0)) as envs,
+    ):
+        events, patience = envs.events(queue.SimpleQueue()), envs._linger
+        envs._linger = SECONDS
+        envs.begin([0, 1])
+        assert len(next(events).env_ids) == 2
+        envs._linger = patience
+        gates[0].touch()
+        envs.step([0, 1], np.array([1, 2]))
+        assert next(events).env_ids.tolist() == [0]
+        envs._linger = SECONDS
+        envs.step([0], np.array([3]))
+        coming = in_thread(next, events)
+        pytest.raises(futures.TimeoutError, coming.result, 0.05)
+        gates[1].touch()
+        assert sorted(coming.result(SECONDS).rewards) == [2, 3]
 
 
 class Result(enum.Enum):

@@ -6,6 +6,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -83,8 +84,10 @@ def connect(
     if wrappers:
         env_fns = [partial(_wrapped, env_fn, tuple(wrappers)) for env_fn in env_fns]
     mode = AutoresetMode.SAME_STEP if parl else AutoresetMode.NEXT_STEP
-    with Pool(env_fns, autoreset_mode=mode, start_method=start_method, **options) as pool:
-        envs = LocalEnvs(pool, _derived(f"{seed}:{identity}", _SEED_BITS))
+    with (
+        Pool(env_fns, autoreset_mode=mode, start_method=start_method, **options) as pool,
+        closing(LocalEnvs(pool, _derived(f"{seed}:{identity}", _SEED_BITS))) as envs,
+    ):
         client = (
             ParlClient(envs, dialer, _derived(identity, _PARL_ID_BITS))
             if parl

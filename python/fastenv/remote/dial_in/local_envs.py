@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import os
 import queue
+import select
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -11,6 +15,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fastenv.batch import Batch
+from fastenv.engine.fleet import SLICE_SECONDS
+from fastenv.engine.stream import State
 from fastenv.errors import WaitTimeoutError
 from fastenv.pool import Pool
 from fastenv.remote.dial_in.spaces import Leaves
@@ -18,9 +24,9 @@ from fastenv.remote.dial_in.spaces import Leaves
 # A message costs about as much for one row as for many, so rows wait for those that were ordered
 # at about the same time. They wait longer where workers have other envs to step meanwhile.
 _LINGER_SECONDS, _LINGER_SECONDS_WITH_SHARED_WORKERS = 0.001, 0.01
-# While envs run, the network is looked at this often: a share of the time since anything happened.
-_GLANCE_SHARE = 0.05
-_SHORTEST_GLANCE, _LONGEST_GLANCE = 0.001, 0.1
+# The longest wait that an order cannot end, for when the pool has no descriptor to sleep on.
+_GLANCE_SECONDS = 0.001
+_READY = int(State.READY)
 
 Order = TypeVar("Order")
 
@@ -35,13 +41,23 @@ class LocalEnvs:
             )
         self.observations = Leaves(pool.single_observation_space, "observation")
         self.actions = Leaves(pool.single_action_space, "action")
-        self._pool = pool
+        self._pool, self._stream = pool, pool._engine.stream
         self._seed: int | None = seed
         self._busy: set[int] = set()
-        self._awaited: set[int] = set()  # Ordered since the last batch, and not yet late.
-        self._awaited_until = 0.0
+        self._fresh: set[int] = set()  # Ordered since the last batch.
+        self._awaited: set[int] = set()  # Busy, and not late. To be late is to miss two batches.
+        self._due_at = math.inf
         shares_workers = self.count >= 2 * len(pool.worker_pids)
         self._linger = _LINGER_SECONDS_WITH_SHARED_WORKERS if shares_workers else _LINGER_SECONDS
+        self._is_asleep = False
+        self._bell, self._ringer = os.pipe()
+        self._ringing = threading.Lock()
+
+    def close(self) -> None:
+        with self._ringing:
+            self._is_asleep = False  # A late post must not write to a reused descriptor.
+        os.close(self._bell)
+        os.close(self._ringer)
 
     def begin(self, envs: list[int]) -> None:
         """For a new link. Once a seed has been played, it would only repeat an episode."""
@@ -57,33 +73,65 @@ class LocalEnvs:
         self._seed = None
 
     def _note_ordered(self, envs: list[int]) -> None:
-        if not self._awaited:
-            self._awaited_until = time.monotonic() + self._linger
+        self._due_at = min(self._due_at, time.monotonic() + self._linger)
+        self._fresh.update(envs)
         self._awaited.update(envs)
         self._busy.update(envs)
 
+    def post(self, inbox: queue.SimpleQueue[Order], order: Order) -> None:
+        """From any thread."""
+        inbox.put(order)
+        with self._ringing:
+            if self._is_asleep:
+                self._is_asleep = False
+                os.write(self._ringer, b"\0")
+
     def events(self, inbox: queue.SimpleQueue[Order]) -> Iterator[Order | Batch]:
-        """Each order and each batch of results, as it comes."""
+        """Each order that is posted and each batch of results, as it comes."""
         while True:
             if not self._busy or not inbox.empty():
                 yield inbox.get()
-            elif batch := self._wait(inbox):
+            elif batch := self._advance(inbox):
                 self._busy.difference_update(batch.env_ids.tolist())
-                self._awaited.clear()
+                self._awaited, self._fresh = self._fresh & self._busy, set()
+                self._due_at = math.inf
                 yield batch
 
-    def _wait(self, inbox: queue.SimpleQueue[Order]) -> Batch | None:
-        """None if an order comes first."""
-        began = time.monotonic()
-        while inbox.empty():
-            now = time.monotonic()
-            glance = max(_GLANCE_SHARE * (now - began), _SHORTEST_GLANCE)
-            if glance > _LONGEST_GLANCE or len(self._busy) == self.count:
-                glance = _LONGEST_GLANCE
-            if self._awaited:
-                glance = min(glance, max(self._awaited_until - now, 0))
+    def _advance(self, inbox: queue.SimpleQueue[Order]) -> Batch | None:
+        """Waits a little, and takes the rows if they are due."""
+        engine, missing = self._pool._engine, self._missing()
+        seconds = min(max(self._due_at - time.monotonic(), 0), SLICE_SECONDS)
+        # With every env busy no order can come but the last, so the pool does the waiting.
+        if missing and len(self._busy) < self.count:
+            seconds = self._sleep(inbox, seconds)
+        with engine.turn("recv"):
             with contextlib.suppress(WaitTimeoutError):
-                return self._pool.recv(len(self._awaited) or None, glance)
-            if time.monotonic() >= self._awaited_until:
-                self._awaited.clear()
-        return None
+                engine.wait(self._stream.ready_rows() + missing, seconds)
+            return None if self._missing() else self._pool._take(None)
+
+    def _missing(self) -> int:
+        """How many more rows to wait for. A late row joins a batch, but stands in for no other."""
+        ready, now = self._stream.ready_rows(), time.monotonic()
+        if not ready:
+            if now >= self._due_at:
+                self._due_at = math.inf  # The first row starts the clock again.
+            return 1 if self._due_at == math.inf else max(len(self._awaited), 1)
+        self._due_at = min(self._due_at, now + self._linger)
+        if now >= self._due_at or ready == len(self._busy):
+            return 0
+        states = self._stream.states().tobytes()
+        return sum(states[env] != _READY for env in self._awaited)
+
+    def _sleep(self, inbox: queue.SimpleQueue[Order], seconds: float) -> float:
+        """Until a row or an order comes. Returns how long the pool may still wait."""
+        descriptors = self._stream.descriptors_to_await()
+        if not descriptors:
+            return min(seconds, _GLANCE_SECONDS)
+        poll = select.poll()
+        for descriptor in (self._bell, *descriptors):
+            poll.register(descriptor, select.POLLIN)
+        self._is_asleep = True
+        if inbox.empty() and self._bell in dict(poll.poll(1000 * seconds)):
+            os.read(self._bell, 4096)
+        self._is_asleep = False
+        return 0.0

@@ -58,7 +58,7 @@ class ParlClient:
                     request = self._request(results, row, env in new)
                     new.discard(env)
                     calls[env] = send.future(request, metadata=self._dialer.metadata)
-                    calls[env].add_done_callback(partial(_post, inbox, env))
+                    calls[env].add_done_callback(partial(self._post, inbox, env))
 
     def _request(self, results: Results, row: int, is_first: bool) -> bytes:
         is_done = results.terminated[row] or results.truncated[row]
@@ -94,6 +94,5 @@ class ParlClient:
             columns = self._actions.columns(np.array(reply.action), "the server's action")
             self._envs.step([env], self._envs.actions.join(columns))
 
-
-def _post(inbox: queue.SimpleQueue[tuple[int, Any]], env: int, call: Any) -> None:
-    inbox.put((env, call))
+    def _post(self, inbox: queue.SimpleQueue[tuple[int, Any]], env: int, call: Any) -> None:
+        self._envs.post(inbox, (env, call))

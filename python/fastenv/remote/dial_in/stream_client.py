@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import grpc
@@ -44,7 +45,8 @@ class StreamClient:
         with self._dialer.open(self._dialer.link_timeout) as channel:
             play: Any = channel.stream_stream(messages.PLAY)
             call = play(iter(outbox.get, None), metadata=self._dialer.metadata)
-            reader = threading.Thread(target=_read, args=(call, inbox), daemon=True)
+            post = partial(self._envs.post, inbox)
+            reader = threading.Thread(target=_read, args=(call, post), daemon=True)
             reader.start()
             try:
                 for data in self._replies(inbox):
@@ -92,10 +94,10 @@ def _parsed(item: bytes | LinkLost, *expected: str) -> tuple[str, Any]:
     return kind, getattr(message, kind)
 
 
-def _read(call: Any, inbox: Inbox) -> None:
+def _read(call: Any, post: Callable[[bytes | LinkLost], None]) -> None:
     try:
         for data in call:
-            inbox.put(data)
+            post(data)
     except grpc.RpcError:
         pass
-    inbox.put(LinkLost(call.code(), call.details()))
+    post(LinkLost(call.code(), call.details()))
