@@ -12,6 +12,7 @@ _SUMMARY = pytest.StashKey[dict]()
 
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="only check that the benchmarks run")
+    parser.addoption("--device", default="cpu", help="where PPO learns, end to end")
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ class Task(NamedTuple):
     num_envs: int
     policy: str
     hyperparameters: dict
+    device: str = "cpu"
 
     @property
     def workload(self):
@@ -83,7 +84,7 @@ class Learner:
         envs = make_envs(task, class_name, factory, num_envs)
         if jobs > 1:
             torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
-        self._model = PPO(task.policy, envs, seed=SEED, device="cpu", **task.hyperparameters)
+        self._model = PPO(task.policy, envs, seed=SEED, device=task.device, **task.hyperparameters)
         self._details = {"torch_threads": torch.get_num_threads()}
         self._model.collect_rollouts = partial(self._timed_rollout, self._model.collect_rollouts)
 

@@ -10,8 +10,9 @@ ROUNDS = {"cartpole": 17, "cheetah": 15, "pong": 5}
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_end_to_end(name, race, report, short):
+def test_end_to_end(name, race, report, short, request):
     task = TASKS[name].shortened() if short else TASKS[name]
+    task = task._replace(device=request.config.getoption("--device", default="cpu"))
     results = race(task.workload, learners(task), rounds=ROUNDS[name])
     best_rollout = min(each.median_of("rollout_seconds") for each in results.with_role("peer"))
     for result in results.values():
