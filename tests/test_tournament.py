@@ -102,6 +102,7 @@ def test_the_table_and_the_data():
     row = next(line for line in str(results).splitlines() if line.startswith("random"))
     assert row.split()[:4] == ["random", "all", "40", f"{standing.win_rate:.0%}"]
     data = json.loads(json.dumps(results.as_dict()))
+    assert data["format_version"] == 1
     assert data["standings"]["random"]["wins"] == standing.wins
     assert data["by_seat"]["builtin"]["player_3"]["games"] == 30
     assert len(data["matches"]) == 40

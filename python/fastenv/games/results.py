@@ -73,7 +73,7 @@ class Results:
         """All but the demonstrations, as plain data for ``json.dump`` or pandas."""
         plain = dataclasses.asdict
         return {
-            "format": 1,
+            "format_version": 1,
             "game": self.game,
             "standings": {agent: plain(each) for agent, each in self.standings.items()},
             "by_seat": {
