@@ -216,3 +216,14 @@ def test_imports_forks_interrupts_and_exit(tmp_path):
     lines = run_script(tmp_path, script).splitlines()
     assert lines == ["False False", "ClosedEnvironmentError", "(2,)", "[1 1]"]
     assert len(logged(tmp_path / "log", "close")) == 2
+
+
+@pytest.mark.parametrize(
+    "option", ["on_episode_end", "reset_schedule", "transform_obs", "transform_reward"]
+)
+def test_an_async_function_that_nothing_would_await_is_refused(option):
+    async def function(*_):
+        pass
+
+    with pytest.raises(TypeError, match=f"{option}= is `async def`"):
+        fastenv.make_vec("CartPole-v1", 1, "sync", {option: function})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -137,6 +138,11 @@ _NEED_WORKERS = (
     "recycle_after_episodes",
     "recycle_above_bytes",
 )
+_NEVER_AWAITED = ("on_episode_end", "reset_schedule", "transform_obs", "transform_reward")
+
+
+def _holds_async(value: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, value if _is_list(value) else [value]))
 
 
 def check_options(options: Mapping[str, Any], start_method: str | None) -> Options:
@@ -147,6 +153,11 @@ def check_options(options: Mapping[str, Any], start_method: str | None) -> Optio
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {list(_RULES)}"
             raise TypeError(f"fastenv has no option {name!r}; {hint}")
         _RULES[name].check(name, value)
+        if name in _NEVER_AWAITED and _holds_async(value):
+            raise TypeError(
+                f"{name}= is `async def`, and nothing would await it; give a plain function "
+                "(only fastenv.aio awaits on_episode_end and reset_schedule)"
+            )
     _START_METHOD.check("start_method (or context)", start_method)
     given = {name: value for name, value in options.items() if value is not None}
     for name in _NEED_WORKERS:

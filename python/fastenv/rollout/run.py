@@ -131,8 +131,6 @@ def run_episodes(
     given = checked.pop("on_episode_end", None) or []
     hooks = [given] if callable(given) else list(given)
     refuse_async({"the policy": policy, "agent_fn": agent_fn, "record_if": record_if})
-    for hook in hooks:
-        refuse_async({"an on_episode_end hook": hook})
     player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
     seeds = range(first, first + int(episodes))
     return Run(
