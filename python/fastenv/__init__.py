@@ -20,12 +20,14 @@ from fastenv.vector import VectorEnv
 
 if TYPE_CHECKING:
     from fastenv import aio as aio
+    from fastenv import games as games
+    from fastenv import sb3 as sb3
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "aio":  # It waits until it is used, as asyncio is slow to import.
+        if name not in ("aio", "games", "sb3"):  # Each is slow to import, or needs an extra.
             raise AttributeError(f"module 'fastenv' has no attribute {name!r}")
-        return importlib.import_module("fastenv.aio")
+        return importlib.import_module(f"fastenv.{name}")
 
 
 __all__ = [
