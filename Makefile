@@ -1,4 +1,4 @@
-# Needs only Python 3.10+, make and a C++20 compiler. Everything else goes into $(VENV).
+# Needs only Python 3.10+ (3.11+ for the tests), make and a C++20 compiler. Everything else goes into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 ENV ?= CartPole-v1
