@@ -1,6 +1,7 @@
 """PARL's Simulator.Send, each way against a peer made with plain grpcio."""
 
 import contextlib
+import ctypes
 import json
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +131,19 @@ def test_a_held_reply_has_no_deadline():
         pytest.raises(TimeoutError, server.recv, None, 0.3)
         server.send([4], batch.env_ids)
         assert first.result().action == [4]
+
+
+@pytest.mark.slow
+def test_a_learner_that_holds_the_gil_loses_no_client():
+    with serve(parl=True, parl_timeout=1) as server, caller(server) as call:
+        first = call(info=FIRST)
+        server.send([4], server.recv(1, SECONDS).env_ids)
+        first.result()
+        ctypes.PyDLL(None).usleep(1_100_000)
+        pytest.raises(TimeoutError, server.recv, None, 0.05)
+        second = call((1, 1, 4), reward=4)
+        assert server.recv(1, SECONDS).rewards.tolist() == [4]
+        assert not second.done()
 
 
 def test_a_bad_request_is_named():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import queue
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -44,7 +43,7 @@ class _Caller(Link):
         super().__init__(f"parl-{number}")
         self.peer = peer
         self.call: Answer | None = None
-        self.replied_at = time.monotonic()
+        self.silent_patrols = 0
         self.is_resetting = False
         self.owes_shutdown = False
         self._roster = roster
@@ -76,7 +75,7 @@ class _Caller(Link):
     def reply(self, answer: bytes | Refusal) -> None:
         if self.call is not None:
             self.call.put(answer)
-            self.call, self.replied_at = None, time.monotonic()
+            self.call, self.silent_patrols = None, 0
 
 
 class ParlService:
@@ -160,11 +159,16 @@ class ParlService:
             return link
 
     def patrol(self) -> None:
-        """Between its calls, only time can tell a dead client from a busy one."""
-        while not self._has_stopped.wait(min(self._patience / 4, _LONGEST_PATROL_SECONDS)):
+        """Between its calls, only time can tell a dead client from a busy one.
+
+        Patrols are counted, not seconds: no call gets in while the learner holds the GIL.
+        """
+        pause = min(self._patience / 4, _LONGEST_PATROL_SECONDS)
+        while not self._has_stopped.wait(pause):
             with self._roster.changed:
                 for number, link in list(self._callers.items()):
-                    is_late = not link.call and time.monotonic() - link.replied_at > self._patience
+                    is_late = not link.call and link.silent_patrols * pause >= self._patience
+                    link.silent_patrols += 1
                     if is_late:
                         silent = f"sent nothing for parl_timeout={self._patience:g} s"
                         self._roster.drop(link, silent, Refusal(silent))
