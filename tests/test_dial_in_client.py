@@ -207,6 +207,20 @@ def test_an_info_that_is_not_plain_data_arrives_as_text():
     assert found == ["a trap", 1, [str(2**70)], ["[[...], [...]]"] * 2]
 
 
+def test_an_info_key_may_have_a_masks_name():
+    class Clashing(Traced):
+        def step(self, action):
+            info = {"inner": {"x": 1, "_x": 2}, "y": 3, "_y": False} if action else {}
+            return *super().step(action)[:4], info
+
+    with serve() as server:
+        client = connecting(server.address, [Clashing] * 2)
+        server.send([0, 1], server.recv(2, SECONDS).env_ids)
+        batch = server.recv(2, SECONDS)
+        assert batch.infos["inner"]["x"].tolist() == [0, 1]
+        finish(server, client)
+
+
 @pytest.mark.parametrize("on_failure", ["raise", "restart"])
 def test_the_learner_hears_why_an_env_failed(on_failure):
     auditor, episodes = Auditor(), []

@@ -27,8 +27,8 @@ class Entry(NamedTuple):
 Entries = dict[Any, Entry]
 
 
-def from_batch(infos: Mapping[Any, Any], count: int) -> Entries:
-    """From Gymnasium's vector form."""
+def from_batch(infos: Mapping[Any, Any], count: int, within: Array | None = None) -> Entries:
+    """From Gymnasium's vector form. ``within`` is the mask of the dict that holds these keys."""
     entries = {}
     masks = {f"_{key}" for key in infos}
     for key, column in infos.items():
@@ -36,10 +36,13 @@ def from_batch(infos: Mapping[Any, Any], count: int) -> Entries:
         if mask is None and key in masks:
             continue
         # An env's own key may have taken the mask's name.
-        is_mask = isinstance(mask, np.ndarray) and mask.dtype == bool and mask.ndim == 1
-        rows = np.flatnonzero(mask) if is_mask else np.arange(count)  # type: ignore[arg-type]
-        is_nested = isinstance(column, dict)
-        entries[key] = Entry(rows, from_batch(column, count) if is_nested else column[rows])
+        if not (isinstance(mask, np.ndarray) and mask.dtype == bool and mask.ndim == 1):
+            mask = np.ones(count, bool)
+        mask = mask if within is None else mask & within
+        if len(rows := np.flatnonzero(mask)):
+            is_nested = isinstance(column, dict)
+            content = from_batch(column, count, mask) if is_nested else column[rows]
+            entries[key] = Entry(rows, content)
     return entries
 
 
