@@ -74,6 +74,7 @@ def test_a_generated_client_plays_an_episode(server, puppet, episodes):
         turn(server, auditor, 2)
     found = [(e.env_id, e.number, e.reward, e.length, e.terminated, e.failure) for e in episodes]
     assert found == [(0, 1, 1 + 3, 2, True, None), (1, 2, 2 + 4, 2, True, None)]
+    assert [episode.game_id for episode in episodes] == [0, 1]
     assert server.total_steps == episodes[0].total_steps == 4
 
 

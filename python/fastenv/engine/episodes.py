@@ -29,10 +29,29 @@ def check_seed(seed: Any) -> int | None:
     return number
 
 
+def listed_hooks(hooks: Hook | Iterable[Hook] | None) -> list[Hook]:
+    return [hooks] if callable(hooks) else list(hooks or ())
+
+
+def run_hooks(hooks: list[Hook], ended: list[Episode]) -> None:
+    """Every hook gets every episode, even after one has raised; the first error is raised."""
+    first_error = None
+    for episode in ended:
+        for hook in hooks:
+            try:
+                hook(episode)
+            except Exception as error:
+                if first_error is None:
+                    first_error = error
+                    name = getattr(hook, "__qualname__", type(hook).__qualname__)
+                    mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
+    if first_error is not None:
+        raise first_error
+
+
 class Episodes:
     def __init__(self, driver: _core.Driver, rows: Rows, options: Options) -> None:
-        hooks = options.get("on_episode_end", [])
-        self._hooks: list[Hook] = [hooks] if callable(hooks) else list(hooks or ())
+        self._hooks = listed_hooks(options.get("on_episode_end"))
         self._schedule = options.get("reset_schedule")
         self._driver = driver
         self._ledger = driver.ledger
@@ -102,19 +121,7 @@ class Episodes:
         return recorded
 
     def announce(self, ended: list[Episode]) -> None:
-        """Every hook gets every episode, even after one has raised; the first error is raised."""
-        first_error = None
-        for episode in ended:
-            for hook in self._hooks:
-                try:
-                    hook(episode)
-                except Exception as error:
-                    if first_error is None:
-                        first_error = error
-                        name = getattr(hook, "__qualname__", type(hook).__qualname__)
-                        mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
-        if first_error is not None:
-            raise first_error
+        run_hooks(self._hooks, ended)
 
     def scheduled(self, env_id: int, episode: int) -> dict[str, Any]:
         """The schedule's keywords for the reset that begins one of an env's episodes."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Sequence
 
-from fastenv.engine.episodes import FAILURE_KEY
+from fastenv.engine.episodes import FAILURE_KEY, listed_hooks, run_hooks
 from fastenv.episode import Episode
-from fastenv.errors import mark
 from fastenv.options import Hook
 from fastenv.remote.dial_in import infos
 from fastenv.remote.dial_in.roster import Seat
@@ -16,7 +14,7 @@ from fastenv.remote.dial_in.roster import Seat
 
 class Accounts:
     def __init__(self, hooks: Hook | Sequence[Hook] | None) -> None:
-        self._hooks = [hooks] if callable(hooks) else list(hooks or ())
+        self._hooks = listed_hooks(hooks)
         self._announcer: int | None = None
         self.total_steps = 0
         self._total_episodes = 0
@@ -58,6 +56,7 @@ class Accounts:
             self.total_steps,
             info,
             failure=str(info[FAILURE_KEY]) if FAILURE_KEY in info else None,
+            game_id=env_id,
         )
 
     @property
@@ -66,16 +65,7 @@ class Accounts:
 
     def announce(self, ended: list[Episode]) -> None:
         self._announcer = threading.get_ident()
-        errors = []
         try:
-            for episode, hook in itertools.product(ended, self._hooks):
-                try:
-                    hook(episode)
-                except Exception as error:
-                    name = getattr(hook, "__qualname__", type(hook).__qualname__)
-                    mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
-                    errors.append(error)
+            run_hooks(self._hooks, ended)
         finally:
             self._announcer = None
-        if errors:
-            raise errors[0]
