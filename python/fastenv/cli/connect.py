@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import typer
 
 import fastenv.remote
-from fastenv.cli.bench.command import _parsed, _worker_options
 from fastenv.cli.bench.comparison import TRACEBACK_HINT
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.errors import CommandError, describe
+from fastenv.cli.flags import parsed, worker_options
 from fastenv.limits import MAX_ENVS
 
 
@@ -86,8 +86,8 @@ def connect(
       fastenv connect learner:7000 my_envs:make_env -n 8 --token-file token --restart
       fastenv connect learner:7000 Pendulum-v1 --wrapper gymnasium.wrappers:ClipAction
     """
-    named_env = NamedEnv(env, _parsed("--env-kwarg", parse_keywords, env_kwarg or []))
-    options = _parsed("--workers", _worker_options, workers)
+    named_env = NamedEnv(env, parsed("--env-kwarg", parse_keywords, env_kwarg or []))
+    options = parsed("--workers", worker_options, workers)
     options |= {"on_failure": "restart" if restart else None, "env_timeout": env_timeout}
     try:
         run = fastenv.remote.connect

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import psutil
 import typer
@@ -19,15 +18,12 @@ from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.bench.report import make_report, print_report
 from fastenv.cli.bench.results import Results
 from fastenv.cli.errors import CommandError
+from fastenv.cli.flags import parsed, worker_options
 from fastenv.engine.placement import place_workers, usable_cpus
 from fastenv.limits import MAX_ENVS
-from fastenv.options import Options
 
 _LONGEST_WAIT = 86_400
 _SPLIT = "split"
-
-Given = TypeVar("Given")
-Parsed = TypeVar("Parsed")
 
 
 def bench(
@@ -94,23 +90,23 @@ def bench(
       fastenv bench my_envs:make_env --sweep --plot bench.png
       fastenv bench HalfCheetah-v5 --rounds 50 --json > cheetah.json
     """
-    keywords = _parsed("--env-kwarg", parse_keywords, env_kwarg or [])
-    options = _parsed("--workers", _worker_options, workers)
+    keywords = parsed("--env-kwarg", parse_keywords, env_kwarg or [])
+    options = parsed("--workers", worker_options, workers)
     named_env = NamedEnv(env, keywords)
     setup = Setup(
         named_env,
         num_envs,
-        _parsed("--seconds", _duration, seconds),
-        _parsed("--timeout", _duration, timeout),
+        parsed("--seconds", _duration, seconds),
+        parsed("--timeout", _duration, timeout),
         verbose,
     )
     worker_count = len(place_workers(num_envs, options))
     loops = contenders.limit_loops(num_envs, worker_count)
     faces = [contenders.gymnasium_face(options), contenders.sb3_face(options)]
     everyone = [*faces, *contenders.PEERS, contenders.limit(loops), *batched.ROWS]
-    wanted = _parsed("--skip", lambda names: _without(names, everyone), skip or [])
+    wanted = parsed("--skip", lambda names: _without(names, everyone), skip or [])
     if plot_path is not None:
-        _parsed("--plot", plot.check_path, plot_path)
+        parsed("--plot", plot.check_path, plot_path)
         plot.check_matplotlib()
 
     is_id = check_env(setup)
@@ -179,21 +175,6 @@ def _measure(
                 run.run_round()
             memory = [run.memory_bytes(each.name) for each in entrants if each.role != "limit"]
     return run.results, [each for each in memory if each]
-
-
-def _parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parsed:
-    try:
-        return parse(given)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=repr(option)) from None
-
-
-def _worker_options(text: str) -> Options:
-    if text == "auto":
-        return {}
-    if not text.isdecimal() or int(text) > MAX_ENVS:
-        raise ValueError(f"give auto, 0 (no worker processes) or a number of them, not {text!r}")
-    return {"workers": int(text)}
 
 
 def _duration(seconds: float) -> float:

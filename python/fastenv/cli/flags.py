@@ -1,0 +1,29 @@
+"""The reading of flags that several commands share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import typer
+
+from fastenv.limits import MAX_ENVS
+from fastenv.options import Options
+
+Given = TypeVar("Given")
+Parsed = TypeVar("Parsed")
+
+
+def parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parsed:
+    try:
+        return parse(given)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=repr(option)) from None
+
+
+def worker_options(text: str) -> Options:
+    if text == "auto":
+        return {}
+    if not text.isdecimal() or int(text) > MAX_ENVS:
+        raise ValueError(f"give auto, 0 (no worker processes) or a number of them, not {text!r}")
+    return {"workers": int(text)}
