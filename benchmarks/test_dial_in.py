@@ -1,6 +1,7 @@
 """Envs that dial in over loopback, against a call for each env step and against local workers."""
 
 import contextlib
+import itertools
 import json
 import multiprocessing
 import threading
@@ -84,7 +85,8 @@ class Learner(Counted):
         with contextlib.closing(factory()) as env:
             self._server = Server(0, env.observation_space, env.action_space, parl=True)
         self._clients.dial(self._server.address)
-        self._random = np.random.default_rng(0)
+        # Drawn beforehand, as for the local workers.
+        self._actions = itertools.cycle(np.random.default_rng(0).integers(2, size=(1024, num_envs)))
         self._answer(self._server.recv(num_envs, SECONDS))
 
     @property
@@ -96,7 +98,7 @@ class Learner(Counted):
             self._answer(self._server.recv(timeout=SECONDS))
 
     def _answer(self, batch):
-        self._server.send(self._random.integers(2, size=len(batch.env_ids)), batch.env_ids)
+        self._server.send(next(self._actions)[: len(batch.env_ids)], batch.env_ids)
 
     def close(self):
         self._server.shutdown_clients()
@@ -161,13 +163,17 @@ def test_against_a_call_for_each_step(race, report):
 
 
 def test_against_local_workers(race, report):
-    ours = Contender("connect", "fastenv", partial(Learner, partial(stream_client, workers=1), 8))
+    ours, in_client = (
+        Contender(name, "fastenv", partial(Learner, partial(stream_client, workers=workers), 8))
+        for name, workers in (("connect", 1), ("connect -w 0", 0))
+    )
     local = contenders.gymnasium_face({"workers": 8})
-    results = race(WORKLOADS["waiting"], [ours, local], rounds=15, seconds=0.5)
+    results = race(WORKLOADS["waiting"], [ours, in_client, local], rounds=15, seconds=0.5)
     report(
         "8 clients with a worker each, against 8 local workers (target: 0.5x)",
         "waiting",
         steps_per_second=results[ours.name].steps_per_second,
         spread=results[ours.name].spread,
         vs_local=results[ours.name].ratio_to(results[local.name]),
+        vs_local_with_no_workers=results[in_client.name].ratio_to(results[local.name]),
     )
