@@ -72,6 +72,7 @@ class Nodes:
 
         assert ray.__version__ == RAY_VERSION, "check the settings against this Ray's source"
         self._ray, self._cluster, self._cpus = ray, Cluster(), cpus
+        os.environ.pop("OMP_NUM_THREADS", None)  # The nodes should have Ray's own default.
         try:
             self._add("head", _system_config=HEALTH_CHECKS)
             self.add_second()
@@ -122,9 +123,8 @@ def _run_inside(arguments):
         environ |= SETTINGS | {"HOME": home, "RAY_TMPDIR": home}
         environ[REPORT_VARIABLE] = f"http://{LOOPBACK}:{reports.getsockname()[1]}/"
         child = os.posix_spawn(sys.executable, [sys.executable, *arguments], environ)
-        while (ended := os.wait())[
-            0
-        ] != child:  # As the namespace's first process, it gets orphans.
+        # As the namespace's first process, it gets orphans.
+        while (ended := os.wait())[0] != child:
             pass
         return os.waitstatus_to_exitcode(ended[1])
 

@@ -45,6 +45,7 @@ def test_the_harness_starts_ray_only_in_isolation(monkeypatch):
         ({"num_cpus": -1}, "num_cpus=-1 is not valid"),
         ({"num_gpus": "1"}, "num_gpus='1' is not valid"),
         ({"num_gpus": 1e-9}, "at least 0.0001"),
+        ({"num_gpus": 1.5}, "or a whole number"),
         ({"resources": {"GPU": 1}}, "custom resources"),
         ({"resources": {"carla": float("nan")}}, "custom resources"),
         ({"runtime_env": "pip"}, "runtime_env='pip' is not valid"),

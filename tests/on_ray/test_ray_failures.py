@@ -1,7 +1,9 @@
 """Missing resources, failing envs, and lost actors and nodes."""
 
+import gc
 import signal
 import socket
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -9,14 +11,17 @@ import psutil
 import pytest
 import ray
 import torch
+from gymnasium.error import ClosedEnvironmentError
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
 import fastenv
 import fastenv.sb3
+from async_envs import WAIT_FOR_EVER, async_clocks
 from fastenv.remote import Ray
 from fastenv.remote.on_ray import fleet
-from rigs import clocks, eventually, is_running, zeros
+from fastenv.remote.on_ray.courier import Courier
+from rigs import clocks, eventually, is_running, logged, zeros
 
 
 @pytest.mark.parametrize(
@@ -25,6 +30,7 @@ from rigs import clocks, eventually, is_running, zeros
         (Ray(resources={"carla": 1}), "auto", "1 CPU, 1 carla each.* 2 with 4 CPU, 0 carla"),
         (Ray(num_gpus=1), 3, "3 workers with 1 CPU, 1 GPU each.*0 GPU; 1 with 4 CPU, 2 GPU"),
         (Ray(num_cpus=3), 3, "no room for 3 workers with 3 CPU each"),
+        (Ray(num_cpus=2, workers_per_actor=3), "auto", "2 CPU each, 3 to an actor"),
         (Ray(resources={"carla": 1}, autoscaling=True, start_timeout=0.3), 1, "0 carla free"),
     ],
 )
@@ -45,6 +51,12 @@ def test_a_wrong_address_is_refused(nodes):
             fastenv.VectorEnv(clocks(1), cluster=cluster)
     with pytest.raises(ValueError, match="HOST:PORT"):
         fastenv.VectorEnv(clocks(1), cluster=Ray("head"))
+
+
+def test_files_that_come_too_late_to_be_uploaded_are_refused(tmp_path):
+    Ray()._connect()
+    with pytest.raises(ValueError, match="uploads only as it connects"):
+        fastenv.VectorEnv(clocks(1), cluster=Ray(runtime_env={"py_modules": [tmp_path]}))
 
 
 def test_a_node_with_another_fastenv_is_refused(monkeypatch):
@@ -85,6 +97,55 @@ def test_envs_that_raise_crash_or_hang_are_restarted_and_so_is_a_lost_actor(capl
         pids = envs.worker_pids
         assert "was lost with its Ray actor" in fail(None, [0, 1, 2, 3])[0]
         assert eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_deadline_spares_slow_envs_and_blames_the_async_env_that_holds_the_cpu(
+    caplog, monkeypatch
+):
+    options = {"on_failure": "restart", "env_timeout": 60, "restart_backoff": 0}
+    with fastenv.VectorEnv(async_clocks(2), workers=1, cluster=Ray(), **options) as envs:
+        envs.reset()
+        envs._engine.fleet._env_timeout = 0.5  # Too short for building on a loaded machine.
+        for action, kind in [(8, fastenv.WorkerError), (9, fastenv.EnvTimeoutError)]:
+            caplog.clear()
+            envs.step(np.array([WAIT_FOR_EVER, action]))
+            error = caplog.records[0].exc_info[1]
+            assert (type(error), error.env_id, error.call) == (kind, 1, "step")
+            envs.reset()
+        # To the caller, news that is late looks like a call that is.
+        finish_trade = Courier._finish_trade
+        monkeypatch.setattr(
+            Courier, "_finish_trade", lambda *late: threading.Timer(1, finish_trade, late).start()
+        )
+        assert not envs.step(zeros(envs))[3].any()
+        monkeypatch.undo()
+
+
+def test_a_batch_may_be_collected_on_rays_own_thread(tmp_path, monkeypatch):
+    log, finish_trade = tmp_path / "log", Courier._finish_trade
+    held = [fastenv.VectorEnv(clocks(1, log=log), cluster=Ray(resources={"second": 3}))]
+
+    def drop_and_finish(*arguments):
+        held.clear()
+        gc.collect()
+        finish_trade(*arguments)
+
+    monkeypatch.setattr(Courier, "_finish_trade", drop_and_finish)
+    held[0]._engine.driver.post("prepare", 0, ({},), 0)  # Ray answers it, and nobody waits.
+    assert eventually(lambda: logged(log, "close"))
+    assert eventually(lambda: ray.available_resources()["second"] == 100)
+
+
+def test_a_close_during_a_restart_leaves_no_actor(monkeypatch):
+    envs = fastenv.VectorEnv(clocks(1), cluster=Ray(resources={"second": 3}), on_failure="restart")
+    envs.reset()
+    actor_of(envs.worker_pids[0]).kill()
+    live_nodes = fleet.resources.live_nodes
+    monkeypatch.setattr(fleet.resources, "live_nodes", lambda: envs.close() or live_nodes())
+    with pytest.raises(ClosedEnvironmentError):
+        envs.step(zeros(envs))
+    assert all(group.actor.loss for group in envs._engine.fleet._groups)
+    assert eventually(lambda: ray.available_resources()["second"] == 100)
 
 
 def test_a_batch_that_outlives_its_connection_says_so_and_starts_no_cluster():

@@ -1,5 +1,7 @@
 """Whatever a batch does on one machine, it does with the same bits on a cluster."""
 
+import asyncio
+import marshal
 import os
 import re
 import time
@@ -12,12 +14,15 @@ import numpy as np
 import pytest
 
 import fastenv
+import fastenv.aio
 import traffic
+from async_envs import async_clocks
 from compare import assert_same
 from fastenv.remote import Ray
 from fastenv.remote.on_ray.actors import Actor
 from fastenv.remote.on_ray.courier import Courier
 from rigs import Clock, clocks, eventually, is_running, logged, run_script, zeros
+from rollout_envs import cartpole
 
 LOCAL = {"workers": 2}
 ON_TWO_NODES = {"workers": 2, "cluster": Ray()}
@@ -60,6 +65,28 @@ def test_spares_and_recycling_need_no_more_resources():
     assert_same(play(ON_ONE_ACTOR | whole_node), play(LOCAL))
 
 
+def test_an_asyncio_face_over_async_envs_whose_twins_are_in_another_actor():
+    async def play(where):
+        options = {"spare_fns": async_clocks(3), "workers": 1, **where}
+        async with fastenv.aio.VectorEnv(async_clocks(3), **options) as envs:
+            results = [await envs.reset(seed=0), await envs.call("double", 2)]
+            for turn in range(9):
+                results += [await envs.step(zeros(envs)) for _ in range(turn % 6)]
+                results += [await envs.reset(options={"reset_mask": np.arange(3) == turn % 3})]
+        return results
+
+    assert_same(asyncio.run(play({"cluster": Ray()})), asyncio.run(play({})))
+
+
+def test_run_episodes_with_agents_beside_the_envs():
+    def play(**where):
+        agent = {"agent_fn": lambda: lambda obs: int(obs[2] > 0)}
+        run = fastenv.run_episodes(cartpole, episodes=5, seed=0, **agent, **where)
+        return sorted((episode.seed, episode.reward) for episode in run)
+
+    assert play(**ON_ONE_ACTOR) == play(workers=0)
+
+
 def trajectories(pool, steps):
     rows = defaultdict(list)
     pool.start(seed=0)
@@ -75,7 +102,9 @@ def test_a_pool_gives_the_same_trajectories_and_waits_for_no_stuck_env():
     with fastenv.Pool(clocks(5), workers=0) as pool:
         expected = trajectories(pool, 40)
     ended, began = [], time.monotonic()
-    with closing(fastenv.Pool(clocks(5), on_episode_end=ended.append, **ON_ONE_ACTOR)) as pool:
+    factories = [partial(Located, env_id, 3 + env_id) for env_id in range(5)]
+    with closing(fastenv.Pool(factories, on_episode_end=ended.append, **ON_ONE_ACTOR)) as pool:
+        assert set(pool.call("maths_threads")) == {"1"}  # Ray would give each both CPUs.
         assert_same(trajectories(pool, 40), expected)
         assert all(0 < episode.seconds < time.monotonic() - began for episode in ended)
         pool.start()
@@ -92,6 +121,9 @@ class Located(Clock):
     def whereabouts(self):
         names = ("CUDA_VISIBLE_DEVICES", "FROM_RUNTIME_ENV", "FROM_WORKER_ENV")
         return [os.environ.get(name) for name in names]
+
+    def maths_threads(self):
+        return os.environ["OMP_NUM_THREADS"]
 
 
 def test_workers_get_their_resources_and_variables_and_give_them_back(tmp_path):
@@ -123,7 +155,7 @@ def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
     def note_requests(actor, method, *arguments):
         if method in ("trade", "post"):
             calls.append(method)
-            sent.extend(len(requests) for _, requests in arguments[1])
+            sent.extend(len(requests) for _, requests in marshal.loads(arguments[0])[1])
         return submit(actor, method, *arguments)
 
     def note_replies(courier, route, settled, reports):
@@ -146,12 +178,17 @@ def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
     traffic.assert_as_documented(way, obs[0].nbytes, sum(sent), sum(received))
 
 
-def test_the_code_of_the_manual_runs_and_a_batch_left_open_is_closed_at_exit(tmp_path):
+def test_a_script_uploads_its_code_runs_the_manuals_and_closes_at_exit(tmp_path):
     (block,) = re.findall(r"^```python\n(.*?)^```", traffic.PAGE.read_text(), re.DOTALL | re.M)
     log = tmp_path / "log"
-    ending = (
-        "import rigs\n"
-        f"envs = fastenv.VectorEnv(rigs.clocks(2, log={str(log)!r}), workers=1, cluster=cluster)\n"
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/uploaded.py").write_text("from rigs import Clock")
+    beginning = (
+        "import fastenv\n"
+        "uploading = fastenv.remote.Ray(runtime_env={'working_dir': 'code'})\n"
+        f"build = [lambda: __import__('uploaded').Clock(log={str(log)!r})] * 2\n"
+        "left_open = fastenv.VectorEnv(build, workers=1, cluster=uploading)\n"
+        "uploading._connect()\n"
     )
-    run_script(tmp_path, block + ending, env={"RAY_LOGGER_LEVEL": "warning"})
-    assert [env_id for env_id, _ in logged(log, "close")] == [0, 1]
+    run_script(tmp_path, beginning + block, env={"RAY_LOGGER_LEVEL": "warning"})
+    assert len(logged(log, "close")) == 2

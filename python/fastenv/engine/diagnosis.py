@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Sequence
 
-from fastenv._core import Activity
+from fastenv._core import Activity, Channel
 from fastenv.errors import EnvTimeoutError, WorkerError, name_envs
 from fastenv.shards.failure import describe
 from fastenv.shards.process import Worker
@@ -23,13 +23,18 @@ _SIGNAL_HINTS = {
 }
 
 
-def _last_call(worker: Worker, call_name: str) -> tuple[int | None, str | None]:
-    _, env_id, activity = running = worker.channel.running()
+def culprit_on(channel: Channel) -> tuple[int, Activity]:
+    _, env_id, activity = running = channel.running()
     # Among async envs, one that keeps the CPU is to blame before the one that has waited longest.
     if activity is not Activity.IDLE:
         time.sleep(_HOGGING_SECONDS)
-    if activity is Activity.IDLE or worker.channel.running() != running:
-        _, env_id, activity = worker.channel.progress()
+    if activity is Activity.IDLE or channel.running() != running:
+        _, env_id, activity = channel.progress()
+    return env_id, activity
+
+
+def _last_call(worker: Worker, call_name: str) -> tuple[int | None, str | None]:
+    env_id, activity = culprit_on(worker.channel)
     return (None, None) if activity is Activity.IDLE else (env_id, describe(activity, call_name))
 
 

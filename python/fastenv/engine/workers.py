@@ -174,10 +174,14 @@ class WorkerFleet(Fleet):
             lane.stalled_for = lane.stalled_for + gap if is_stalled else 0.0
             lane.ticket, lane.looked_at = ticket, now
             limit = self._env_timeout if ticket else max(self._env_timeout, START_SECONDS)
-            if lane.stalled_for > limit:
+            if lane.stalled_for > limit and self._confirm_stall(lane):
                 envs = self.envs_of(index) or lane.place.env_ids
                 lane.error = diagnosis.stall_of(lane.worker, envs, self.call_name, limit)
                 self.driver.disconnect(index)
+
+    def _confirm_stall(self, lane: Lane) -> bool:
+        """For workers whose progress takes time to be seen."""
+        return True
 
     def _close_shards(self, timeout: float) -> bool:
         for lane in self.lanes.values():

@@ -22,7 +22,7 @@ def _actor_class() -> Any:
     return ray.remote(FastenvHost)
 
 
-def _session() -> object:
+def session() -> object:
     """What changes when Ray is shut down, even if it is then connected again."""
     return ray.is_initialized() and ray.get_runtime_context().get_worker_id()
 
@@ -31,7 +31,7 @@ class Actor:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.node = "an unknown node"
         self.loss: str | None = None  # Why it is of no more use.
-        self._session = _session()
+        self._session = session()
         self._is_killed = False
         self._handle = (
             _actor_class()
@@ -41,7 +41,7 @@ class Actor:
 
     def submit(self, method: str, *arguments: Any) -> Any:
         # Unconnected, Ray would start a cluster of its own.
-        if _session() != self._session:
+        if session() != self._session:
             raise ConnectionError("Ray was shut down while the batch was open")
         return getattr(self._handle, method).remote(*arguments)
 
@@ -74,7 +74,7 @@ class Actor:
     def kill(self) -> None:
         """Frees its resources. Its supervisor then ends whatever is left on the node."""
         self.loss = self.loss or "it was ended"
-        if not self._is_killed and _session() == self._session:
+        if not self._is_killed and session() == self._session:
             with contextlib.suppress(RayError):
                 ray.kill(self._handle)
         self._is_killed = True

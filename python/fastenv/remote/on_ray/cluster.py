@@ -11,10 +11,14 @@ from urllib.parse import urlsplit
 import ray
 
 from fastenv.options import SECONDS, Cluster, Rule, whole_number
+from fastenv.remote.on_ray.actors import session
 from fastenv.remote.on_ray.fleet import RayFleet
 from fastenv.remote.on_ray.resources import Amounts, live_nodes, room_on, scaled
 
 _CONNECT_SECONDS = 10.0
+_UPLOAD_KEYS = ("working_dir", "py_modules", "excludes")
+# Ray uploads local files only as it connects. These are the ones, and the connection's session.
+_uploaded: tuple[dict[str, Any], object] | None = None
 
 _AMOUNT = Rule(
     lambda value: SECONDS.accepts(value) and (value == 0 or value >= 0.0001),
@@ -83,6 +87,10 @@ class Ray(Cluster):
     def __post_init__(self) -> None:
         for name, rule in _RULES.items():
             rule.require(name, getattr(self, name))
+        if self.num_gpus > 1 and self.num_gpus % 1:
+            raise ValueError(
+                f"num_gpus={self.num_gpus} is not valid: give a part of one GPU, or a whole number"
+            )
         if self.workers_per_actor > 1 and round(self.num_gpus * self.workers_per_actor, 4) > 1:
             raise ValueError(
                 f"{self.workers_per_actor} workers with num_gpus={self.num_gpus} would each see "
@@ -100,23 +108,46 @@ class Ray(Cluster):
         demand = self._demand() | {"CPU": max(self.num_cpus, 1.0)}
         demand = scaled(demand, self.workers_per_actor)
         actors = sum(room_on(node, demand) for node in live_nodes())
-        return max(int(actors) * self.workers_per_actor, 1)
+        return max(int(actors), 1) * self.workers_per_actor
+
+    def _local_files(self) -> dict[str, Any]:
+        """The part of ``runtime_env`` that has to be uploaded."""
+        given = self.runtime_env or {}
+        sources = [given.get("working_dir"), *(given.get("py_modules") or ())]
+        if all(source is None or "://" in str(source) for source in sources):
+            return {}
+        kept = {key: given[key] for key in _UPLOAD_KEYS if key in given}
+        return {key: own.copy() if isinstance(own, list) else own for key, own in kept.items()}
+
+    def _actors_runtime_env(self) -> dict[str, Any]:
+        """They inherit what was uploaded."""
+        uploads = self._local_files()
+        return {key: own for key, own in (self.runtime_env or {}).items() if key not in uploads}
 
     def _make_fleet(self, *arguments: Any) -> RayFleet:
         self._connect()
         return RayFleet(self, *arguments)
 
     def _connect(self) -> None:
-        head = _reach(self.address)
+        global _uploaded
+        head, uploads = _reach(self.address), self._local_files()
         if not ray.is_initialized():
             try:
-                ray.init(address=self.address or "auto")
+                ray.init(address=self.address or "auto", runtime_env=self._local_files() or None)
             except ConnectionError as error:
                 raise ConnectionError(
                     f"cannot connect to a Ray cluster ({error}); start one with `ray start "
                     "--head`, give its address=, or call ray.init() first"
                 ) from error
-        elif head is not None:
+            _uploaded = uploads, session()
+            return
+        if uploads and _uploaded != (uploads, session()):
+            raise ValueError(
+                f"runtime_env names local files, {uploads}, which Ray uploads only as it connects, "
+                "and this process is already connected; give them to the first batch's Ray(...) "
+                "too, or move them to your own ray.init(runtime_env=...)"
+            )
+        if head is not None:
             current = ray.get_runtime_context().gcs_address
             if head != _reach(current):
                 raise ValueError(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import marshal
 import socket
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,8 +14,19 @@ from typing import Any, NamedTuple
 
 from fastenv import _core
 from fastenv.remote.on_ray.actors import Actor
-from fastenv.remote.on_ray.host import Requests
+from fastenv.remote.on_ray.host import Reports, Requests
 from fastenv.remote.on_ray.switchboard import Switchboard
+
+_ACTIVITIES = {each.value: each for each in _core.Activity}
+_THREAD_NAME = "fastenv-ray"
+_rays_thread: int | None = None  # The one that runs callbacks, and that every answer needs.
+
+
+def await_farewells(timeout: float) -> None:
+    """Call it once every courier has been stopped."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(timeout)
 
 
 def _channel_pair() -> tuple[_core.Channel, _core.Channel]:
@@ -55,12 +68,18 @@ class Courier:
         self._board: Switchboard[_Link | None] = Switchboard()
         self._bell, self._ear = _channel_pair()
         self._board.add(self._ear, None)
-        threading.Thread(target=self._run, name="fastenv-ray", daemon=True).start()
+        self._farewell: Callable[[], bool] | None = None
+        self._is_stopped = self._had_time = False
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._thread.start()
 
     def connect(self, actor: Actor, pid: int) -> _core.Channel:
         """A channel that behaves like that of a worker on this machine."""
         caller_end, worker_end = _channel_pair()
         with self._lock:
+            if self._is_stopped:
+                worker_end.hang_up()
+                return caller_end
             route = self._routes.setdefault(actor, _Route(actor))
             route.links[pid] = link = _Link(route, pid, worker_end, _core.NearRelay(worker_end))
             self._board.add(worker_end, link)
@@ -81,24 +100,38 @@ class Courier:
                     self.disconnect(actor, pid)
                 self._routes.pop(actor, None)
 
-    def stop(self) -> None:
+    def stop(self, farewell: Callable[[], bool], timeout: float) -> bool:
+        """Runs ``farewell`` once, on the courier's thread. Returns its result, or False if late."""
         with self._lock:
+            if not self._is_stopped:
+                self._farewell, self._is_stopped = farewell, True
             for actor in list(self._routes):
                 self.drop(actor)
             self.observations = None
             self._bell.hang_up()
+        # The garbage collector may be closing the batch on a thread that the farewell needs.
+        current = threading.current_thread()
+        if current.name == _THREAD_NAME or threading.get_native_id() == _rays_thread:
+            return True
+        self._thread.join(timeout)
+        return self._had_time
 
     def _run(self) -> None:
-        try:
-            # The second look finds the requests that were sent while this thread awaited the GIL.
-            while (None, False) not in (calls := self._board.wait(None) + self._board.wait(0)):
+        # The second look finds the requests that were sent while this thread awaited the GIL.
+        while (None, False) not in (calls := self._board.wait(None) + self._board.wait(0)):
+            try:
                 with self._lock:
-                    self._dispatch(calls)
-        finally:
-            self.stop()
-            self._board.close()
+                    parcels = self._collect(calls)
+                for route, requests in parcels.items():
+                    self._send(route, requests)
+            except Exception as error:  # Such as a lack of memory. Requests have been lost.
+                for route in list(self._routes.values()):
+                    self._lose(route, error)
+        self._board.close()
+        farewell, self._farewell = self._farewell, None
+        self._had_time = farewell is None or farewell()
 
-    def _dispatch(self, calls: list[tuple[_Link | None, bool]]) -> None:
+    def _collect(self, calls: list[tuple[_Link | None, bool]]) -> dict[_Route, Requests]:
         parcels: dict[_Route, Requests] = defaultdict(list)
         for link, is_wanted in calls:
             if link is None:
@@ -108,36 +141,42 @@ class Courier:
             elif not is_wanted:
                 self._board.remove(link.channel)
             elif link.route.links.get(link.pid) is link and (bundle := link.relay.collect()):
-                parcels[link.route].append([link.pid, bundle])
+                parcels[link.route].append((link.pid, bundle))
         while self._unsettled:
             if not (route := self._unsettled.pop()).is_trading:
                 parcels.setdefault(route, [])
-        for route, requests in parcels.items():
-            if route.links:
-                self._send(route, requests)
+        return parcels
 
     def _send(self, route: _Route, requests: Requests) -> None:
-        method = "post" if route.is_trading else "trade"
-        route.is_trading = True
-        route.posts += 1
+        with self._lock:
+            if not route.links:
+                return
+            method = "post" if route.is_trading else "trade"
+            route.is_trading = True
+            route.posts += 1
+        # Ray may make us wait, and its own thread must be able to take the lock meanwhile.
         try:
-            future = route.actor.submit(method, route.posts - 1, requests).future()
+            parcel = marshal.dumps((route.posts - 1, requests))
+            future = route.actor.submit(method, parcel).future()
             future.add_done_callback(partial(self._hand_in, route))
         except Exception as error:
             self._lose(route, error)
 
     def _hand_in(self, route: _Route, future: Future[Any]) -> None:
+        global _rays_thread
+        if threading.get_ident() != self._thread.ident:  # Or else the answer was there already.
+            _rays_thread = threading.get_native_id()
         with self._lock:
             try:
                 if (answer := future.result()) is not None:
-                    self._finish_trade(route, *answer)
+                    self._finish_trade(route, *marshal.loads(answer))
             except Exception as error:
                 self._lose(route, error)
 
-    def _finish_trade(self, route: _Route, settled: int, reports: list[list[Any]]) -> None:
+    def _finish_trade(self, route: _Route, settled: int, reports: Reports) -> None:
         for pid, replies, is_alive, ticket, env_id, activity in reports:
             if link := route.links.get(pid):
-                link.channel.set_progress(ticket, env_id, _core.Activity(activity))
+                link.channel.set_progress(ticket, env_id, _ACTIVITIES[activity])
                 link.relay.deliver(replies, self.observations)
                 if not is_alive:
                     self.disconnect(route.actor, pid)

@@ -11,23 +11,25 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
+from gymnasium.error import ClosedEnvironmentError
 from ray.exceptions import ActorDiedError
 
 from fastenv import _core
 from fastenv.engine.engine import CLOSE_SECONDS
 from fastenv.engine.fleet import Rules
 from fastenv.engine.placement import Place
-from fastenv.engine.workers import WorkerFleet
+from fastenv.engine.workers import Lane, WorkerFleet
 from fastenv.errors import WorkerError, add_note
 from fastenv.layout import Layout
 from fastenv.remote.on_ray import resources
 from fastenv.remote.on_ray.actors import Actor
-from fastenv.remote.on_ray.courier import Courier
-from fastenv.remote.on_ray.host import Block, Charter, edition
+from fastenv.remote.on_ray.courier import Courier, await_farewells
+from fastenv.remote.on_ray.host import Block, Charter, Culprit, edition
 from fastenv.shards.process import Ending
 from fastenv.shards.recipe import Recipe
 
@@ -57,8 +59,21 @@ class _RemoteWorker:
 
     def end(self, *, is_stuck: bool) -> Ending:
         self.courier.disconnect(self.actor, self.pid)
-        ending: Ending | None = self._ask("end", is_stuck)
-        return ending or Ending(None, f"Ray says: {self.actor.loss}", "was lost with its Ray actor")
+        if (answer := self._ask("end", is_stuck)) is None:
+            return Ending(None, f"Ray says: {self.actor.loss}", "was lost with its Ray actor")
+        ending: Ending = answer[0]
+        self._blame(answer[1])
+        return ending
+
+    def is_stuck_at(self, ticket: int) -> bool:
+        culprit = self._ask("find_stall", ticket)
+        self._blame(culprit)
+        return culprit is not None
+
+    def _blame(self, culprit: Culprit | None) -> None:
+        if culprit is not None:
+            self.courier.disconnect(self.actor, self.pid)  # Or a late report could undo it.
+            self.channel.set_progress(0, culprit[0], _core.Activity(culprit[1]))
 
     def retire(self, grace: float) -> None:
         self.courier.disconnect(self.actor, self.pid)
@@ -132,16 +147,36 @@ class RayFleet(WorkerFleet):
             group.actor.ask("attach", *self._blocks, timeout=None)
         return observations
 
+    def _confirm_stall(self, lane: Lane) -> bool:
+        if cast("_RemoteWorker", lane.worker).is_stuck_at(lane.ticket):
+            return True
+        lane.stalled_for = 0.0
+        return False
+
     # Starting actors
 
     def _start_actors(self) -> None:
         """All that are missing. After a failure or Ctrl-C, the next call starts them afresh."""
-        groups = [group for group in self._groups if not group.is_manned]
-        for group in groups:
-            group.is_ready = False
-            if group.actor is not None:
+        self._dismiss_unready()
+        self._require_open()
+        try:
+            self._man([group for group in self._groups if not group.is_manned])
+        finally:
+            self._dismiss_unready()
+
+    def _dismiss_unready(self) -> None:
+        for group in self._groups:
+            if group.actor is not None and not group.is_manned:
+                group.is_ready = False
                 self._courier.drop(group.actor)
                 group.actor.kill()
+
+    def _require_open(self) -> None:
+        """Another thread may close the batch at any time, and knows only of earlier actors."""
+        if self.is_closed:
+            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+
+    def _man(self, groups: list[_Group]) -> None:
         if not ray.is_initialized():
             raise WorkerError("Ray was shut down while the batch was open; create a new batch")
         demand = self._demand_for(groups)
@@ -149,6 +184,7 @@ class RayFleet(WorkerFleet):
         for group in groups:
             group.actor = Actor(self._actor_options(resources.scaled(demand, len(group.places))))
             actors.append(group.actor)
+        self._require_open()
         self._greet(actors, demand)
         launches = [
             actor.submit("launch", self._charter._replace(places=group.places))
@@ -189,7 +225,7 @@ class RayFleet(WorkerFleet):
             "num_cpus": demand.pop("CPU", 0),
             "num_gpus": demand.pop("GPU", 0),
             "resources": demand,
-            "runtime_env": dict(self._cluster.runtime_env or {}),
+            "runtime_env": self._cluster._actors_runtime_env(),
             "scheduling_strategy": "SPREAD" if self._cluster.spread else "DEFAULT",
         }
 
@@ -213,7 +249,11 @@ class RayFleet(WorkerFleet):
     # The end
 
     def _end_workers(self, timeout: float) -> bool:
-        self._courier.stop()
+        # Without its head node, Ray takes a minute to refuse a kill.
+        longest = timeout + 2 * _TRAVEL_SECONDS
+        return self._courier.stop(partial(self._close_actors, timeout), longest)
+
+    def _close_actors(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout + _TRAVEL_SECONDS
         closes = {}
         for group in self._groups:
@@ -263,3 +303,4 @@ def _own_path() -> list[str]:
 def _close_before_ray_does() -> None:
     for fleet in list(_fleets):
         fleet.close(CLOSE_SECONDS)
+    await_farewells(CLOSE_SECONDS + _TRAVEL_SECONDS)

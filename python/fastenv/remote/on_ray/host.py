@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import marshal
+import os
 import pickle
 import socket
 import sys
@@ -12,17 +14,22 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ray
+
 from fastenv import _core
+from fastenv.engine.diagnosis import culprit_on
 from fastenv.engine.launcher import Launcher
 from fastenv.engine.placement import Place
 from fastenv.remote.on_ray.switchboard import Switchboard
 from fastenv.shards.process import Ending, LocalWorker
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
 
-# What a step sends is made of lists, numbers and bytes, which Ray passes on without pickling.
-Requests = list[list[Any]]  # Of [pid, requests].
-Reports = list[list[Any]]  # Of [pid, replies, is_alive, ticket, env_id, activity].
+# A step's messages are marshalled, as Ray passes on bytes much faster than any other value.
+Requests = list[tuple[int, bytes]]  # By pid.
+Report = tuple[int, bytes, bool, int, int, int]  # pid, replies, is_alive, ticket, env_id, activity
+Reports = list[Report]
+Culprit = tuple[int, int]  # An env, and the value of its Activity.
 
 # A pool's results that are this close together share a message.
 _LINGER_SECONDS = 0.001
@@ -85,7 +92,8 @@ class FastenvHost:
     def launch(self, charter: Charter) -> None:
         sys.path += [entry for entry in charter.path if entry not in sys.path]
         inheritance, _, places, start_method, env_timeout = charter
-        # Progress must show well within a deadline.
+        _share_threads(len(places))
+        # A deadline runs from when the caller hears of a call, so it must hear soon.
         self._patience = min(env_timeout / 4, 1.0) if env_timeout else 1.0
         with self._supervising:
             self._launcher = Launcher(
@@ -104,8 +112,9 @@ class FastenvHost:
         self._board.add(worker.channel, link)
         return worker.pid
 
-    def post(self, number: int, requests: Requests) -> None:
+    def post(self, parcel: bytes) -> None:
         """Passes requests on, in the order of their numbers."""
+        number, requests = marshal.loads(parcel)
         with self._delivering:
             self._early[number] = requests
             while (due := self._early.pop(self._delivered, None)) is not None:
@@ -114,24 +123,40 @@ class FastenvHost:
                         link.relay.deliver(bundle)
                 self._delivered += 1
 
-    def trade(self, number: int, requests: Requests) -> list[Any]:
+    def trade(self, parcel: bytes) -> bytes:
         """Posts, and waits for replies. Also gives how many posts leave nothing more to fetch."""
-        self.post(number, requests)
+        self.post(parcel)
         reports: Reports = []
         give_up_at = time.monotonic() + self._patience
         while self._is_owed() and (left := give_up_at - time.monotonic()) > 0:
-            for link, is_alive in self._board.wait(left):
+            is_urgent = has_replies = False
+            for link, is_alive in self._wait(left):
                 arrivals_due = link.relay.arrivals_due
-                reports.append(_report(link, link.relay.collect(self._observations), is_alive))
+                replies = link.relay.collect(self._observations)
+                if replies or not is_alive:
+                    reports.append(_report(link, replies, is_alive))
                 if not is_alive:
                     self._unlink(link.worker.pid)
-                is_urgent = not is_alive or link.relay.arrivals_due < arrivals_due
-                if is_urgent or (reports[-1][1] and not self._awaits_whole()):
-                    give_up_at = min(give_up_at, time.monotonic() + _LINGER_SECONDS)
+                    is_urgent = True
+                elif arrivals_due:
+                    is_urgent |= link.relay.arrivals_due < arrivals_due
+                has_replies |= bool(replies)
+            if is_urgent or (has_replies and not self._awaits_whole()):
+                give_up_at = min(give_up_at, time.monotonic() + _LINGER_SECONDS)
         with self._delivering:
             owing = [link for link in list(self._links.values()) if link.owes]
             settled = 0 if owing else self._delivered
-        return [settled, reports + [_report(link, b"", True) for link in owing]]
+        return marshal.dumps((settled, reports + [_report(link, b"", True) for link in owing]))
+
+    def _wait(self, timeout: float) -> list[tuple[_Link, bool]]:
+        """As the switchboard's. Whole replies travel together, so only one of them need wake us."""
+        links = list(self._links.values())
+        muted = [link for link in links if link.relay.awaits_whole][:-1]
+        muted = [link for link in muted if not link.relay.arrivals_due]
+        for link in muted:
+            link.worker.channel.end_sleep(False)
+        calls = self._board.wait(timeout)
+        return [(link, True) for link in muted] + calls
 
     def _is_owed(self) -> bool:
         return any(link.owes for link in list(self._links.values()))
@@ -143,11 +168,20 @@ class FastenvHost:
         if link := self._links.pop(pid, None):
             self._board.remove(link.worker.channel)
 
-    def end(self, pid: int, is_stuck: bool) -> Ending:
+    def find_stall(self, pid: int, ticket: int) -> Culprit | None:
+        """None if the worker has got beyond this ticket, or has nothing to answer."""
+        link = self._links.get(pid)
+        if link is None or not link.owes or link.worker.channel.progress()[0] != ticket:
+            return None
+        return _culprit(link.worker)
+
+    def end(self, pid: int, is_stuck: bool) -> tuple[Ending, Culprit | None]:
         self._unlink(pid)
         with self._supervising:
-            worker = self._workers.pop(pid, None)
-            return worker.end(is_stuck=is_stuck) if worker else Ending(None, "")
+            if (worker := self._workers.pop(pid, None)) is None:
+                return Ending(None, ""), None
+            ending = worker.end(is_stuck=is_stuck)
+        return ending, None if is_stuck else _culprit(worker)
 
     def retire(self, pid: int, grace: float) -> None:
         self._unlink(pid)
@@ -165,6 +199,19 @@ class FastenvHost:
             return self._launcher.crew.close(timeout)
 
 
-def _report(link: _Link, replies: bytes, is_alive: bool) -> list[Any]:
+def _share_threads(workers: int) -> None:
+    """Ray allows an actor a maths thread for each of its CPUs, and each worker would take all."""
+    context, name = ray.get_runtime_context(), "OMP_NUM_THREADS"
+    cpus = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
+    if os.environ.get(name) == str(int(cpus)) and name not in context.runtime_env.env_vars():
+        os.environ[name] = str(max(int(cpus / workers), 1))
+
+
+def _culprit(worker: LocalWorker) -> Culprit:
+    env_id, activity = culprit_on(worker.channel)
+    return env_id, activity.value
+
+
+def _report(link: _Link, replies: bytes, is_alive: bool) -> Report:
     ticket, env_id, activity = link.worker.channel.progress()
-    return [link.worker.pid, replies, is_alive, ticket, env_id, activity.value]
+    return link.worker.pid, replies, is_alive, ticket, env_id, activity.value
