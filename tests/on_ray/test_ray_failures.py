@@ -4,6 +4,7 @@ import gc
 import signal
 import socket
 import threading
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -172,7 +173,7 @@ def test_ppo_trains_on_through_the_loss_of_the_second_node(nodes, caplog):
     ended = []
     # Each node has room for one worker, so the survivor must share its CPUs.
     options = {"cluster": Ray(num_cpus=3), "on_failure": "restart", "on_episode_end": ended.append}
-    envs = fastenv.sb3.VecEnv([lambda: gym.make("CartPole-v1")] * 16, **options)
+    envs = fastenv.sb3.VecEnv([partial(gym.make, "CartPole-v1")] * 16, **options)
     try:
         (doomed,) = [at for at, pid in enumerate(envs.worker_pids) if on_second_node(pid)]
         model = PPO("MlpPolicy", envs, n_steps=64, batch_size=256, learning_rate=3e-3, seed=0)

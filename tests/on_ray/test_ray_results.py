@@ -2,7 +2,7 @@
 
 import asyncio
 import marshal
-import os
+import operator
 import re
 import time
 from collections import defaultdict
@@ -12,6 +12,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from ray_envs import Located, balancer
 
 import fastenv
 import fastenv.aio
@@ -21,12 +22,12 @@ from compare import assert_same
 from fastenv.remote import Ray
 from fastenv.remote.on_ray.actors import Actor
 from fastenv.remote.on_ray.courier import Courier
-from rigs import Clock, clocks, eventually, is_running, logged, run_script, zeros
-from rollout_envs import cartpole
+from rigs import clocks, eventually, is_running, logged, run_script, zeros
 
 LOCAL = {"workers": 2}
 ON_TWO_NODES = {"workers": 2, "cluster": Ray()}
 ON_ONE_ACTOR = {"workers": 2, "cluster": Ray(workers_per_actor=8)}
+CARTPOLE = partial(gym.make, "CartPole-v1")
 LEASED_ROWS = 3000  # A worker's share is large enough for Ray's object store, too.
 
 
@@ -37,7 +38,7 @@ def test_hooks_the_ledger_snapshots_and_leased_batches():
             clocks(4, rows=LEASED_ROWS),
             on_episode_end=ended.append,
             reset_schedule=lambda env_id, episode: {"seed": 10 * episode + env_id},
-            transform_reward=lambda reward: -reward,
+            transform_reward=operator.neg,
             **where,
         ) as envs:
             results = [envs.reset(), *(envs.step(zeros(envs)) for _ in range(7))]
@@ -80,8 +81,7 @@ def test_an_asyncio_face_over_async_envs_whose_twins_are_in_another_actor():
 
 def test_run_episodes_with_agents_beside_the_envs():
     def play(**where):
-        agent = {"agent_fn": lambda: lambda obs: int(obs[2] > 0)}
-        run = fastenv.run_episodes(cartpole, episodes=5, seed=0, **agent, **where)
+        run = fastenv.run_episodes(CARTPOLE, episodes=5, seed=0, agent_fn=balancer, **where)
         return sorted((episode.seed, episode.reward) for episode in run)
 
     assert play(**ON_ONE_ACTOR) == play(workers=0)
@@ -115,15 +115,6 @@ def test_a_pool_gives_the_same_trajectories_and_waits_for_no_stuck_env():
             assert pool.recv(timeout=60).obs[:, 0, 2].tolist() == [step]
         with pytest.warns(RuntimeWarning, match="had not closed"):
             pool.close(timeout=0.5)
-
-
-class Located(Clock):
-    def whereabouts(self):
-        names = ("CUDA_VISIBLE_DEVICES", "FROM_RUNTIME_ENV", "FROM_WORKER_ENV")
-        return [os.environ.get(name) for name in names]
-
-    def maths_threads(self):
-        return os.environ["OMP_NUM_THREADS"]
 
 
 def test_workers_get_their_resources_and_variables_and_give_them_back(tmp_path):
@@ -162,7 +153,7 @@ def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
         received.extend(len(report[1]) for report in reports)
         finish_trade(courier, route, settled, reports)
 
-    factories = [partial(gym.make, "CartPole-v1")] * traffic.ENVS
+    factories = [CARTPOLE] * traffic.ENVS
     actions, env_ids = np.ones(traffic.ENVS, np.int64), np.arange(traffic.ENVS)
     face = fastenv.Pool if "Pool" in way else fastenv.VectorEnv
     with face(factories, workers=1, cluster=Ray()) as envs:
