@@ -6,6 +6,20 @@
 #include "core/doorbell.hpp"
 
 namespace fastenv {
+namespace {
+
+// In pieces, so that the second copy finds its source in the nearest cache.
+void copy_to_both(std::byte* first, std::byte* second, const std::byte* source, std::size_t count) {
+  // With a constant bound, GCC would put a slower copy of its own in place of memcpy.
+  const std::size_t stride = std::max<std::size_t>(1024, count / 1024);
+  for (std::size_t at = 0; at < count; at += stride) {
+    const std::size_t piece = std::min(stride, count - at);
+    std::memcpy(first + at, source + at, piece);
+    std::memcpy(second + at, source + at, piece);
+  }
+}
+
+}  // namespace
 
 Observations::Observations(const py::list& leaves, std::size_t rows, int descriptor) : rows_(rows) {
   std::size_t slot_bytes = 0;
@@ -50,6 +64,15 @@ inline py::object Observations::Leaf::find(py::handle observation, py::handle ho
   return value;
 }
 
+inline bool Observations::Leaf::is_exactly(py::handle value) const {
+  if (!PyArray_CheckExact(value.ptr())) {
+    return false;
+  }
+  PyArrayObject* array = as_array(value);
+  return PyArray_TYPE(array) == type && PyArray_IS_C_CONTIGUOUS(array) &&
+         PyArray_ISNOTSWAPPED(array) && same_shape(shape_of(value), Shape(batch_shape).subspan(1));
+}
+
 bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
   const Shape row_shape = Shape(batch_shape).subspan(1);
   if (PyArray_CheckExact(value.ptr())) {
@@ -58,10 +81,6 @@ bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
       return false;
     }
     const int own_type = PyArray_TYPE(array);
-    if (own_type == type && PyArray_IS_C_CONTIGUOUS(array) && PyArray_ISNOTSWAPPED(array)) {
-      std::memcpy(target, data_of(value), row_bytes);
-      return true;
-    }
     const bool is_real =
         PyTypeNum_ISBOOL(own_type) || PyTypeNum_ISINTEGER(own_type) || PyTypeNum_ISFLOAT(own_type);
     const bool only_rounds = is_real && PyTypeNum_ISFLOAT(type);
@@ -104,12 +123,21 @@ void Observations::store(std::uint32_t slot, std::size_t row, py::handle observa
     }
     const py::object value = leaf.find(observation, host);
     std::byte* target = place(0, leaf, row);
-    if (!leaf.try_store(value, target) &&
-        !leaf.try_store(host.attr("fit_leaf")(leaf.description, value), target)) {
-      throw std::logic_error("a cast observation still does not fit its space");
+    std::byte* to_lease = slot != 0 && leaf.is_large ? place(slot, leaf, row) : nullptr;
+    if (!leaf.is_exactly(value)) {
+      if (!leaf.try_store(value, target) &&
+          !leaf.try_store(host.attr("fit_leaf")(leaf.description, value), target)) {
+        throw std::logic_error("a cast observation still does not fit its space");
+      }
+      if (to_lease != nullptr) {
+        std::memcpy(to_lease, target, leaf.row_bytes);
+      }
+    } else if (to_lease != nullptr) {
+      copy_to_both(target, to_lease, data_of(value), leaf.row_bytes);
+    } else {
+      std::memcpy(target, data_of(value), leaf.row_bytes);
     }
   }
-  repeat(slot, row);
 }
 
 void Observations::repeat(std::uint32_t slot, std::size_t row) const {

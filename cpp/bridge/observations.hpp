@@ -63,6 +63,7 @@ class Observations {
     bool is_large = false;
 
     [[nodiscard]] py::object find(py::handle observation, py::handle host) const;
+    [[nodiscard]] bool is_exactly(py::handle value) const;
     [[nodiscard]] bool try_store(py::handle value, std::byte* target) const;
   };
 
