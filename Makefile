@@ -22,7 +22,8 @@ PIP := $(PY) $(INSTALL)
 CPP_FILES := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None
 # Under `make -j`, compilers give way to tests, some of which have deadlines.
-BUILD := nice cmake --build
+# Ninja cannot use make's job server, and would say so.
+BUILD := MAKEFLAGS= nice cmake --build
 FIND_PYTHON := -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
 OLD_GYMS := 0.23.1 0.26.2
 

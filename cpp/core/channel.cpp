@@ -43,7 +43,10 @@ void Channel::send(Bytes message) {
 // As with a sleeper, the ring precedes the look at `doze_group`, and a dozer does the reverse.
 bool Channel::send_to_crowd(Bytes message) {
   outgoing_.write(message);
-  outgoing_bell().ringer_cpu.store(platform::current_cpu(), std::memory_order_relaxed);
+  if (side_ == static_cast<unsigned>(End::kCaller)) {
+    outgoing_bell().rung_at.store(Clock::now().time_since_epoch().count(),
+                                  std::memory_order_relaxed);
+  }
   doorbell_.ring();
   return outgoing_bell().doze_group.load() != 0;
 }
@@ -82,25 +85,40 @@ Bytes Channel::receive() {
 }
 
 Channel::Wake Channel::await_message(platform::HomeCpu& home) {
-  const auto has_message = [this] { return messages() != 0; };
-  if (patience_.poll(has_message)) {
+  const Clock::duration work = Clock::now() - work_began_;
+  const bool was_queued = messages() != 0;
+  const bool stayed_awake = patience_.poll([this] { return messages() != 0; });
+  Wake wake = Wake::kMessage;
+  if (!stayed_awake) {
+    if (homing_.wants_home()) {
+      home.pin();
+    }
+    wake = sleep();
+  }
+  work_began_ = Clock::now();
+  if (wake == Wake::kMessage && !was_queued) {
+    const Clock::duration rung_at(incoming_bell().rung_at.load(std::memory_order_relaxed));
+    homing_.note_request(work_began_.time_since_epoch() - rung_at, work, !stayed_awake);
+  }
+  if (!stayed_awake) {
+    home.unpin();
+  } else if (homing_.wants_home()) {
     home.return_home();
-    return Wake::kMessage;
   }
-  if (!patience_.is_crowded()) {  // Or else the kernel should pick whichever CPU is free.
-    home.pin();
-  }
+  return wake;
+}
+
+Channel::Wake Channel::sleep() {
   Wake wake = doze() ? Wake::kMessage : Wake::kSignal;
-  while (wake == Wake::kMessage && !has_message()) {
+  while (wake == Wake::kMessage && messages() == 0) {
     pollfd socket{.fd = begin_sleep(1), .events = POLLIN, .revents = 0};
-    const int ready = has_message() ? 0 : poll(&socket, 1, -1);
+    const int ready = messages() != 0 ? 0 : poll(&socket, 1, -1);
     if (!end_sleep(ready > 0)) {
       wake = Wake::kHungUp;
     } else if (ready < 0) {
       wake = Wake::kSignal;
     }
   }
-  home.unpin();
   return wake;
 }
 

@@ -10,6 +10,7 @@
 
 #include "core/alarm.hpp"
 #include "core/doorbell.hpp"
+#include "core/homing.hpp"
 #include "core/memory.hpp"
 #include "core/patience.hpp"
 #include "core/platform.hpp"
@@ -32,9 +33,6 @@ class Channel final : public Shard {
   void send(Bytes message) override;
   bool send_to_crowd(Bytes message) override;
   void wake_all() override;
-  [[nodiscard]] int cpu() const override {
-    return incoming_bell().ringer_cpu.load(std::memory_order_relaxed);
-  }
   [[nodiscard]] std::size_t messages() const override { return doorbell_.unanswered(); }
   Bytes receive() override;
   int begin_sleep(std::size_t count) override { return doorbell_.begin_sleep(count); }
@@ -71,6 +69,7 @@ class Channel final : public Shard {
   [[nodiscard]] Bell& incoming_bell() const { return header().from[1 - side_].bell; }
   void wake_dozer() const;
   bool doze();
+  Wake sleep();
 
   Descriptor file_;
   Descriptor socket_;
@@ -80,6 +79,8 @@ class Channel final : public Shard {
   RingReader incoming_;
   Doorbell doorbell_;
   Patience patience_;
+  Homing homing_;
+  Clock::time_point work_began_;
   std::optional<Alarm> alarm_;
   std::uint32_t doze_group_ = static_cast<std::uint32_t>(getpid());
 };

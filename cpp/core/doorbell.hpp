@@ -15,7 +15,7 @@ struct alignas(kCacheLine) Bell {
   std::atomic<std::uint64_t> rings;
   std::atomic<std::uint64_t> wake_at;     // The ring that a sleeping listener awaits, or 0.
   std::atomic<std::uint32_t> doze_group;  // Of a listener that dozes on an Alarm, or 0.
-  std::atomic<int> ringer_cpu;
+  std::atomic<std::int64_t> rung_at;      // In the clock's ticks. Only a caller sets it.
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

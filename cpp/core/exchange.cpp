@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "core/platform.hpp"
 #include "core/protocol.hpp"
 
 namespace fastenv {
@@ -87,14 +86,6 @@ void Exchange::start_queued() {
   }
 }
 
-// Then a yield would only switch to a worker that has nothing to do, and back.
-bool Exchange::has_cpu_to_itself() const {
-  const int own = platform::current_cpu();
-  return own >= 0 && std::ranges::none_of(lanes_, [own](const Lane& lane) {
-           return lane.is_awaited() && (lane.shard->cpu() == own || lane.shard->cpu() < 0);
-         });
-}
-
 void Exchange::post(std::size_t lane, Bytes request, std::size_t replies) {
   Lane& target = lanes_.at(lane);
   if (target.shard) {
@@ -166,7 +157,7 @@ void Exchange::clear_arrivals() {
 
 bool Exchange::wait(Clock::duration timeout) {
   if (!slept_this_round_ && timeout > Clock::duration::zero() &&
-      patience_.poll([this] { return gather(); }, [this] { return has_cpu_to_itself(); })) {
+      patience_.poll([this] { return gather(); })) {
     return true;
   }
   slept_this_round_ = true;
@@ -191,8 +182,7 @@ void Exchange::await_arrivals(std::size_t count, Clock::duration timeout) {
     return arrived_ >= count || arrivals_due_ == 0;
   };
   const auto deadline = Clock::now() + timeout;
-  if (timeout > Clock::duration::zero() &&
-      patience_.poll(has_enough, [this] { return has_cpu_to_itself(); })) {
+  if (timeout > Clock::duration::zero() && patience_.poll(has_enough)) {
     return;
   }
   while (!has_enough()) {

@@ -84,7 +84,6 @@ class Exchange {
 
  private:
   void start_queued();
-  [[nodiscard]] bool has_cpu_to_itself() const;
   void take_message(Lane& lane);
   void cut(Lane& lane);
   bool watch(std::size_t lane, std::size_t messages);

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <utility>
 
 namespace fastenv {
 
@@ -25,7 +24,6 @@ inline double seconds_now() {
 class Patience {
  public:
   static constexpr auto kBudget = std::chrono::milliseconds(1);
-  static constexpr auto kSpin = std::chrono::microseconds(40);
   static constexpr unsigned kMissDebt = 16;
   static constexpr unsigned kMissesForgiven = 2;
   static constexpr unsigned kMaxDoublings = 10;
@@ -33,12 +31,6 @@ class Patience {
   // Returns whether `ready` came true. If not, the waiter should sleep.
   template <typename Ready>
   bool poll(const Ready& ready) {
-    return poll(ready, [] { return false; });
-  }
-
-  // While `may_spin`, which is once in a wait and briefly, it does not even yield.
-  template <typename Ready, typename MaySpin>
-  bool poll(const Ready& ready, const MaySpin& may_spin) {
     if (ready()) {
       return true;
     }
@@ -46,21 +38,11 @@ class Patience {
       --waits_to_skip_;
       return false;
     }
-    auto now = Clock::now();
-    const auto give_up = now + kBudget;
-    bool has_spun = false;
+    const auto give_up = Clock::now() + kBudget;
     for (;;) {
-      if (!has_spun && may_spin()) {
-        has_spun = true;
-        for (const auto end = now + kSpin; Clock::now() < end && !ready();) {
-        }
-      } else {
-        sched_yield();
-      }
-      const auto before = std::exchange(now, Clock::now());
+      sched_yield();
       // Lateness counts first: a yield to a stranger returns late, with the answer there.
-      if (now > give_up) {
-        lost_cpu_ = 4 * (now - before) > kBudget;
+      if (Clock::now() > give_up) {
         note_miss();
         return ready();
       }
@@ -71,9 +53,6 @@ class Patience {
     }
   }
 
-  // Whether polls keep missing because something else takes this CPU.
-  [[nodiscard]] bool is_crowded() const { return lost_cpu_ && debt_ > kMissesForgiven * kMissDebt; }
-
  private:
   void note_miss() {
     debt_ = std::min(debt_ + kMissDebt, (kMissesForgiven + kMaxDoublings) * kMissDebt);
@@ -82,7 +61,6 @@ class Patience {
     }
   }
 
-  bool lost_cpu_ = false;  // In the last miss.
   unsigned debt_ = 0;
   unsigned waits_to_skip_ = 0;
 };

@@ -72,8 +72,6 @@ void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t 
   syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, waiters, nullptr, nullptr, bits);
 }
 
-int current_cpu() { return sched_getcpu(); }
-
 ThreadUsage thread_usage() { return usage_of(RUSAGE_THREAD); }
 
 void HomeCpu::pin() {
@@ -117,7 +115,6 @@ bool wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*seen*/,
   return true;
 }
 void wake_on(const std::atomic<std::uint32_t>& /*word*/, int /*waiters*/, std::uint32_t /*bits*/) {}
-int current_cpu() { return -1; }
 ThreadUsage thread_usage() { return usage_of(RUSAGE_SELF); }
 void HomeCpu::pin() { static_cast<void>(cpu_); }
 void HomeCpu::unpin() {}

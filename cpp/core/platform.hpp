@@ -24,9 +24,6 @@ bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::ui
              std::chrono::milliseconds timeout);
 void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits);
 
-// Negative if it is not known.
-int current_cpu();
-
 struct ThreadUsage {
   std::chrono::microseconds cpu_time{};
   std::int64_t waits = 0;  // Times that the thread blocked, as opposed to being preempted.

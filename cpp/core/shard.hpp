@@ -26,9 +26,6 @@ class Shard {
   }
   virtual void wake_all() {}
 
-  // Where it last ran, or -1 if that is not known.
-  [[nodiscard]] virtual int cpu() const { return -1; }
-
   // A shard that has no process of its own does its work here.
   virtual void work() {}
 

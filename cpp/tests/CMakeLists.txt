@@ -1,5 +1,8 @@
 set(CMAKE_UNITY_BUILD OFF)
 file(GLOB test_sources CONFIGURE_DEPENDS test_*.cpp)
+if(FASTENV_PORTABLE OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  list(FILTER test_sources EXCLUDE REGEX "test_alarm.cpp$") # There are no futexes.
+endif()
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

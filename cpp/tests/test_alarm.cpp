@@ -58,6 +58,4 @@ void every_dozer_wakes_whether_called_alone_or_with_all() {
 
 }  // namespace
 
-int main() {
-  return platform::has_futexes() ? run({every_dozer_wakes_whether_called_alone_or_with_all}) : 0;
-}
+int main() { return run({every_dozer_wakes_whether_called_alone_or_with_all}); }
