@@ -40,6 +40,18 @@ class Codec {
     Reader reader(bytes);
     return decode(reader);
   }
+  // As decode(), and faster for a discrete action that it has seen before.
+  py::object decode_action(Reader& reader) {
+    Reader rest = reader;
+    if (rest.rest().size() >= 2 + sizeof(std::uint64_t) && rest.get<Tag>() == Tag::kScalar &&
+        rest.get<std::uint8_t>() == NPY_INT64) {
+      if (const auto value = rest.get<std::uint64_t>(); value < kCachedInts && small_ints_[value]) {
+        reader = rest;
+        return small_ints_[value];
+      }
+    }
+    return decode(reader);
+  }
 
   // Held objects last until they are dropped. They are numbered, and held() is the next number.
   [[nodiscard]] std::size_t held() const { return first_held_ + held_.size(); }

@@ -66,10 +66,21 @@ Driver::ActionRows::ActionRows(py::handle actions, Codec& codec)
     dense_ = owned(reinterpret_cast<PyObject*>(PyArray_GETCONTIGUOUS(as_array(actions))));
     row_bytes_ = static_cast<std::size_t>(PyArray_NBYTES(as_array(dense_)) /
                                           std::max<npy_intp>(shape_of(dense_).front(), 1));
+    are_discrete_ = shape_of(dense_).size() == 1 && PyArray_TYPE(as_array(dense_)) == NPY_INT64;
   }
 }
 
 inline void Driver::ActionRows::write(Writer& request, std::size_t position) const {
+  if (!are_discrete_) {
+    write_any(request, position);
+    return;
+  }
+  std::int64_t action = 0;
+  std::memcpy(&action, data_of(dense_) + (position * sizeof(action)), sizeof(action));
+  request.put(Tag::kScalar, std::uint8_t{NPY_INT64}, action);
+}
+
+[[gnu::noinline]] void Driver::ActionRows::write_any(Writer& request, std::size_t position) const {
   if (dense_) {
     const Shape shape = shape_of(dense_).subspan(1);
     Numbers::write(request, shape.empty() ? Tag::kScalar : Tag::kArray,
@@ -172,10 +183,12 @@ void Driver::write_step(Writer& request, std::size_t env_id, const ActionRows& a
     request.put(Tag::kNone);
     return;
   }
-  const std::size_t rows = batch_.rows_of(env_id);
-  if (batch_.has_games()) {
-    request.put(Tag::kList, static_cast<std::uint32_t>(rows));
+  if (!batch_.has_games()) {
+    actions.write(request, position);
+    return;
   }
+  const std::size_t rows = batch_.rows_of(env_id);
+  request.put(Tag::kList, static_cast<std::uint32_t>(rows));
   for (std::size_t index = 0; index < rows; ++index) {
     actions.write(request, position + index);
   }

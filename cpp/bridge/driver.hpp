@@ -130,10 +130,13 @@ class Driver {
     void write(Writer& request, std::size_t position) const;
 
    private:
+    void write_any(Writer& request, std::size_t position) const;
+
     py::handle actions_;
     Codec* codec_;
     py::object dense_;
     std::size_t row_bytes_ = 0;
+    bool are_discrete_ = false;
   };
 
   // The env's first row is at `position` among the actions.

@@ -50,8 +50,8 @@ Observations::Observations(const py::list& leaves, std::size_t rows, int descrip
 
 inline py::object Observations::Leaf::find(py::handle observation, py::handle host) const {
   auto value = py::reinterpret_borrow<py::object>(observation);
-  for (const py::handle key : path) {
-    PyObject* child = PyObject_GetItem(value.ptr(), key.ptr());
+  for (Py_ssize_t depth = 0; depth < PyTuple_GET_SIZE(path.ptr()); ++depth) {
+    PyObject* child = PyObject_GetItem(value.ptr(), PyTuple_GET_ITEM(path.ptr(), depth));
     if (child == nullptr) {
       if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
         throw py::error_already_set();

@@ -26,10 +26,13 @@ namespace py = pybind11;
 
 using Shape = std::span<const npy_intp>;
 
+// Out of line, so that its callers are small enough to inline.
+[[noreturn, gnu::noinline]] inline void throw_python_error() { throw py::error_already_set(); }
+
 // Takes over a new reference from the C interface, or throws the error that it set.
 inline py::object owned(PyObject* object) {
   if (object == nullptr) {
-    throw py::error_already_set();
+    throw_python_error();
   }
   return py::reinterpret_steal<py::object>(object);
 }

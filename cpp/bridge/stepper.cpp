@@ -10,9 +10,13 @@
 namespace fastenv {
 namespace {
 
+[[gnu::noinline]] py::object applied(const py::object& transform, py::handle value) {
+  return call_function(transform, py::make_tuple(value));
+}
+
 py::object transformed(const py::object& transform, py::handle value) {
   return transform.is_none() ? py::reinterpret_borrow<py::object>(value)
-                             : call_function(transform, py::make_tuple(value));
+                             : applied(transform, value);
 }
 
 py::object checked_result(py::object result, Py_ssize_t size) {
@@ -152,7 +156,7 @@ inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& re
   Reader after_value = request;
   py::object value;
   take_turn(turn, [&] {
-    value = codec_->decode(after_value);
+    value = codec_->decode_action(after_value);
     if (has_games()) {
       obey_as_game(turn, order, modifiers, value);
     } else {

@@ -61,9 +61,11 @@ void Batch::absorb(Bytes reply, double now) {
   absorb_in_place(copy.bytes(), now);
 }
 
-bool Batch::absorb_in_place(Bytes records, double now) {
+// Flattened, so that a record's fields stay in registers.
+[[gnu::flatten]] bool Batch::absorb_in_place(Bytes records, double now) {
   unsigned seen = 0;
   for (Reader rest(records); !rest.done();) {
+    const Reader again = rest;
     const Record record = Record::read(rest);
     seen |= record.flags;
     if ((record.flags & flag::kGame) != 0) {
@@ -72,10 +74,14 @@ bool Batch::absorb_in_place(Bytes records, double now) {
       apply(record, now);
     }
     if ((record.flags & (unsigned{flag::kFailure} | flag::kNotices)) != 0) {
-      troubles.push_back(record);
+      note_trouble(again);
     }
   }
   return (seen & flag::kFailure) != 0;
+}
+
+[[gnu::noinline]] void Batch::note_trouble(Reader record) {
+  troubles.push_back(Record::read(record));
 }
 
 void Batch::absorb_steps(double now) {

@@ -162,6 +162,7 @@ class Batch {
  private:
   void apply(const Record& record, double now);
   void apply_to_game(const Record& record, double now);
+  void note_trouble(Reader record);
   void end_episode(std::uint32_t row, double now);
 
   std::vector<std::uint32_t> first_rows_;

@@ -56,7 +56,7 @@ class Rewards {
     return &values_[row * width_];
   }
 
-  void fix_width(std::size_t row, Bytes reward) {
+  [[gnu::noinline]] void fix_width(std::size_t row, Bytes reward) {
     const std::size_t width = reward.size() / sizeof(double);
     if (width == 0 || reward.size() % sizeof(double) != 0) {
       throw MalformedMessage();

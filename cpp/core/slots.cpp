@@ -83,8 +83,6 @@ std::uint32_t Slots::choose() {
   return 0;
 }
 
-std::byte* Slots::data(std::uint32_t slot) const { return slots_.at(slot).mapping->data(); }
-
 Slots::Lease Slots::lease(std::uint32_t slot) {
   const std::scoped_lock lock(registry().mutex);
   return slots_.at(slot).mapping;

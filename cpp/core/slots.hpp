@@ -32,7 +32,9 @@ class Slots {
   // Chooses the slot for the next batch: the first free leasable one, or else slot 0.
   std::uint32_t choose();
 
-  [[nodiscard]] std::byte* data(std::uint32_t slot) const;
+  [[nodiscard]] std::byte* data(std::uint32_t slot) const {
+    return slots_.at(slot).mapping->data();
+  }
   [[nodiscard]] Lease lease(std::uint32_t slot);
   [[nodiscard]] std::size_t slot_bytes() const { return slot_bytes_; }
 

@@ -54,7 +54,7 @@ class Writer {
 
   // Several values at once cost one check of the room.
   template <typename... Values>
-  void put(Values... values) {
+  [[gnu::always_inline]] void put(Values... values) {
     static_assert((std::is_trivially_copyable_v<Values> && ...));
     std::byte* at = extend((sizeof(Values) + ...));
     ((std::memcpy(at, &values, sizeof(Values)), at += sizeof(Values)), ...);
