@@ -14,7 +14,8 @@ from fastenv.cli.bench.contenders import Contender, gymnasium_face
 from fastenv.cli.bench.steppers import Stepper, sample_actions
 from workloads import WORKLOADS
 
-SHARDS, SHARED, ACTOR_EACH, LOCAL = "shards", "shared actors", "an actor each", "local"
+SHARDS, ACTOR_EACH, LOCAL = "shards", "an actor each", "local"
+ONE_ACTOR, SHARED = "one actor", "shared actors"
 
 
 class OneEnv:
@@ -68,6 +69,7 @@ def contenders_for(name):
     if name == "cartpole64":
         return [on_ray(SHARDS, 2), Contender(ACTOR_EACH, "peer", ActorForEachEnv)]
     return [
+        on_ray(ONE_ACTOR, count, workers_per_actor=count),
         on_ray(SHARED, count, workers_per_actor=count // 2),
         on_ray(ACTOR_EACH, count),
         gymnasium_face({"workers": count}, LOCAL),

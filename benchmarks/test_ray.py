@@ -9,7 +9,7 @@ import pytest
 
 import ray_harness
 import ray_races
-from ray_races import ACTOR_EACH, LOCAL, SHARDS, SHARED
+from ray_races import ACTOR_EACH, LOCAL, ONE_ACTOR, SHARDS, SHARED
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -48,7 +48,8 @@ def test_against_an_actor_for_each_env(race_on_ray, report):
 
 def test_against_local_workers(race_on_ray, report):
     results = race_on_ray("waiting", SHARED)
-    for name, row in {SHARED: "an actor a node", ACTOR_EACH: "an actor a shard"}.items():
+    rows = {ONE_ACTOR: "one actor", SHARED: "an actor a node", ACTOR_EACH: "an actor a shard"}
+    for name, row in rows.items():
         report(
             "A Ray shard for each waiting env, against as many local workers (target: 0.5x)",
             row,

@@ -55,6 +55,10 @@ void bind_channel(py::module_& module) {
            }),
            py::arg(), py::arg(), py::arg(), py::arg() = -1)
       .def("hang_up", &Channel::hang_up)
+      .def("wake_crowds_through",
+           [](Channel& channel, std::shared_ptr<Channel> porter) {
+             channel.wake_crowds_through(std::move(porter));
+           })
       // For a worker's end that Python serves.
       .def("send", [](Channel& channel, const py::bytes& data) { channel.send(bytes_of(data)); })
       .def("receive",

@@ -34,18 +34,26 @@ Channel::Channel(End end, Descriptor file, Descriptor socket, const Descriptor& 
   }
 }
 
-void Channel::send(Bytes message) {
-  if (send_to_crowd(message)) {
-    wake_dozer();
-  }
-}
-
-// As with a sleeper, the ring precedes the look at `doze_group`, and a dozer does the reverse.
-bool Channel::send_to_crowd(Bytes message) {
+void Channel::write(Bytes message) {
   outgoing_.write(message);
   if (side_ == static_cast<unsigned>(End::kCaller)) {
     outgoing_bell().rung_at.store(Clock::now().time_since_epoch().count(),
                                   std::memory_order_relaxed);
+  }
+}
+
+// As with a sleeper, the ring precedes the look at `doze_group`, and a dozer does the reverse.
+void Channel::send(Bytes message) {
+  write(message);
+  doorbell_.ring();
+  wake_dozer();
+}
+
+bool Channel::send_to_crowd(Bytes message) {
+  write(message);
+  if (porter_) {
+    doorbell_.ring_quietly();
+    return true;
   }
   doorbell_.ring();
   return outgoing_bell().doze_group.load() != 0;
@@ -58,7 +66,9 @@ void Channel::wake_dozer() const {
 }
 
 void Channel::wake_all() {
-  if (alarm_) {
+  if (porter_) {
+    porter_->doorbell_.knock();
+  } else if (alarm_) {
     alarm_->sound_for_all();
   }
 }

@@ -6,7 +6,9 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <utility>
 
 #include "core/alarm.hpp"
 #include "core/doorbell.hpp"
@@ -33,6 +35,8 @@ class Channel final : public Shard {
   void send(Bytes message) override;
   bool send_to_crowd(Bytes message) override;
   void wake_all() override;
+  // For channels that one thread serves: a crowd of them wakes it once, through this other one.
+  void wake_crowds_through(std::shared_ptr<const Channel> porter) { porter_ = std::move(porter); }
   [[nodiscard]] std::size_t messages() const override { return doorbell_.unanswered(); }
   Bytes receive() override;
   int begin_sleep(std::size_t count) override { return doorbell_.begin_sleep(count); }
@@ -67,6 +71,7 @@ class Channel final : public Shard {
   [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.data()); }
   [[nodiscard]] Bell& outgoing_bell() const { return header().from[side_].bell; }
   [[nodiscard]] Bell& incoming_bell() const { return header().from[1 - side_].bell; }
+  void write(Bytes message);
   void wake_dozer() const;
   bool doze();
   Wake sleep();
@@ -82,6 +87,7 @@ class Channel final : public Shard {
   Homing homing_;
   Clock::time_point work_began_;
   std::optional<Alarm> alarm_;
+  std::shared_ptr<const Channel> porter_;
   std::uint32_t doze_group_ = static_cast<std::uint32_t>(getpid());
 };
 

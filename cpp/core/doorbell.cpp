@@ -15,10 +15,14 @@ void Doorbell::ring() {
   // Taking the request down makes one sleep cost one system call. If it has changed meanwhile, the
   // listener has begun another sleep, and sees this ring by itself.
   if (awaited != 0 && rings >= awaited && outgoing_->wake_at.compare_exchange_strong(awaited, 0)) {
-    // A full socket will wake the peer anyway, and a dead peer shows when we next sleep.
-    const char wake = 0;
-    send(socket_, &wake, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    knock();
   }
+}
+
+// A full socket will wake the peer anyway, and a dead peer shows when we next sleep.
+void Doorbell::knock() const {
+  const char wake = 0;
+  send(socket_, &wake, 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 int Doorbell::begin_sleep(std::size_t count) {

@@ -29,6 +29,9 @@ class Doorbell {
 
   // Publishes all that this thread has written so far.
   void ring();
+  // The two halves of a ring, for a ringer that knows better when to wake. Any thread may knock.
+  void ring_quietly() { outgoing_->rings.fetch_add(1); }
+  void knock() const;
 
   [[nodiscard]] std::size_t unanswered() const { return incoming_->rings.load() - heard_; }
   void answer() { ++heard_; }

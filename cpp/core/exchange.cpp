@@ -8,6 +8,19 @@
 #include "core/protocol.hpp"
 
 namespace fastenv {
+namespace {
+
+// Even if a later send throws, the earlier ones will be awaited.
+struct WakeAtExit {  // NOLINT(*-special-member-functions): it is only ever a local.
+  ~WakeAtExit() {
+    if (dozer != nullptr) {
+      dozer->wake_all();
+    }
+  }
+  Shard* dozer = nullptr;
+};
+
+}  // namespace
 
 void Exchange::connect(std::size_t lane, std::shared_ptr<Shard> shard) {
   if (lane >= lanes_.size()) {
@@ -65,7 +78,7 @@ void Exchange::send() {
 void Exchange::start_queued() {
   // Waking them all is cheaper than waking most of them one by one.
   const bool is_crowd = max_busy_ == 0 && queued_ > 1 && 2 * queued_ > lanes_.size();
-  Shard* dozer = nullptr;
+  WakeAtExit crowd;
   for (Lane& lane : lanes_) {
     if (queued_ == 0 || (max_busy_ != 0 && busy_ == max_busy_)) {
       break;
@@ -74,15 +87,12 @@ void Exchange::start_queued() {
       if (!is_crowd) {
         lane.shard->send(lane.request.bytes());
       } else if (lane.shard->send_to_crowd(lane.request.bytes())) {
-        dozer = lane.shard.get();
+        crowd.dozer = lane.shard.get();
       }
       lane.state = State::kBusy;
       --queued_;
       ++busy_;
     }
-  }
-  if (dozer != nullptr) {
-    dozer->wake_all();
   }
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import marshal
 import socket
 import threading
@@ -37,6 +38,11 @@ def _channel_pair() -> tuple[_core.Channel, _core.Channel]:
         return caller_end, _core.Channel(True, file.fileno(), far.fileno())
 
 
+class _Call(enum.Enum):
+    BELL = enum.auto()  # A route is unsettled or, with a hang-up, the batch has closed.
+    CROWD = enum.auto()  # Most links have a request, and none has called.
+
+
 class _Link(NamedTuple):
     route: _Route
     pid: int
@@ -65,9 +71,11 @@ class Courier:
         self._unsettled: list[_Route] = []  # They need another trade.
         # Reentrant, as the garbage collector may close the batch on any thread.
         self._lock = threading.RLock()
-        self._board: Switchboard[_Link | None] = Switchboard()
+        self._board: Switchboard[_Link | _Call] = Switchboard()
         self._bell, self._ear = _channel_pair()
-        self._board.add(self._ear, None)
+        self._board.add(self._ear, _Call.BELL)
+        self._porter, porters_ear = _channel_pair()
+        self._board.add(porters_ear, _Call.CROWD)
         self._farewell: Callable[[], bool] | None = None
         self._is_stopped = self._had_time = False
         self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
@@ -76,6 +84,7 @@ class Courier:
     def connect(self, actor: Actor, pid: int) -> _core.Channel:
         """A channel that behaves like that of a worker on this machine."""
         caller_end, worker_end = _channel_pair()
+        caller_end.wake_crowds_through(self._porter)
         with self._lock:
             if self._is_stopped:
                 worker_end.hang_up()
@@ -118,7 +127,7 @@ class Courier:
 
     def _run(self) -> None:
         # The second look finds the requests that were sent while this thread awaited the GIL.
-        while (None, False) not in (calls := self._board.wait(None) + self._board.wait(0)):
+        while (_Call.BELL, False) not in (calls := self._board.wait(None) + self._board.wait(0)):
             try:
                 with self._lock:
                     parcels = self._collect(calls)
@@ -131,16 +140,22 @@ class Courier:
         farewell, self._farewell = self._farewell, None
         self._had_time = farewell is None or farewell()
 
-    def _collect(self, calls: list[tuple[_Link | None, bool]]) -> dict[_Route, Requests]:
+    def _collect(self, calls: list[tuple[_Link | _Call, bool]]) -> dict[_Route, Requests]:
         parcels: dict[_Route, Requests] = defaultdict(list)
-        for link, is_wanted in calls:
-            if link is None:
+        links: list[_Link] = []
+        for caller, is_wanted in calls:
+            if caller is _Call.CROWD:
+                links += [link for route in self._routes.values() for link in route.links.values()]
+            elif caller is _Call.BELL:
                 self._ear.begin_sleep()
                 while self._ear.receive() is not None:
                     self._ear.begin_sleep()
-            elif not is_wanted:
-                self._board.remove(link.channel)
-            elif link.route.links.get(link.pid) is link and (bundle := link.relay.collect()):
+            elif is_wanted:
+                links.append(caller)
+            else:
+                self._board.remove(caller.channel)
+        for link in links:
+            if link.route.links.get(link.pid) is link and (bundle := link.relay.collect()):
                 parcels[link.route].append((link.pid, bundle))
         while self._unsettled:
             if not (route := self._unsettled.pop()).is_trading:
