@@ -8,14 +8,15 @@
 namespace fastenv {
 namespace {
 
-// In pieces, so that the second copy finds its source in the nearest cache.
+// The source is read once, so both get the same bytes even if a simulator is still writing it.
+// In pieces, so that the second copy finds the first in the nearest cache.
 void copy_to_both(std::byte* first, std::byte* second, const std::byte* source, std::size_t count) {
   // With a constant bound, GCC would put a slower copy of its own in place of memcpy.
   const std::size_t stride = std::max<std::size_t>(1024, count / 1024);
   for (std::size_t at = 0; at < count; at += stride) {
     const std::size_t piece = std::min(stride, count - at);
     std::memcpy(first + at, source + at, piece);
-    std::memcpy(second + at, source + at, piece);
+    std::memcpy(second + at, first + at, piece);
   }
 }
 
@@ -74,6 +75,10 @@ inline bool Observations::Leaf::is_exactly(py::handle value) const {
 }
 
 bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
+  if (is_exactly(value)) {
+    std::memcpy(target, data_of(value), row_bytes);
+    return true;
+  }
   const Shape row_shape = Shape(batch_shape).subspan(1);
   if (PyArray_CheckExact(value.ptr())) {
     PyArrayObject* array = as_array(value);

@@ -1,3 +1,4 @@
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -21,19 +22,29 @@ namespace {
 
 using Answer = std::function<std::string(const std::string&)>;
 
+struct Ends {
+  Ends() {
+    std::array<int, 2> sockets{};
+    check(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()) == 0);
+    Descriptor file = Descriptor::anonymous_file();
+    far = std::make_shared<Channel>(Channel::End::kWorker, Descriptor::duplicate(file.number()),
+                                    Descriptor(sockets[1]));
+    near =
+        std::make_shared<Channel>(Channel::End::kCaller, std::move(file), Descriptor(sockets[0]));
+  }
+
+  std::shared_ptr<Channel> near;
+  std::shared_ptr<Channel> far;
+};
+
 // A worker on a thread. It leaves without a reply when it is told to "die", and answers
 // "each abc" letter by letter.
 class Worker {
  public:
   explicit Worker(const Answer& answer) {
-    std::array<int, 2> ends{};
-    check(socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) == 0);
-    Descriptor file = Descriptor::anonymous_file();
-    auto own = std::make_unique<Channel>(Channel::End::kWorker,
-                                         Descriptor::duplicate(file.number()), Descriptor(ends[1]));
-    channel =
-        std::make_shared<Channel>(Channel::End::kCaller, std::move(file), Descriptor(ends[0]));
-    thread_ = std::thread([own = std::move(own), answer]() mutable {
+    Ends ends;
+    channel = std::move(ends.near);
+    thread_ = std::thread([own = std::move(ends.far), answer]() mutable {
       platform::HomeCpu home(0);
       while (own->await_message(home) == Channel::Wake::kMessage) {
         const std::string request(text_of(own->receive()));
@@ -176,11 +187,36 @@ void posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before() {
   check(exchange.cuts() == 2 && exchange.lanes()[0].arrivals_due == 0);
 }
 
+bool is_readable(int descriptor) {
+  pollfd watched{.fd = descriptor, .events = POLLIN, .revents = 0};
+  return poll(&watched, 1, 0) == 1;
+}
+
+void a_crowd_wakes_only_its_porter_and_a_lone_request_only_its_own_channel() {
+  const Ends porter;
+  const std::array<Ends, 2> lanes;
+  Exchange exchange;
+  for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
+    lanes.at(lane).near->wake_crowds_through(porter.near);
+    exchange.connect(lane, lanes.at(lane).near);
+  }
+  const int door = porter.far->begin_sleep(1);
+  const int first = lanes[0].far->begin_sleep(1);
+  const int second = lanes[1].far->begin_sleep(1);
+  post(exchange, {"a", "b"});
+  check(is_readable(door) && !is_readable(first) && !is_readable(second));
+  check(text_of(lanes[0].far->receive()) == "a" && text_of(lanes[1].far->receive()) == "b");
+  check(porter.far->end_sleep(true));
+  exchange.post(1, bytes_of("c"), 0);
+  check(!is_readable(door) && !is_readable(first) && is_readable(second));
+}
+
 }  // namespace
 
 int main() {
   return run({messages_of_any_size_reach_the_right_shards,
               a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard,
               no_more_shards_work_at_once_than_allowed,
+              a_crowd_wakes_only_its_porter_and_a_lone_request_only_its_own_channel,
               posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before});
 }

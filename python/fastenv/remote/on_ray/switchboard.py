@@ -11,7 +11,7 @@ Owner = TypeVar("Owner")
 
 
 class Switchboard(Generic[Owner]):
-    """A channel calls once, and again only after its relay's ``collect``.
+    """A channel calls once, and again only after its relay's ``collect`` or at a knock.
 
     One thread may wait while another adds and removes.
     """
