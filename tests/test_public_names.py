@@ -52,7 +52,7 @@ def test_the_surface_is_the_one_on_record():
 
 
 def test_importing_the_package_is_enough_to_reach_its_submodules(monkeypatch):
-    for name in ("aio", "games", "sb3"):
+    for name in ("aio", "games", "loggers", "sb3"):
         module = importlib.import_module(f"fastenv.{name}")
         monkeypatch.delattr(fastenv, name)
         assert getattr(fastenv, name) is module

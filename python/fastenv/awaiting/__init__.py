@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any
 
 # Set in a worker, whose main thread runs the loop: that is where its envs were built.
@@ -29,8 +31,14 @@ def then(function: Callable[[Any], Any], result: Any) -> Any:
 
 def resolved(result: Any) -> Any:
     """What a coroutine returns. Anything else is returned as it is."""
-    if type(result) is tuple or not isinstance(result, Coroutine):
-        return result
+    kind = type(result)
+    if kind is CoroutineType or (kind is not tuple and isinstance(result, Coroutine)):
+        return _waiter()(result)
+    return result
+
+
+@functools.cache
+def _waiter() -> Callable[[Coroutine[Any, Any, Any]], Any]:
     from fastenv.awaiting.loop import wait
 
-    return wait(result)
+    return wait

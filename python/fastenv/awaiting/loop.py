@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from fastenv import awaiting
 from fastenv.awaiting.fibers import Fiber, current_fiber
+from fastenv.awaiting.punctual import punctual_loop
 
 Result = TypeVar("Result")
 
@@ -26,7 +27,7 @@ def env_loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     with _starting:
         if _loop is None:
-            loop = asyncio.new_event_loop()
+            loop = punctual_loop()
             if awaiting.loop_is_on_main_thread:
                 _thread = threading.main_thread()
             else:
