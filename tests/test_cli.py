@@ -179,12 +179,14 @@ def test_the_plot_shows_the_figures_and_the_users_text_as_it_is(swept, folder):
     report = copy.deepcopy(swept.report)
     report["settings"]["env_kwargs"] = {"price": "$a^^b$"}
     report["results"][2] |= {"error": "no", "steps_per_second": None, "spread": None}
+    report["results"].append(report["results"][0] | {"name": "fastenv native", "role": "native"})
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         plot.save(report, folder / "a.svg")
     text = " ".join(ElementTree.parse(folder / "a.svg").getroot().itertext())
     speed = f"{report['results'][0]['steps_per_second']:,.0f}"
     for words in ("price='$a^^b$'", speed, "cannot run", "overhead", "4 envs", "recommended"):
         assert words in text
+    assert text.index("SyncVectorEnv") < text.index("fastenv native") < text.index("With no Python")
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,13 @@ from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any
 
+import numpy as np
+
 # Set in a worker, whose main thread runs the loop: that is where its envs were built.
 loop_is_on_main_thread = False
+
+# Asking an abstract class about these would be a good part of a fast call.
+_PLAIN = frozenset({tuple, list, dict, np.ndarray, type(None), bool, int, float, str})
 
 
 def is_async(layer: Any) -> bool:
@@ -32,7 +37,7 @@ def then(function: Callable[[Any], Any], result: Any) -> Any:
 def resolved(result: Any) -> Any:
     """What a coroutine returns. Anything else is returned as it is."""
     kind = type(result)
-    if kind is CoroutineType or (kind is not tuple and isinstance(result, Coroutine)):
+    if kind is CoroutineType or (kind not in _PLAIN and isinstance(result, Coroutine)):
         return _waiter()(result)
     return result
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import io
 import os
 import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastenv.cli.bench import report as wording
 from fastenv.cli.bench.report import Report
+from fastenv.cli.bench.results import BATCHED_ROLES
 from fastenv.cli.bench.split import PARTS
 from fastenv.cli.errors import CommandError, describe
 
@@ -60,7 +63,11 @@ def save(report: Report, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    panels = [(_draw_speeds, 1.0 + 0.36 * len(report["results"]))]
+    panels: list[tuple[Callable[[Axes, Report], None], float]] = [
+        (partial(_draw_speeds, rows=rows, title=title), 0.8 + 0.33 * len(rows))
+        for title, rows in _speed_groups(report)
+        if rows
+    ]
     if splits := _measured_splits(report):
         panels.append((_draw_split, 1.1 + 0.45 * len(splits)))
     if report["sweep"] and report["sweep"]["recommended"]:
@@ -85,6 +92,14 @@ def save(report: Report, path: Path) -> None:
         raise CommandError(f"{path} cannot be written ({error.strerror}); give another") from None
 
 
+def _speed_groups(report: Report) -> list[tuple[str, list[dict[str, Any]]]]:
+    """Each has its own peers, and on one scale the batched rows would flatten the others."""
+    python = [row for row in report["results"] if row["role"] not in BATCHED_ROLES]
+    batched = [row for row in report["results"] if row["role"] in BATCHED_ROLES]
+    against = f", and as a multiple of {report['fastest_peer']}" if report["fastest_peer"] else ""
+    return [(f"Env steps a second{against}", python), ("With no Python env", batched)]
+
+
 def _measured_splits(report: Report) -> list[dict[str, Any]]:
     return [row for row in report["split"] if not row["error"]]
 
@@ -100,8 +115,7 @@ def _speed_label(row: dict[str, Any]) -> str:
     return f"{row['steps_per_second']:,.0f}" + (f" ({ratio:.2f}x)" if ratio else "")
 
 
-def _draw_speeds(axes: Axes, report: Report) -> None:
-    rows = report["results"]
+def _draw_speeds(axes: Axes, report: Report, *, rows: list[dict[str, Any]], title: str) -> None:
     bars = axes.barh(
         [wording.row_name(row, report) for row in rows],
         [row["steps_per_second"] or 0 for row in rows],
@@ -113,8 +127,7 @@ def _draw_speeds(axes: Axes, report: Report) -> None:
     axes.margins(x=0.25)
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(_short_number)
-    against = f", and as a multiple of {report['fastest_peer']}" if report["fastest_peer"] else ""
-    axes.set_title(f"Env steps a second{against}", loc="left", fontsize=11)
+    axes.set_title(title, loc="left", fontsize=11)
 
 
 def _draw_split(axes: Axes, report: Report) -> None:
