@@ -5,6 +5,8 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Iterable
 
+from gymnasium.error import ClosedEnvironmentError
+
 
 class _WorkerFault(Exception):
     """What is known of a worker that is gone.
@@ -66,6 +68,17 @@ class SnapshotError(ValueError):
 
 class SpaceMismatchError(ValueError, RuntimeError):
     """The envs' spaces differ. Gymnasium raises RuntimeError for this."""
+
+
+def closed_error() -> ClosedEnvironmentError:
+    return ClosedEnvironmentError("the batch has been closed; create a new one")
+
+
+def foreign_error() -> ClosedEnvironmentError:
+    return ClosedEnvironmentError(
+        "the batch belongs to the process that this one was forked from; "
+        "create a batch in this process"
+    )
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
-from fastenv.aio.sideline import Outcome, Sideline, closed_error, outcome_of, unpacked
+from fastenv.aio.sideline import Outcome, Sideline, outcome_of, unpacked
 from fastenv.aio.watch import Watch
 from fastenv.engine.engine import CLOSE_SECONDS
 from fastenv.engine.fleet import SLICE_SECONDS
+from fastenv.errors import closed_error, foreign_error
 from fastenv.face import Face
 from fastenv.options import SECONDS
 
@@ -124,10 +125,7 @@ class AsyncFace(Generic[Blocking]):
         if self._closing is not None:
             raise closed_error()
         if self._owner != os.getpid():
-            raise ClosedEnvironmentError(
-                "the batch belongs to the process that this one was forked from; "
-                "create a batch in this process"
-            )
+            raise foreign_error()
 
     def _refuse_in_hook(self, name: str) -> None:
         if self._sideline.is_in_hook():

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gymnasium.error import ClosedEnvironmentError
+from fastenv.errors import closed_error
 
 Result = TypeVar("Result")
 Job = Callable[[], None]
@@ -109,10 +109,6 @@ def _work(jobs: queue.SimpleQueue[Job | None]) -> None:
     while (job := jobs.get()) is not None:
         job()
         del job  # It would keep a dropped batch alive.
-
-
-def closed_error() -> ClosedEnvironmentError:
-    return ClosedEnvironmentError("the batch has been closed; create a new one")
 
 
 def settle(future: asyncio.Future[Any], value: Any = None) -> None:

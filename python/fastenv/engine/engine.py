@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 
 from gymnasium.error import (
     AlreadyPendingCallError,
-    ClosedEnvironmentError,
     NoAsyncCallError,
     ResetNeeded,
 )
@@ -27,7 +26,7 @@ from fastenv.engine.fleet import SLICE_SECONDS, Call, Fault, raise_first
 from fastenv.engine.orders import Planner
 from fastenv.engine.resets import Orders, Resets
 from fastenv.engine.setup import Manners, build_envs, checked_factories, make_fleet
-from fastenv.errors import WorkerError, summary_of
+from fastenv.errors import WorkerError, closed_error, foreign_error, summary_of
 from fastenv.options import SECONDS, Options
 
 Result = TypeVar("Result")
@@ -268,12 +267,7 @@ class Engine:
 
     def require_open(self) -> None:
         if self.fleet.is_closed:
-            if self.fleet.is_foreign:
-                raise ClosedEnvironmentError(
-                    "the batch belongs to the process that this one was forked from; "
-                    "create a batch in this process"
-                )
-            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+            raise foreign_error() if self.fleet.is_foreign else closed_error()
 
     def _require_usable(self) -> None:
         self.require_open()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fastenv.engine.episodes import check_seed
+from fastenv.engine.episodes import check_seed, listed_hooks
 from fastenv.episode import Episode
 from fastenv.errors import mark
 from fastenv.options import Hook, Options, Rule, StartMethod, check_options, whole_number
@@ -128,8 +128,7 @@ def run_episodes(
     _FLAG.require("progress", progress)
     if (first := check_seed(seed)) is None:
         first = secrets.randbits(30)
-    given = checked.pop("on_episode_end", None) or []
-    hooks = [given] if callable(given) else list(given)
+    hooks = listed_hooks(checked.pop("on_episode_end", None))
     refuse_async({"the policy": policy, "agent_fn": agent_fn, "record_if": record_if})
     player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
     seeds = range(first, first + int(episodes))

@@ -133,6 +133,7 @@ class Ray(Cluster):
         head, uploads = _reach(self.address), self._local_files()
         if not ray.is_initialized():
             try:
+                # A copy of its own, as `uploads` is compared later.
                 ray.init(address=self.address or "auto", runtime_env=self._local_files() or None)
             except ConnectionError as error:
                 raise ConnectionError(

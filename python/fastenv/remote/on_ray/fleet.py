@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import ray
-from gymnasium.error import ClosedEnvironmentError
 from ray.exceptions import ActorDiedError
 
 from fastenv import _core
@@ -24,7 +23,7 @@ from fastenv.engine.engine import CLOSE_SECONDS
 from fastenv.engine.fleet import Rules
 from fastenv.engine.placement import Place
 from fastenv.engine.workers import Lane, WorkerFleet
-from fastenv.errors import WorkerError, add_note
+from fastenv.errors import WorkerError, add_note, closed_error
 from fastenv.layout import Layout
 from fastenv.remote.on_ray import resources
 from fastenv.remote.on_ray.actors import Actor
@@ -174,7 +173,7 @@ class RayFleet(WorkerFleet):
     def _require_open(self) -> None:
         """Another thread may close the batch at any time, and knows only of earlier actors."""
         if self.is_closed:
-            raise ClosedEnvironmentError("the batch has been closed; create a new one")
+            raise closed_error()
 
     def _man(self, groups: list[_Group]) -> None:
         if not ray.is_initialized():
