@@ -1,13 +1,16 @@
 """Every Python block of the manual runs, and every link in it leads somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import fastenv
+from fastenv.cli.app import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,8 +18,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ON_RAY = ROOT / "docs/clusters.md"
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.slow
@@ -26,6 +29,25 @@ def blocks(page):
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def shell_commands(program):
+    text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    found = [shlex.split(line, comments=True) for line in re.findall(f"(?m)^{program} .*", text)]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("words", shell_commands("fastenv"), ids=" ".join)
+def test_the_command_accepts_the_manuals_flags(words):
+    command = typer.main.get_command(app).commands[words[1]]
+    assert command.make_context(words[1], words[2:]).params["env"] in words
+
+
+@pytest.mark.parametrize("words", shell_commands("make"), ids=" ".join)
+def test_make_has_the_manuals_targets(words):
+    run = subprocess.run([*words, "--dry-run"], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
 
