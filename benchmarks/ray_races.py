@@ -1,4 +1,4 @@
-"""The races of test_ray.py, for tests/ray_harness.py to run with WORKLOAD ROUNDS OUTPUT."""
+"""The races of test_ray.py, for tests/ray_harness.py to run with RACE ROUNDS OUTPUT."""
 
 import contextlib
 import pickle
@@ -15,7 +15,8 @@ from fastenv.cli.bench.steppers import Stepper, sample_actions
 from workloads import WORKLOADS
 
 SHARDS, ACTOR_EACH, LOCAL = "shards", "an actor each", "local"
-ONE_ACTOR, SHARED = "one actor", "shared actors"
+BARE_CALLS = "bare calls"
+NODES = ("head", "second")
 
 
 class OneEnv:
@@ -33,7 +34,7 @@ class OneEnv:
 class ActorForEachEnv(Stepper):
     """Plain Ray in lock step, with the setting that spares fastenv's own calls some work."""
 
-    def __init__(self, factory, num_envs):
+    def __init__(self, factory, num_envs, resources=None):
         ray_harness.require_isolation()
         import ray
 
@@ -43,7 +44,11 @@ class ActorForEachEnv(Stepper):
         one_env = actor(OneEnv)
         batches = sample_actions(factory().action_space, num_envs)
         actions = [list(map(int, batch)) for batch in batches]
-        super().__init__([one_env.remote(factory, seed) for seed in range(num_envs)], actions)
+        envs = [
+            one_env.options(resources=own).remote(factory, seed)
+            for seed, own in enumerate(resources or [{}] * num_envs)
+        ]
+        super().__init__(envs, actions)
         self.advance(1)
 
     def advance(self, calls):
@@ -59,27 +64,46 @@ class ActorForEachEnv(Stepper):
         self._ray.shutdown()
 
 
+class BareCalls(ActorForEachEnv):
+    """The most that Ray allows: one env on each node, counted as if the others were free."""
+
+    def __init__(self, factory, num_envs):
+        super().__init__(factory, len(NODES), [{node: 1} for node in NODES])
+        self._num_envs = num_envs
+
+    def count_steps(self, calls):
+        return calls * self._num_envs
+
+
 def on_ray(name, workers, **settings):
     cluster = fastenv.remote.Ray(num_cpus=0, start_timeout=600, **settings)
     return gymnasium_face({"workers": workers, "cluster": cluster}, name)
 
 
-def contenders_for(name):
-    count = WORKLOADS[name].num_envs
-    if name == "cartpole64":
-        return [on_ray(SHARDS, 2), Contender(ACTOR_EACH, "peer", ActorForEachEnv)]
-    return [
-        on_ray(ONE_ACTOR, count, workers_per_actor=count),
-        on_ray(SHARED, count, workers_per_actor=count // 2),
-        on_ray(ACTOR_EACH, count),
-        gymnasium_face({"workers": count}, LOCAL),
-    ]
+WAITING = WORKLOADS["waiting"].num_envs
+ON_THIS_MACHINE = gymnasium_face({"workers": WAITING}, LOCAL)
+# Dozens of actors use much of two CPUs even when idle, so they get a race of their own.
+RACES = {
+    "cartpole64": (
+        "cartpole64",
+        [on_ray(SHARDS, 2), Contender(ACTOR_EACH, "peer", ActorForEachEnv)],
+    ),
+    "waiting": (
+        "waiting",
+        [on_ray(SHARDS, WAITING), Contender(BARE_CALLS, "peer", BareCalls), ON_THIS_MACHINE],
+    ),
+    "waiting apart": (
+        "waiting",
+        [on_ray(ACTOR_EACH, WAITING, workers_per_actor=1), ON_THIS_MACHINE],
+    ),
+}
 
 
 if __name__ == "__main__":
     name, rounds, output = sys.argv[1:]
-    setup = Setup(*WORKLOADS[name], 0.5, timeout=600)
-    with contextlib.closing(ray_harness.Nodes()), compare(setup, contenders_for(name)) as race:
+    workload, contenders = RACES[name]
+    setup = Setup(*WORKLOADS[workload], 0.5, timeout=600)
+    with contextlib.closing(ray_harness.Nodes()), compare(setup, contenders) as race:
         for _ in range(int(rounds)):
             race.run_round()
         Path(output).write_bytes(pickle.dumps(race.results))

@@ -9,7 +9,7 @@ import pytest
 
 import ray_harness
 import ray_races
-from ray_races import ACTOR_EACH, LOCAL, ONE_ACTOR, SHARDS, SHARED
+from ray_races import ACTOR_EACH, BARE_CALLS, LOCAL, SHARDS
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -18,10 +18,10 @@ pytestmark = pytest.mark.timeout(900)
 def race_on_ray(measure, benchmark, short, tmp_path):
     """As ``race``, in a network namespace. What is recorded is the time of ``recorded``."""
 
-    def run(workload, recorded):
+    def run(race, recorded):
         rounds, output = 2 if short else 10, tmp_path / "results"
         subprocess.run(
-            ray_harness.command(ray_races.__file__, workload, rounds, output),
+            ray_harness.command(ray_races.__file__, race, rounds, output),
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             check=True,
         )
@@ -46,9 +46,16 @@ def test_against_an_actor_for_each_env(race_on_ray, report):
     )
 
 
-def test_against_local_workers(race_on_ray, report):
-    results = race_on_ray("waiting", SHARED)
-    rows = {ONE_ACTOR: "one actor", SHARED: "an actor a node", ACTOR_EACH: "an actor a shard"}
+@pytest.mark.parametrize(
+    ("race", "rows"),
+    [
+        ("waiting", {SHARDS: "by default", BARE_CALLS: "limit: a bare call to each node"}),
+        ("waiting apart", {ACTOR_EACH: "workers_per_actor=1"}),
+    ],
+    ids=["default", "apart"],
+)
+def test_against_local_workers(race, rows, race_on_ray, report):
+    results = race_on_ray(race, next(iter(rows)))
     for name, row in rows.items():
         report(
             "A Ray shard for each waiting env, against as many local workers (target: 0.5x)",

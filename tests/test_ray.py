@@ -1,6 +1,7 @@
 """Runs tests/on_ray and the conformance suite on a real cluster, and checks what needs none."""
 
 import copy
+import math
 import pickle
 import re
 import subprocess
@@ -51,6 +52,7 @@ def test_the_harness_starts_ray_only_in_isolation(monkeypatch):
         ({"runtime_env": "pip"}, "runtime_env='pip' is not valid"),
         ({"spread": 1}, "True or False"),
         ({"workers_per_actor": 0}, "at least 1"),
+        ({"workers_per_actor": "all"}, '"auto", or a whole number'),
         ({"start_timeout": 0}, "above 0"),
         ({"num_gpus": 1, "workers_per_actor": 2}, "lower workers_per_actor"),
     ],
@@ -97,6 +99,30 @@ def test_what_fits_on_a_cluster(demands, nodes, fits):
     from fastenv.remote.on_ray.resources import fit
 
     assert fit(demands, nodes) == fits
+
+
+@pytest.mark.parametrize(
+    ("count", "rooms", "spread", "dealt"),
+    [
+        (7, {"a": 1, "b": 9, "c": 4, "full": 0}, True, {"a": 1, "b": 3, "c": 3}),
+        (1, {"a": 1, "b": 9}, True, {"b": 1}),
+        (11, {"a": 1, "b": 9, "c": 4}, False, {"b": 9, "c": 2}),
+        (6, {"a": math.inf, "b": math.inf}, True, {"a": 3, "b": 3}),
+    ],
+)
+def test_how_workers_are_dealt_to_nodes(count, rooms, spread, dealt):
+    from fastenv.remote.on_ray.grouping import deal
+
+    assert deal(count, rooms, spread=spread) == dealt
+
+
+@pytest.mark.parametrize("parts", [3, 6, 7, 10, 49])
+def test_equal_parts_of_a_gpu_fit_in_one(parts):
+    from fastenv.remote.on_ray.resources import fit, scaled
+
+    demand = scaled(fastenv.remote.Ray(num_cpus=0, num_gpus=1 / parts)._demand(), 1)
+    assert fit([demand] * parts, [{"GPU": 1}])
+    assert not fit([demand] * (parts + 1), [{"GPU": 1}])
 
 
 def test_the_missing_extra_is_named(tmp_path):

@@ -13,6 +13,7 @@ import pytest
 import ray
 import torch
 from gymnasium.error import ClosedEnvironmentError
+from ray_processes import actor_of
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 
@@ -64,10 +65,6 @@ def test_a_node_with_another_fastenv_is_refused(monkeypatch):
     monkeypatch.setattr(fleet, "edition", lambda: "0-older")
     with pytest.raises(fastenv.WorkerError, match="install the same one on every node"):
         fastenv.VectorEnv(clocks(1), cluster=Ray())
-
-
-def actor_of(pid):
-    return next(each for each in psutil.Process(pid).parents() if "ray::" in each.cmdline()[0])
 
 
 def test_envs_that_raise_crash_or_hang_are_restarted_and_so_is_a_lost_actor(caplog):

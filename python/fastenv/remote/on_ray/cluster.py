@@ -5,15 +5,15 @@ from __future__ import annotations
 import socket
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import ray
 
-from fastenv.options import SECONDS, Cluster, Rule, whole_number
+from fastenv.options import SECONDS, Cluster, Rule, one_of, whole_number
 from fastenv.remote.on_ray.actors import session
 from fastenv.remote.on_ray.fleet import RayFleet
-from fastenv.remote.on_ray.resources import Amounts, live_nodes, room_on, scaled
+from fastenv.remote.on_ray.resources import Amounts, live_nodes, room_on, rounded_down, scaled
 
 _CONNECT_SECONDS = 10.0
 _UPLOAD_KEYS = ("working_dir", "py_modules", "excludes")
@@ -47,7 +47,10 @@ _RULES = {
         lambda value: value is None or isinstance(value, Mapping), "a dict, as Ray describes it"
     ),
     "spread": _SWITCH,
-    "workers_per_actor": whole_number(1),
+    "workers_per_actor": Rule(
+        lambda value: one_of("auto").accepts(value) or whole_number(1).accepts(value),
+        '"auto", or a whole number, at least 1',
+    ),
     "start_timeout": Rule(lambda value: SECONDS.accepts(value) and value > 0, "seconds, above 0"),
     "autoscaling": _SWITCH,
 }
@@ -68,7 +71,8 @@ class Ray(Cluster):
         resources: Custom resources for each worker.
         runtime_env: Ray's ``runtime_env`` for the actors.
         spread: Whether to spread the actors over the nodes, rather than leave it to Ray.
-        workers_per_actor: Workers that share an actor, and with it one message a step.
+        workers_per_actor: Workers that share an actor, and with it one message a step. With
+            "auto", workers that reserve only CPUs share with the others on their node.
         start_timeout: Seconds for the actors to get their resources and their ``runtime_env``.
         autoscaling: Whether nodes may join, so that it is worth waiting for missing resources.
     """
@@ -80,7 +84,7 @@ class Ray(Cluster):
     resources: Mapping[str, float] | None = None
     runtime_env: Mapping[str, Any] | None = None
     spread: bool = True
-    workers_per_actor: int = 1
+    workers_per_actor: int | Literal["auto"] = "auto"
     start_timeout: float = 120
     autoscaling: bool = False
 
@@ -91,24 +95,34 @@ class Ray(Cluster):
             raise ValueError(
                 f"num_gpus={self.num_gpus} is not valid: give a part of one GPU, or a whole number"
             )
-        if self.workers_per_actor > 1 and round(self.num_gpus * self.workers_per_actor, 4) > 1:
+        if self._group_size > 1 and round(self.num_gpus * self._group_size, 4) > 1:
             raise ValueError(
                 f"{self.workers_per_actor} workers with num_gpus={self.num_gpus} would each see "
                 "all of their actor's GPUs; lower workers_per_actor until they share one"
             )
 
+    @property
+    def _group_size(self) -> int:
+        """How many workers must find room together."""
+        return 1 if self.workers_per_actor == "auto" else self.workers_per_actor
+
+    @property
+    def _groups_by_node(self) -> bool:
+        # Ray hands out devices by actor, and a custom resource may stand for one.
+        return self.workers_per_actor == "auto" and self._demand().keys() <= {"CPU"}
+
     def _demand(self) -> Amounts:
         """Of one worker."""
         amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, **(self.resources or {})}
-        return {name: float(amount) for name, amount in amounts.items() if amount}
+        return {name: rounded_down(amount) for name, amount in amounts.items() if amount}
 
     def _room(self) -> int:
         self._connect()
         # More workers than CPUs gain nothing, however little each one reserves.
         demand = self._demand() | {"CPU": max(self.num_cpus, 1.0)}
-        demand = scaled(demand, self.workers_per_actor)
+        demand = scaled(demand, self._group_size)
         actors = sum(room_on(node, demand) for node in live_nodes())
-        return max(int(actors), 1) * self.workers_per_actor
+        return max(int(actors), 1) * self._group_size
 
     def _local_files(self) -> dict[str, Any]:
         """The part of ``runtime_env`` that has to be uploaded."""

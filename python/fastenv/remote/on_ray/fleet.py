@@ -10,13 +10,12 @@ import sys
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import ray
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, ActorUnschedulableError
 
 from fastenv import _core
 from fastenv.engine.engine import CLOSE_SECONDS
@@ -25,11 +24,11 @@ from fastenv.engine.placement import Place
 from fastenv.engine.workers import Lane, WorkerFleet
 from fastenv.errors import WorkerError, add_note, closed_error
 from fastenv.layout import Layout
-from fastenv.remote.on_ray import resources
+from fastenv.remote.on_ray import grouping, resources
 from fastenv.remote.on_ray.actors import Actor
 from fastenv.remote.on_ray.courier import Courier, await_farewells
-from fastenv.remote.on_ray.host import Block, Charter, Culprit, edition
-from fastenv.shards.process import Ending
+from fastenv.remote.on_ray.host import Block, Charter, edition
+from fastenv.remote.on_ray.worker import RemoteWorker
 from fastenv.shards.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -37,69 +36,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fastenv")
 
-# More than an actor itself waits for its supervisor.
-_ANSWER_SECONDS = 15.0
+# After that many claims have lost their node to other work, each worker fends for itself.
+_MOST_COLLISIONS = 5
 # For a close to travel there and back.
 _TRAVEL_SECONDS = 1.0
 
 _fleets: weakref.WeakSet[RayFleet] = weakref.WeakSet()
-
-
-@dataclass
-class _RemoteWorker:
-    pid: int
-    channel: _core.Channel
-    actor: Actor
-    courier: Courier
-
-    @property
-    def name(self) -> str:
-        return f"pid {self.pid} on {self.actor.node}"
-
-    def end(self, *, is_stuck: bool) -> Ending:
-        self.courier.disconnect(self.actor, self.pid)
-        if (answer := self._ask("end", is_stuck)) is None:
-            return Ending(None, f"Ray says: {self.actor.loss}", "was lost with its Ray actor")
-        ending: Ending = answer[0]
-        self._blame(answer[1])
-        return ending
-
-    def is_stuck_at(self, ticket: int) -> bool:
-        culprit = self._ask("find_stall", ticket)
-        self._blame(culprit)
-        return culprit is not None
-
-    def _blame(self, culprit: Culprit | None) -> None:
-        if culprit is not None:
-            self.courier.disconnect(self.actor, self.pid)  # Or a late report could undo it.
-            self.channel.set_progress(0, culprit[0], _core.Activity(culprit[1]))
-
-    def retire(self, grace: float) -> None:
-        self.courier.disconnect(self.actor, self.pid)
-        self._ask("retire", grace)
-
-    def resident_bytes(self) -> int:
-        return self._ask("resident_bytes") or 0
-
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        with contextlib.suppress(WorkerError):
-            return self.actor.ask(method, self.pid, *arguments, timeout=_ANSWER_SECONDS)
-        self.courier.drop(self.actor)
-        self.actor.kill()
-        return None
-
-
-@dataclass(eq=False)
-class _Group:
-    """The places that share an actor."""
-
-    places: list[Place]
-    actor: Actor | None = None
-    is_ready: bool = False
-
-    @property
-    def is_manned(self) -> bool:
-        return self.is_ready and self.actor is not None and self.actor.loss is None
 
 
 class RayFleet(WorkerFleet):
@@ -114,28 +56,20 @@ class RayFleet(WorkerFleet):
     ) -> None:
         super().__init__(recipes, rules, places, start_method, env_timeout)
         self._cluster = cluster
-        size = cluster.workers_per_actor
-        self._groups = [_Group(places[at : at + size]) for at in range(0, len(places), size)]
+        self._groups: list[grouping.Group] = []
         inheritance = pickle.dumps(self._inheritance)
         self._charter = Charter(inheritance, _own_path(), [], start_method, env_timeout)
         self._blocks: tuple[list[Block], int] | None = None
         self._courier = Courier()
         _fleets.add(self)
 
-    def _start_worker(self, place: Place) -> _RemoteWorker:
-        group = next(group for group in self._groups if place in group.places)
-        if not group.is_manned:
-            try:
-                self._start_actors()
-            except WorkerError as error:
-                # Ray places actors on a dead node until it notices, which it now has.
-                if self._blocks is None or not isinstance(error.__cause__, ActorDiedError):
-                    raise
-                self._start_actors()
-        assert group.actor is not None
-        pid = group.actor.ask("start_worker", place, timeout=None)
-        channel = self._courier.connect(group.actor, pid)
-        return _RemoteWorker(pid, channel, group.actor, self._courier)
+    def _start_worker(self, place: Place) -> RemoteWorker:
+        if not any(group.is_manned and place in group.places for group in self._groups):
+            self._start_actors()
+        actor = next(group.actor for group in self._groups if place in group.places)
+        assert actor is not None
+        pid = actor.ask("start_worker", place, timeout=None)
+        return RemoteWorker(pid, self._courier.connect(actor, pid), actor, self._courier)
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
         self._courier.observations = observations = super()._share_observations(layout)
@@ -147,7 +81,7 @@ class RayFleet(WorkerFleet):
         return observations
 
     def _confirm_stall(self, lane: Lane) -> bool:
-        if cast("_RemoteWorker", lane.worker).is_stuck_at(lane.ticket):
+        if cast("RemoteWorker", lane.worker).is_stuck_at(lane.ticket):
             return True
         lane.stalled_for = 0.0
         return False
@@ -156,10 +90,26 @@ class RayFleet(WorkerFleet):
 
     def _start_actors(self) -> None:
         """All that are missing. After a failure or Ctrl-C, the next call starts them afresh."""
+        collisions, may_meet_dead_node = 0, self._blocks is not None
+        while True:
+            is_crowded = collisions == _MOST_COLLISIONS
+            try:
+                return self._try_to_start(is_crowded=is_crowded)
+            except WorkerError as error:
+                if isinstance(error.__cause__, ActorUnschedulableError) and not is_crowded:
+                    collisions += 1
+                    grouping.pause_after_collision()
+                elif isinstance(error.__cause__, ActorDiedError) and may_meet_dead_node:
+                    # Ray places actors on a dead node until it notices, which it now has.
+                    may_meet_dead_node = False
+                else:
+                    raise
+
+    def _try_to_start(self, *, is_crowded: bool) -> None:
         self._dismiss_unready()
         self._require_open()
         try:
-            self._man([group for group in self._groups if not group.is_manned])
+            self._man(is_crowded=is_crowded)
         finally:
             self._dismiss_unready()
 
@@ -175,13 +125,18 @@ class RayFleet(WorkerFleet):
         if self.is_closed:
             raise closed_error()
 
-    def _man(self, groups: list[_Group]) -> None:
+    def _man(self, *, is_crowded: bool) -> None:
         if not ray.is_initialized():
             raise WorkerError("Ray was shut down while the batch was open; create a new batch")
-        demand = self._demand_for(groups)
+        kept = [group for group in self._groups if group.is_ready]
+        served = {id(place) for group in kept for place in group.places}
+        places = [place for place in self._places if id(place) not in served]
+        demand = self._demand_for(len(places))
+        groups = self._grouped(places, demand, is_crowded=is_crowded)
+        self._groups = kept + groups
         actors = []
         for group in groups:
-            group.actor = Actor(self._actor_options(resources.scaled(demand, len(group.places))))
+            group.actor = Actor(self._actor_options(group, demand))
             actors.append(group.actor)
         self._require_open()
         self._greet(actors, demand)
@@ -195,37 +150,58 @@ class RayFleet(WorkerFleet):
                 actor.ask("attach", *self._blocks, timeout=None)
             group.is_ready = True
 
-    def _demand_for(self, groups: list[_Group]) -> resources.Amounts:
-        """What each of these groups' workers will reserve."""
+    def _grouped(
+        self, places: list[Place], demand: resources.Amounts, *, is_crowded: bool
+    ) -> list[grouping.Group]:
+        cluster = self._cluster
+        if len(places) > 1 and cluster._groups_by_node and resources.can_choose_nodes():
+            groups = None if is_crowded else grouping.by_node(places, demand, spread=cluster.spread)
+            if groups is not None:
+                return groups
+            logger.warning(
+                "the Ray cluster has no room for all %d workers at once, so each waits for an "
+                "actor of its own, which makes short steps slower; to keep them together, give "
+                "workers_per_actor=",
+                len(places),
+            )
+        return grouping.of_size(places, cluster._group_size)
+
+    def _demand_for(self, workers: int) -> resources.Amounts:
+        """What each of that many new workers will reserve."""
         demand, nodes = self._cluster._demand(), resources.live_nodes()
+        size = self._cluster._group_size
+        groups = grouping.of_size(self._places, size)
 
         def all_fit(each: resources.Amounts) -> bool:
-            demands = [resources.scaled(each, len(group.places)) for group in self._groups]
+            demands = [resources.scaled(each, len(group.places)) for group in groups]
             return self._cluster.autoscaling or resources.fit(demands, nodes)
 
-        is_replacement = self._blocks is not None
-        if is_replacement and not self._cluster.autoscaling and "CPU" in demand:
-            needed = demand["CPU"] * sum(len(group.places) for group in groups)
-            if not all_fit(demand) or ray.available_resources().get("CPU", 0) < needed:
-                logger.warning("no CPUs are free for the restarted workers, so they will share")
-                del demand["CPU"]
+        may_share = self._blocks is not None and not self._cluster.autoscaling and "CPU" in demand
+        if may_share and not (all_fit(demand) and resources.await_cpus(demand["CPU"] * workers)):
+            logger.warning("no CPUs are free for the restarted workers, so they will share")
+            del demand["CPU"]
         if not all_fit(demand):
+            together = f", {size} to an actor" if size > 1 else ""
             raise WorkerError(
                 f"the Ray cluster has no room for {len(self._places)} workers with "
-                f"{resources.spell(demand, demand)} each, {self._cluster.workers_per_actor} to an "
-                f"actor. Its nodes are: {resources.spell_nodes(nodes, demand)}. Ask for less, add "
-                "nodes or, if they join on demand, pass autoscaling=True",
+                f"{resources.spell(demand, demand)} each{together}. Its nodes are: "
+                f"{resources.spell_nodes(nodes, demand)}. Ask for less, add nodes or, if they join "
+                "on demand, pass autoscaling=True",
                 call="construction",
             )
         return demand
 
-    def _actor_options(self, demand: resources.Amounts) -> dict[str, Any]:
+    def _actor_options(self, group: grouping.Group, each: resources.Amounts) -> dict[str, Any]:
+        demand = resources.scaled(each, len(group.places))
+        strategy: object = "SPREAD" if self._cluster.spread else "DEFAULT"
+        if group.node_id is not None:
+            strategy = resources.only_on(group.node_id)
         return {
             "num_cpus": demand.pop("CPU", 0),
             "num_gpus": demand.pop("GPU", 0),
             "resources": demand,
             "runtime_env": self._cluster._actors_runtime_env(),
-            "scheduling_strategy": "SPREAD" if self._cluster.spread else "DEFAULT",
+            "scheduling_strategy": strategy,
         }
 
     def _greet(self, actors: list[Actor], demand: resources.Amounts) -> None:

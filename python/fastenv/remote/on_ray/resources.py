@@ -2,25 +2,81 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 Amounts = dict[str, float]
 
 # Ray counts in ten-thousandths.
 _SLACK = 1e-6
+# Ray takes a moment to report the CPUs of an actor that has just ended.
+_REPORT_SECONDS = 3.0
+_POLL_SECONDS = 0.05
+
+
+def rounded_down(amount: float) -> float:
+    """As Ray counts it, so that six sixths fit in one."""
+    return math.floor(amount * 10_000 + _SLACK) / 10_000
 
 
 def scaled(demand: Amounts, factor: int) -> Amounts:
     return {name: round(amount * factor, 4) for name, amount in demand.items()}
 
 
+def _live() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
 def live_nodes() -> list[Amounts]:
-    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
-    return [node["Resources"] for node in nodes if node["Alive"]]
+    return [node["Resources"] for node in _live()]
+
+
+def free_by_node() -> dict[str, Amounts]:
+    """By id. A node with no CPUs, as a head often is, is meant to stay free of work."""
+    free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    nodes = _live()
+    working = [node for node in nodes if node["Resources"].get("CPU")]
+    return {node["NodeID"]: free.get(node["NodeID"], {}) for node in working or nodes}
+
+
+def await_room(count: int, demand: Amounts) -> dict[str, float] | None:
+    """How often ``demand`` fits into what each node has free, if that is ``count`` in all."""
+    for _ in _looks():
+        rooms = {node_id: room_on(free, demand) for node_id, free in free_by_node().items()}
+        if sum(rooms.values()) >= count:
+            return rooms
+    return None
+
+
+def await_cpus(needed: float) -> bool:
+    return any(ray.available_resources().get("CPU", 0) + _SLACK >= needed for _ in _looks())
+
+
+def _looks() -> Iterator[None]:
+    deadline = time.monotonic() + _REPORT_SECONDS
+    while time.monotonic() < deadline:
+        yield
+        time.sleep(_POLL_SECONDS)
+
+
+def only_on(node_id: str) -> NodeAffinitySchedulingStrategy:
+    """If other work has taken the room meanwhile, the actor fails rather than waits."""
+    return NodeAffinitySchedulingStrategy(node_id, soft=False, _fail_on_unavailable=True)
+
+
+def can_choose_nodes() -> bool:
+    """``free_by_node`` and ``only_on`` rest on what a ray:// client lacks, and Ray may drop."""
+    if ray.util.client.ray.is_connected():  # type: ignore[no-untyped-call]
+        return False
+    return hasattr(getattr(ray._private, "state", None), "available_resources_per_node") and (
+        "_fail_on_unavailable" in inspect.signature(NodeAffinitySchedulingStrategy).parameters
+    )
 
 
 def room_on(node: Mapping[str, float], demand: Amounts) -> float:
