@@ -5,8 +5,8 @@
 #include <system_error>
 
 #include "bridge/bindings.hpp"
+#include "bridge/hub.hpp"
 #include "bridge/messages.hpp"
-#include "bridge/relay.hpp"
 #include "bridge/serving.hpp"
 #include "core/platform.hpp"
 
@@ -103,23 +103,24 @@ PyObject* serve_request(PyObject* self, PyObject* request) {
   return nullptr;
 }
 
-void bind_relays(py::module_& module) {
-  py::class_<NearRelay>(module, "NearRelay")
-      .def(py::init<std::shared_ptr<Channel>>())
-      .def("collect", [](NearRelay& relay) { return copied_bytes(relay.collect()); })
-      .def("deliver", [](NearRelay& relay, const py::bytes& replies, const Observations* target) {
-        relay.deliver(bytes_of(replies), target);
-      });
-  py::class_<FarRelay>(module, "FarRelay")
-      .def(py::init<std::shared_ptr<Channel>>())
-      .def("deliver",
-           [](FarRelay& relay, const py::bytes& requests) { relay.deliver(bytes_of(requests)); })
-      .def("collect",
-           [](FarRelay& relay, const Observations* source) {
-             return copied_bytes(relay.collect(source));
-           })
-      .def_property_readonly("awaits_whole", &FarRelay::awaits_whole)
-      .def_property_readonly("arrivals_due", &FarRelay::arrivals_due);
+void bind_hubs(py::module_& module) {
+  py::class_<NearHub>(module, "NearHub")
+      .def(py::init<>())
+      .def("add", &NearHub::add)
+      .def("remove", &NearHub::remove)
+      .def("collect", &NearHub::collect)
+      .def("deliver", &NearHub::deliver);
+  py::class_<FarHub>(module, "FarHub")
+      .def(py::init<>())
+      .def("add", &FarHub::add)
+      .def("remove", &FarHub::remove)
+      .def("deliver", &FarHub::deliver)
+      .def("mute", &FarHub::mute)
+      .def("collect", &FarHub::collect)
+      .def("report_death", &FarHub::report_death)
+      .def("report_owing", &FarHub::report_owing)
+      .def("owes", &FarHub::owes)
+      .def("is_owed", &FarHub::is_owed);
 }
 
 void bind_stepper(py::module_& module) {
@@ -166,7 +167,7 @@ void bind_shards(py::module_& module) {
   py::class_<LocalShard, Shard, std::shared_ptr<LocalShard>>(module, "LocalShard")
       .def(py::init<std::shared_ptr<Stepper>>());
   bind_channel(module);
-  bind_relays(module);
+  bind_hubs(module);
 
   module.def("serve", &serve);
   module.def("anonymous_file", [] { return Descriptor::anonymous_file().release(); });

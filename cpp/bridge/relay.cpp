@@ -81,7 +81,7 @@ void NearRelay::deliver(Bytes replies, const Observations* observations) {
   }
 }
 
-void FarRelay::deliver(Bytes requests) {
+void FarRelay::deliver(Bytes requests, Dispatch& dispatch) {
   for (Reader rest(requests); !rest.done();) {
     const Bytes request = rest.sized();
     const Request kind = kind_of(request);
@@ -96,7 +96,7 @@ void FarRelay::deliver(Bytes requests) {
     if (kind == Request::kAdvance && request.size() >= kSlotAt + sizeof(std::uint32_t)) {
       request_.patch(kSlotAt, std::uint32_t{0});  // Nothing is leased on this machine.
     }
-    channel_->send(request_.bytes());
+    dispatch.send(*channel_, request_.bytes());
   }
 }
 

@@ -15,6 +15,7 @@
 
 #include "bridge/observations.hpp"
 #include "core/channel.hpp"
+#include "core/dispatch.hpp"
 
 namespace fastenv {
 
@@ -26,6 +27,8 @@ class NearRelay {
   // The requests that have come. The channel's descriptor turns readable at the next.
   Bytes collect();
   void deliver(Bytes replies, const Observations* observations);
+
+  [[nodiscard]] Channel& channel() const { return *channel_; }
 
  private:
   std::shared_ptr<Channel> channel_;
@@ -39,12 +42,14 @@ class FarRelay {
  public:
   explicit FarRelay(std::shared_ptr<Channel> caller_end) : channel_(std::move(caller_end)) {}
 
-  void deliver(Bytes requests);
+  void deliver(Bytes requests, Dispatch& dispatch);
   // The replies that have come. The channel's descriptor turns readable at the next.
   Bytes collect(const Observations* observations);
 
   [[nodiscard]] bool awaits_whole() const { return awaits_whole_; }
   [[nodiscard]] std::size_t arrivals_due() const { return arrivals_due_; }
+  [[nodiscard]] bool owes() const { return awaits_whole_ || arrivals_due_ != 0; }
+  [[nodiscard]] Channel& channel() const { return *channel_; }
 
  private:
   std::shared_ptr<Channel> channel_;

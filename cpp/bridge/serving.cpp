@@ -111,7 +111,7 @@ bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& o
     if (channel.is_hung_up() && !has_whole_reply(kind_of(request))) {
       continue;  // A queue of such work would only delay the close.
     }
-    const bool is_watching = detector.is_watching();
+    const bool is_watching = stepper.env_count() > 1 && detector.is_watching();
     if (is_watching) {
       detector.begin_step();
     }

@@ -47,6 +47,7 @@ class Stepper {
   // With a buffer of its own, a request can be served while another waits inside an env.
   void serve(Bytes request, Writer& reply, const Send& send);
 
+  [[nodiscard]] std::size_t env_count() const { return seats_.size(); }
   [[nodiscard]] std::uint32_t steps_in_last_request() const { return steps_in_last_request_; }
 
   // Set by a host whose envs must be awaited together. It ends the blocking serve().

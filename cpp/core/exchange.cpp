@@ -5,22 +5,10 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/dispatch.hpp"
 #include "core/protocol.hpp"
 
 namespace fastenv {
-namespace {
-
-// Even if a later send throws, the earlier ones will be awaited.
-struct WakeAtExit {  // NOLINT(*-special-member-functions): it is only ever a local.
-  ~WakeAtExit() {
-    if (dozer != nullptr) {
-      dozer->wake_all();
-    }
-  }
-  Shard* dozer = nullptr;
-};
-
-}  // namespace
 
 void Exchange::connect(std::size_t lane, std::shared_ptr<Shard> shard) {
   if (lane >= lanes_.size()) {
@@ -76,19 +64,13 @@ void Exchange::send() {
 }
 
 void Exchange::start_queued() {
-  // Waking them all is cheaper than waking most of them one by one.
-  const bool is_crowd = max_busy_ == 0 && queued_ > 1 && 2 * queued_ > lanes_.size();
-  WakeAtExit crowd;
+  Dispatch dispatch(max_busy_ == 0 ? queued_ : 1, lanes_.size());
   for (Lane& lane : lanes_) {
     if (queued_ == 0 || (max_busy_ != 0 && busy_ == max_busy_)) {
       break;
     }
     if (lane.state == State::kQueued) {
-      if (!is_crowd) {
-        lane.shard->send(lane.request.bytes());
-      } else if (lane.shard->send_to_crowd(lane.request.bytes())) {
-        crowd.dozer = lane.shard.get();
-      }
+      dispatch.send(*lane.shard, lane.request.bytes());
       lane.state = State::kBusy;
       --queued_;
       ++busy_;

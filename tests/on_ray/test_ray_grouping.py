@@ -52,6 +52,7 @@ def test_a_node_gets_one_actor_and_one_message_a_step_even_beside_another_batch(
         (Ray(num_cpus=0), 4, [[2], [2]]),
         (Ray(num_cpus=4 / 3), 6, [[3], [3]]),
         (Ray(resources={"second": 1}), 2, [[1, 1]]),
+        (Ray(num_gpus=0.5), 4, [[1, 1, 1, 1]]),
     ],
 )
 def test_what_workers_reserve_decides_whether_they_share(cluster, workers, sizes):

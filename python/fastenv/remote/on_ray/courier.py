@@ -6,7 +6,6 @@ import enum
 import marshal
 import socket
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ from fastenv.remote.on_ray.actors import Actor
 from fastenv.remote.on_ray.host import Reports, Requests
 from fastenv.remote.on_ray.switchboard import Switchboard
 
-_ACTIVITIES = {each.value: each for each in _core.Activity}
 _THREAD_NAME = "fastenv-ray"
 _rays_thread: int | None = None  # The one that runs callbacks, and that every answer needs.
 
@@ -45,15 +43,14 @@ class _Call(enum.Enum):
 
 class _Link(NamedTuple):
     route: _Route
-    pid: int
     channel: _core.Channel
-    relay: _core.NearRelay
 
 
 @dataclass(eq=False)
 class _Route:
     actor: Actor
     links: dict[int, _Link] = field(default_factory=dict)
+    hub: _core.NearHub = field(default_factory=_core.NearHub)
     posts: int = 0
     is_trading: bool = False
 
@@ -90,7 +87,8 @@ class Courier:
                 worker_end.hang_up()
                 return caller_end
             route = self._routes.setdefault(actor, _Route(actor))
-            route.links[pid] = link = _Link(route, pid, worker_end, _core.NearRelay(worker_end))
+            route.links[pid] = link = _Link(route, worker_end)
+            route.hub.add(pid, worker_end)
             self._board.add(worker_end, link)
         return caller_end
 
@@ -99,6 +97,7 @@ class Courier:
         with self._lock:
             route = self._routes.get(actor)
             if route and (link := route.links.pop(pid, None)):
+                route.hub.remove(pid)
                 self._board.remove(link.channel)
                 link.channel.hang_up()
 
@@ -141,22 +140,22 @@ class Courier:
         self._had_time = farewell is None or farewell()
 
     def _collect(self, calls: list[tuple[_Link | _Call, bool]]) -> dict[_Route, Requests]:
-        parcels: dict[_Route, Requests] = defaultdict(list)
-        links: list[_Link] = []
+        parcels: dict[_Route, Requests] = {}
+        callers: set[_Route] = set()
         for caller, is_wanted in calls:
             if caller is _Call.CROWD:
-                links += [link for route in self._routes.values() for link in route.links.values()]
+                callers.update(list(self._routes.values()))
             elif caller is _Call.BELL:
                 self._ear.begin_sleep()
                 while self._ear.receive() is not None:
                     self._ear.begin_sleep()
             elif is_wanted:
-                links.append(caller)
+                callers.add(caller.route)
             else:
                 self._board.remove(caller.channel)
-        for link in links:
-            if link.route.links.get(link.pid) is link and (bundle := link.relay.collect()):
-                parcels[link.route].append((link.pid, bundle))
+        for route in callers:
+            if requests := route.hub.collect():
+                parcels[route] = requests
         while self._unsettled:
             if not (route := self._unsettled.pop()).is_trading:
                 parcels.setdefault(route, [])
@@ -189,12 +188,8 @@ class Courier:
                 self._lose(route, error)
 
     def _finish_trade(self, route: _Route, settled: int, reports: Reports) -> None:
-        for pid, replies, is_alive, ticket, env_id, activity in reports:
-            if link := route.links.get(pid):
-                link.channel.set_progress(ticket, env_id, _ACTIVITIES[activity])
-                link.relay.deliver(replies, self.observations)
-                if not is_alive:
-                    self.disconnect(route.actor, pid)
+        for pid in route.hub.deliver(reports, self.observations):
+            self.disconnect(route.actor, pid)
         route.is_trading = False
         if settled < route.posts:
             self._unsettled.append(route)

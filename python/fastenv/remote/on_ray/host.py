@@ -62,23 +62,14 @@ class Block(NamedTuple):
     path: tuple[()] = ()
 
 
-class _Link(NamedTuple):
-    worker: LocalWorker
-    relay: _core.FarRelay
-
-    @property
-    def owes(self) -> bool:
-        return self.relay.awaits_whole or self.relay.arrivals_due > 0
-
-
 class FastenvHost:
     """Its calls run on several threads and in any order, but only one ``trade`` at a time."""
 
     def __init__(self) -> None:
         self._slots_file = _core.anonymous_file()
         self._observations: _core.Observations | None = None
-        self._board: Switchboard[_Link] = Switchboard()
-        self._links: dict[int, _Link] = {}
+        self._board: Switchboard[int] = Switchboard()
+        self._hub = _core.FarHub()
         self._workers: dict[int, LocalWorker] = {}  # Also the dead, until they are asked about.
         self._delivered = 0
         self._early: dict[int, Requests] = {}
@@ -108,8 +99,8 @@ class FastenvHost:
         with self._supervising:
             worker = self._launcher.start_worker(place)
         self._workers[worker.pid] = worker
-        self._links[worker.pid] = link = _Link(worker, _core.FarRelay(worker.channel))
-        self._board.add(worker.channel, link)
+        self._hub.add(worker.pid, worker.channel)
+        self._board.add(worker.channel, worker.pid)
         return worker.pid
 
     def post(self, parcel: bytes) -> None:
@@ -118,62 +109,41 @@ class FastenvHost:
         with self._delivering:
             self._early[number] = requests
             while (due := self._early.pop(self._delivered, None)) is not None:
-                for pid, bundle in due:
-                    if link := self._links.get(pid):
-                        link.relay.deliver(bundle)
+                self._hub.deliver(due)
                 self._delivered += 1
 
     def trade(self, parcel: bytes) -> bytes:
         """Posts, and waits for replies. Also gives how many posts leave nothing more to fetch."""
         self.post(parcel)
+        hub = self._hub
         reports: Reports = []
         give_up_at = time.monotonic() + self._patience
-        while self._is_owed() and (left := give_up_at - time.monotonic()) > 0:
-            is_urgent = has_replies = False
-            for link, is_alive in self._wait(left):
-                arrivals_due = link.relay.arrivals_due
-                replies = link.relay.collect(self._observations)
-                if replies or not is_alive:
-                    reports.append(_report(link, replies, is_alive))
-                if not is_alive:
-                    self._unlink(link.worker.pid)
-                    is_urgent = True
-                elif arrivals_due:
-                    is_urgent |= link.relay.arrivals_due < arrivals_due
-                has_replies |= bool(replies)
-            if is_urgent or (has_replies and not self._awaits_whole()):
+        while hub.is_owed() and (left := give_up_at - time.monotonic()) > 0:
+            hub.mute()
+            dead = [pid for pid, is_alive in self._board.wait(left) if not is_alive]
+            replies, is_urgent = hub.collect(self._observations)
+            reports += replies
+            for pid in dead:
+                reports += hub.report_death(pid)
+                self._unlink(pid)
+            if is_urgent or dead:
                 give_up_at = min(give_up_at, time.monotonic() + _LINGER_SECONDS)
         with self._delivering:
-            owing = [link for link in list(self._links.values()) if link.owes]
+            owing = hub.report_owing()
             settled = 0 if owing else self._delivered
-        return marshal.dumps((settled, reports + [_report(link, b"", True) for link in owing]))
-
-    def _wait(self, timeout: float) -> list[tuple[_Link, bool]]:
-        """As the switchboard's. Whole replies travel together, so only one of them need wake us."""
-        links = list(self._links.values())
-        muted = [link for link in links if link.relay.awaits_whole][:-1]
-        muted = [link for link in muted if not link.relay.arrivals_due]
-        for link in muted:
-            link.worker.channel.end_sleep(False)
-        calls = self._board.wait(timeout)
-        return [(link, True) for link in muted] + calls
-
-    def _is_owed(self) -> bool:
-        return any(link.owes for link in list(self._links.values()))
-
-    def _awaits_whole(self) -> bool:
-        return any(link.relay.awaits_whole for link in list(self._links.values()))
+        return marshal.dumps((settled, reports + owing))
 
     def _unlink(self, pid: int) -> None:
-        if link := self._links.pop(pid, None):
-            self._board.remove(link.worker.channel)
+        self._hub.remove(pid)
+        if worker := self._workers.get(pid):
+            self._board.remove(worker.channel)
 
     def find_stall(self, pid: int, ticket: int) -> Culprit | None:
         """None if the worker has got beyond this ticket, or has nothing to answer."""
-        link = self._links.get(pid)
-        if link is None or not link.owes or link.worker.channel.progress()[0] != ticket:
+        worker = self._workers.get(pid)
+        if worker is None or not self._hub.owes(pid) or worker.channel.progress()[0] != ticket:
             return None
-        return _culprit(link.worker)
+        return _culprit(worker)
 
     def end(self, pid: int, is_stuck: bool) -> tuple[Ending, Culprit | None]:
         self._unlink(pid)
@@ -210,8 +180,3 @@ def _share_threads(workers: int) -> None:
 def _culprit(worker: LocalWorker) -> Culprit:
     env_id, activity = culprit_on(worker.channel)
     return env_id, activity.value
-
-
-def _report(link: _Link, replies: bytes, is_alive: bool) -> Report:
-    ticket, env_id, activity = link.worker.channel.progress()
-    return link.worker.pid, replies, is_alive, ticket, env_id, activity.value

@@ -91,12 +91,16 @@ def fit(demands: Sequence[Amounts], nodes: Sequence[Amounts]) -> bool:
     """Whether these would fit if nothing else ran. Larger demands must come first."""
     left = [dict(node) for node in nodes]
     for demand in demands:
-        node = next((node for node in left if room_on(node, demand) >= 1), None)
+        node = next((node for node in left if _has(node, demand)), None)
         if node is None:
             return False
         for name, amount in demand.items():
             node[name] -= amount
     return demands.count(demands[0]) <= sum(room_on(node, demands[0]) for node in nodes)
+
+
+def _has(node: Amounts, demand: Amounts) -> bool:
+    return all(node.get(name, 0) + _SLACK >= amount for name, amount in demand.items())
 
 
 def spell(amounts: Mapping[str, float], names: Amounts) -> str:

@@ -11,7 +11,7 @@ Owner = TypeVar("Owner")
 
 
 class Switchboard(Generic[Owner]):
-    """A channel calls once, and again only after its relay's ``collect`` or at a knock.
+    """A channel calls once, and again only after its hub's ``collect`` or at a knock.
 
     One thread may wait while another adds and removes.
     """
@@ -25,9 +25,8 @@ class Switchboard(Generic[Owner]):
         self._selector.register(descriptor, selectors.EVENT_READ, (channel, owner))
 
     def remove(self, channel: _core.Channel) -> None:
-        if (descriptor := self._descriptors.get(channel)) is not None:
+        if (descriptor := self._descriptors.pop(channel, None)) is not None:
             self._selector.unregister(descriptor)
-            self._descriptors.pop(channel, None)
 
     def wait(self, timeout: float | None) -> list[tuple[Owner, bool]]:
         """The owners of the channels that have called, and whether the peer is still there."""
