@@ -1,7 +1,12 @@
 """What a learner sees of clients that come and go. The clients are built from the .proto."""
 
+import contextlib
+import gc
+import itertools
 import multiprocessing
 import random
+import signal
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -307,3 +312,80 @@ def test_a_script_may_fork_and_may_end_without_closing(tmp_path):
     """
     environ = {"GRPC_VERBOSITY": "ERROR", "GRPC_ENABLE_FORK_SUPPORT": "1"}
     assert run_script(tmp_path, script, env=environ) == "0 [1. 2.]\n"
+
+
+def with_ctrl_c(count, function, *arguments):
+    """Presses it at one of the points where Python heeds signals. Gives a result, and if it did."""
+    points, pressed = itertools.count(), []
+
+    def watch(frame, event, _):
+        if frame.f_globals is globals() or event not in ("call", "c_return"):
+            return
+        if next(points) == count:
+            pressed.append(True)
+            signal.raise_signal(signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Python drops a KeyboardInterrupt that falls in a finalizer.
+    sys.setprofile(watch)
+    try:
+        result = function(*arguments)
+    except KeyboardInterrupt:
+        return None, True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+        signal.signal(signal.SIGINT, handler)
+    assert not pressed, "Ctrl-C was swallowed"
+    return result, False
+
+
+def test_ctrl_c_anywhere_in_send_orders_every_env_or_none(server, puppet):
+    auditor = Auditor()
+    with Puppet(server.address) as other:
+        other.join("other")
+        for count in itertools.count():
+            batch = server.recv(4, 10)
+            actions = auditor.answer(batch)
+            _, pressed = with_ctrl_c(count, server.send, actions, batch.env_ids)
+            with contextlib.suppress(ValueError):  # It had been sent.
+                server.send(actions, batch.env_ids)
+            puppet.obey()
+            other.obey()
+            if not pressed:
+                break
+    assert count > 30
+
+
+def test_ctrl_c_anywhere_in_reset_orders_every_env_or_none(server, puppet):
+    for count in itertools.count():
+        server.recv(2, 10)
+        _, pressed = with_ctrl_c(count, server.reset)
+        with pytest.raises(TimeoutError, match=r"and [02] await") as caught:
+            server.recv(1, 0)
+        if "2 await" in str(caught.value):
+            server.reset()
+        assert puppet.hear().reset.envs == [0, 1]
+        puppet.start([0, 1])
+        if not pressed:
+            break
+    assert count > 20
+
+
+def test_ctrl_c_anywhere_in_recv_loses_no_row_and_no_episode(server, puppet, episodes):
+    auditor, rewards = Auditor(), []
+    for count in itertools.count():
+        turn(server, auditor, 2)
+        puppet.obey(ends=True)
+        assert has_ready(server, 2)
+        batch, pressed = with_ctrl_c(count, server.recv, 2, 10)
+        batch = batch or server.recv(2, 10)
+        rewards += batch.rewards.tolist()
+        server.send(auditor.answer(batch), batch.env_ids)
+        puppet.hear()
+        puppet.start([0, 1])
+        if not pressed:
+            break
+    assert count > 30
+    assert [(each.reward, each.length) for each in episodes] == [(own, 1) for own in rewards]
+    assert [each.number for each in episodes] == list(range(1, server.total_steps + 1))

@@ -33,7 +33,7 @@ def listed_hooks(hooks: Hook | Iterable[Hook] | None) -> list[Hook]:
     return [hooks] if callable(hooks) else list(hooks or ())
 
 
-def run_hooks(hooks: list[Hook], ended: list[Episode]) -> None:
+def run_hooks(hooks: list[Hook], ended: Iterable[Episode]) -> None:
     """Every hook gets every episode, even after one has raised; the first error is raised."""
     first_error = None
     for episode in ended:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +12,7 @@ from gymnasium import Space, spaces
 
 from fastenv.episode import Episode
 from fastenv.errors import mark
+from fastenv.interrupts import interrupts_deferred
 from fastenv.layout import Layout, spell, walk
 from fastenv.rollout.tape import Tape
 
@@ -60,7 +58,8 @@ class Recorder:
         self._layouts = [Layout(space) for space in played]
         metadata = {"dataset_id": self._folder.name, "minari_version": minari.__version__}
         self._require_new()
-        with _interrupts_deferred():
+        # A write that is cut short would leave the whole dataset unreadable.
+        with interrupts_deferred():
             (self._folder / "data").mkdir(parents=True)
             # JPEG, Minari's default for images, would change the observations.
             self._storage = MinariStorage.new(self._folder / "data", *played, jpeg_encoding=False)
@@ -83,7 +82,7 @@ class Recorder:
             terminations=is_last & episode.terminated,
             truncations=is_last & episode.truncated,
         )
-        with _interrupts_deferred():
+        with interrupts_deferred():
             self._storage.update_episodes([buffer])
 
 
@@ -112,20 +111,3 @@ def _stacked(layout: Layout, steps: list[list[Any]]) -> Any:
     return layout.observation(
         [list(each) if leaf.dtype is None else np.array(each) for leaf, each in columns]
     )
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """A write that is cut short would leave the whole dataset unreadable."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])

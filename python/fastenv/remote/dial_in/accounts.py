@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 from fastenv.engine.episodes import FAILURE_KEY, listed_hooks, run_hooks
 from fastenv.episode import Episode
@@ -18,9 +19,10 @@ class Accounts:
         self._announcer: int | None = None
         self.total_steps = 0
         self._total_episodes = 0
+        self.unannounced: deque[Episode] = deque()
 
-    def count(self, env_ids: list[int], seats: list[Seat]) -> list[Episode]:
-        """Counts each seat's row once, and returns the episodes that hooks must hear of."""
+    def count(self, env_ids: list[int], seats: list[Seat]) -> None:
+        """Counts each seat's row once, and keeps the episodes that hooks must hear of."""
         ended = []
         for env_id, seat in zip(env_ids, seats, strict=True):
             if seat.is_counted:
@@ -38,7 +40,8 @@ class Accounts:
             if results.terminated[row] or results.truncated[row]:
                 seat.is_in_episode = False
                 ended.append((env_id, seat))
-        return [self._episode(*each) for each in ended] if self._hooks else []
+        if self._hooks:
+            self.unannounced += [self._episode(*each) for each in ended]
 
     def _episode(self, env_id: int, seat: Seat) -> Episode:
         assert seat.source is not None
@@ -63,9 +66,16 @@ class Accounts:
     def is_in_hook(self) -> bool:
         return self._announcer == threading.get_ident()
 
-    def announce(self, ended: list[Episode]) -> None:
-        self._announcer = threading.get_ident()
+    def announce(self) -> None:
+        """After Ctrl-C, the next call goes on with the episode after the one that it fell in."""
         try:
-            run_hooks(self._hooks, ended)
+            self._announcer = threading.get_ident()
+            run_hooks(self._hooks, self._take_unannounced())
         finally:
             self._announcer = None
+
+    def _take_unannounced(self) -> Iterator[Episode]:
+        while self.unannounced:
+            episode = self.unannounced[0]
+            del self.unannounced[0]  # Ctrl-C could fall just after a call of popleft().
+            yield episode

@@ -83,11 +83,13 @@ class Seat:
 
 
 class Roster:
-    """Any thread may call ``join``, ``accept`` and ``drop``. The rest need ``changed`` held."""
+    """Any thread may call ``join``, ``accept`` and ``drop``. The rest need ``lock`` held."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.changed = threading.Condition()
+        # The learner takes the lock itself: Ctrl-C in a Condition's own `with` can leave it held.
+        self.lock = threading.RLock()
+        self.changed = threading.Condition(self.lock)
         self.links: dict[str, Link] = {}
         self.seats: dict[int, Seat] = {}
         self.ready: dict[int, Seat] = {}
@@ -178,6 +180,14 @@ class Roster:
         for env_id in env_ids:
             self.ready.pop(env_id).turn = Turn.LEARNER
         self.num_held += len(env_ids)
+
+    def take_back(self, seats: dict[int, Seat]) -> None:
+        """Undoes ``hand_out``, for rows that never reached the learner."""
+        held = {env_id: seat for env_id, seat in seats.items() if seat.turn is Turn.LEARNER}
+        for seat in held.values():
+            seat.turn = Turn.QUEUE
+        self.ready = held | self.ready
+        self.num_held -= len(held)
 
     def step(self, seats: list[Seat], actions: list[Array]) -> None:
         rows_by_link: dict[Link, list[int]] = {}

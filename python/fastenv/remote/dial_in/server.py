@@ -18,6 +18,7 @@ from fastenv.batch import Batch
 from fastenv.errors import WaitTimeoutError
 from fastenv.face import Indices
 from fastenv.gymnasium_face import Seed, seeds_for
+from fastenv.interrupts import interrupts_deferred
 from fastenv.limits import check_env_count
 from fastenv.options import SECONDS, Hook, check_options, whole_number
 from fastenv.remote.dial_in import access, messages
@@ -116,7 +117,7 @@ class Server:
     @property
     def clients(self) -> dict[str, list[int]]:
         """The env ids of each connected client, by its identity."""
-        with self._roster.changed:
+        with self._roster.lock:
             return {
                 identity: [seat.env_id for seat in link.seats if seat.env_id is not None]
                 for identity, link in self._roster.links.items()
@@ -138,19 +139,31 @@ class Server:
         if self._accounts.is_in_hook:
             raise RuntimeError("an on_episode_end hook may not call recv")
         deadline = None if timeout is None else time.monotonic() + timeout
+        while (batch := self._take(n, deadline)) is None:
+            self._accounts.announce()
+        return batch
+
+    def _take(self, n: int | None, deadline: float | None) -> Batch | None:
+        """None if hooks must run first."""
         roster = self._roster
-        while True:
-            with roster.changed:
+        taken: dict[int, Seat] = {}
+        try:
+            with roster.lock:
                 self._wait(n or 1, deadline)
-                env_ids = list(itertools.islice(roster.ready, n))
-                seats = [roster.ready[env_id] for env_id in env_ids]
-                ended = self._accounts.count(env_ids, seats)
-                if not ended:
+                with interrupts_deferred():
+                    taken = dict(itertools.islice(roster.ready.items(), n))
+                    env_ids, seats = list(taken), list(taken.values())
+                    self._accounts.count(env_ids, seats)
+                    if self._accounts.unannounced:
+                        return None
                     sources: Any = [seat.source for seat in seats]
                     batch = gather(env_ids, sources, self._observations)
                     roster.hand_out(env_ids)
                     return batch
-            self._accounts.announce(ended)
+        except BaseException:
+            with roster.lock:
+                roster.take_back(taken)
+            raise
 
     def _wait(self, count: int, deadline: float | None) -> None:
         roster = self._roster
@@ -178,13 +191,16 @@ class Server:
         )
 
     def send(self, actions: Any, env_ids: Indices) -> None:
-        """Steps envs that ``recv`` has given. If it raises, nothing was sent."""
+        """Steps envs that ``recv`` has given.
+
+        After an error nothing was sent, and after Ctrl-C either everything or nothing.
+        """
         ids = _listed(env_ids)
         columns = self._actions.split(actions, len(ids)) if ids else []
         if any(column.dtype == object for column in columns):
             # Tried first, so that no client gets its share of a batch that then fails.
             self._actions.write(messages.FromServer().step.actions, columns)
-        with self._roster.changed:
+        with self._roster.lock, interrupts_deferred():
             self._check_open()
             self._roster.step([self._held(env_id) for env_id in ids], columns)
 
@@ -203,7 +219,7 @@ class Server:
         A step that ``recv`` has not yet given is dropped. Envs that have left are passed over.
         """
         written, roster = written_options(options), self._roster
-        with roster.changed:
+        with roster.lock:
             self._check_open()
             chosen = sorted(roster.seats) if env_ids is None else _listed(env_ids)
             orders = []
@@ -219,20 +235,22 @@ class Server:
                             "options; leave them out"
                         )
                     orders.append((seat, ResetOrder(own, written)))
-            roster.reset(orders)
+            with interrupts_deferred():
+                roster.reset(orders)
 
     def shutdown_clients(self, identities: str | Iterable[str] | None = None) -> None:
         """Tells some connected clients, or all, to end. Their episodes end as failures."""
         roster = self._roster
-        with roster.changed:
+        with roster.lock:
             self._check_open()
             chosen = [identities] if isinstance(identities, str) else identities
             chosen = list(roster.links if chosen is None else chosen)
             if not all(isinstance(identity, str) for identity in chosen):
                 raise TypeError(f"{identities!r:.80} are not identities; give keys of clients")
-            for identity in chosen:
-                if link := roster.links.get(identity):
-                    roster.drop(link, "was told to shut down", None)
+            with interrupts_deferred():
+                for identity in chosen:
+                    if link := roster.links.get(identity):
+                        roster.drop(link, "was told to shut down", None)
 
     def close(self) -> None:
         """Stops listening. Clients that were not shut down try to connect again."""
