@@ -19,7 +19,7 @@ Environ = Mapping[str, str]
 
 
 class Cluster(ABC):
-    """Other machines that hold the workers. The engine is its only user."""
+    """Other machines that hold the workers. Its methods are for fastenv alone."""
 
     @abstractmethod
     def _room(self) -> int:

@@ -19,10 +19,12 @@ import fastenv.aio
 import traffic
 from async_envs import async_clocks
 from compare import assert_same
+from fastenv.games import tournament
 from fastenv.remote import Ray
 from fastenv.remote.on_ray.actors import Actor
 from fastenv.remote.on_ray.courier import Courier
 from rigs import clocks, eventually, is_running, logged, run_script, zeros
+from toy_games import connect_four, first_legal
 
 LOCAL = {"workers": 2}
 ON_TWO_NODES = {"workers": 2, "cluster": Ray()}
@@ -85,6 +87,19 @@ def test_run_episodes_with_agents_beside_the_envs():
         return sorted((episode.seed, episode.reward) for episode in run)
 
     assert play(**ON_ONE_ACTOR) == play(workers=0)
+
+
+def test_a_tournament(monkeypatch):
+    def play(**where):
+        agents = [first_legal, "random"]
+        return tournament(connect_four, agents, episodes=4, seed=0, demonstrations=True, **where)
+
+    calls, submit = [], Actor.submit
+    monkeypatch.setattr(Actor, "submit", lambda *call: calls.append(call[1]) or submit(*call))
+    found, expected = play(cluster=Ray(num_cpus=4)), play(workers=0)
+    assert calls.count("start_worker") == 2  # As many as the cluster holds.
+    assert found == expected
+    assert_same(found.demonstrations, expected.demonstrations)
 
 
 def trajectories(pool, steps):

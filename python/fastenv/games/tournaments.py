@@ -19,7 +19,7 @@ from fastenv.games.lineup import Team, check_game, teams_of
 from fastenv.games.match import Demonstration, Fixture, Judge, Match, Rules, play
 from fastenv.games.players import checked_agent, name_of
 from fastenv.games.results import Results, summed_up
-from fastenv.options import StartMethod, check_options, whole_number
+from fastenv.options import Cluster, StartMethod, check_options, whole_number
 from fastenv.private_generators import PrivateGenerators
 from fastenv.seating.protocol import game_name, seats_of
 from fastenv.vector import VectorEnv
@@ -40,6 +40,7 @@ def tournament(
     demonstrations: bool | str | Collection[str] = False,
     workers: int | Literal["auto"] = "auto",
     start_method: StartMethod | None = None,
+    cluster: Cluster | None = None,
 ) -> Results:
     """Plays games in which every agent takes every seat equally often.
 
@@ -56,7 +57,7 @@ def tournament(
             share a win tie, as all do if nobody wins.
         max_steps: Cuts a game short, as a tie between those who are left.
         demonstrations: The agent or agents whose won games are kept; True for all.
-        workers, start_method: As for a batch.
+        workers, start_method, cluster: As for a batch.
     """
     if not callable(game_fn):
         raise TypeError(f"game_fn is {game_fn!r:.80}; give a function that makes the game")
@@ -66,7 +67,7 @@ def tournament(
         )
     whole_number(1).require("episodes", episodes)
     whole_number(1).check("max_steps", max_steps)
-    check_options({"workers": workers}, start_method)
+    check_options({"workers": workers, "cluster": cluster}, start_method)
     seed = check_seed(seed)
     game = PrivateGenerators().run(game_fn)
     check_game(game, "game_fn returned")
@@ -77,7 +78,7 @@ def tournament(
     rules = Rules(game_fn, named, sides, winners, max_steps, _chosen(demonstrations, named, name))
     generator = np.random.default_rng(secrets.randbits(63) if seed is None else seed)
     fixtures = list(_fixtures(entrants, sides, seats, episodes, generator))
-    played = _play_all(rules, fixtures, workers, start_method)
+    played = _play_all(rules, fixtures, workers, start_method, cluster)
     kept = [each for _, shown in played for each in shown]
     return summed_up(name, rules, [match for match, _ in played], kept)
 
@@ -172,13 +173,19 @@ class _Referee(gym.Env[Any, Any]):
 
 
 def _play_all(
-    rules: Rules, fixtures: list[Fixture], workers: Any, start_method: StartMethod | None
+    rules: Rules,
+    fixtures: list[Fixture],
+    workers: Any,
+    start_method: StartMethod | None,
+    cluster: Cluster | None,
 ) -> list[tuple[Match, list[Demonstration]]]:
-    count = min(usable_cpus() if workers in ("auto", None) else max(workers, 1), len(fixtures))
+    room = usable_cpus if cluster is None else cluster._room
+    count = min(room() if workers in ("auto", None) else max(workers, 1), len(fixtures))
     referees = VectorEnv(
         [functools.partial(_Referee, rules, index) for index in range(count)],
         workers=0 if workers == 0 else count,
         start_method=start_method,
+        cluster=cluster,
     )
     played = []
     try:

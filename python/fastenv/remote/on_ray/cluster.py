@@ -70,7 +70,7 @@ class Ray(Cluster):
         num_gpus: For each worker, which sees only its own.
         resources: Custom resources for each worker.
         runtime_env: Ray's ``runtime_env`` for the actors.
-        spread: Whether to spread the actors over the nodes, rather than leave it to Ray.
+        spread: Whether to spread the workers over the nodes.
         workers_per_actor: Workers that share an actor, and with it one message a step. With
             "auto", workers that reserve only CPUs share with the others on their node.
         start_timeout: Seconds for the actors to get their resources and their ``runtime_env``.
