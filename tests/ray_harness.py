@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -92,6 +93,15 @@ class Nodes:
 
     def add_second(self):
         self.second = self._add("second", num_gpus=2)  # Ray takes their number on trust.
+
+    @contextlib.contextmanager
+    def third(self, **variables):
+        with mock.patch.dict(os.environ, variables):
+            node = self._add("third")
+        try:
+            yield
+        finally:
+            self._cluster.remove_node(node, allow_graceful=True)
 
     def lose_second(self):
         self._cluster.remove_node(self.second, allow_graceful=False)

@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import random
 import signal
+import socket
 import sys
 
 import gymnasium as gym
@@ -372,7 +373,23 @@ def test_ctrl_c_anywhere_in_reset_orders_every_env_or_none(server, puppet):
     assert count > 20
 
 
-def test_ctrl_c_anywhere_in_recv_loses_no_row_and_no_episode(server, puppet, episodes):
+def test_ctrl_c_anywhere_in_a_wait_frees_the_lock(server):
+    with pytest.raises(TimeoutError):  # noqa: PT012
+        for count in itertools.count():
+            assert with_ctrl_c(count, server.recv, 1, 0.05) == (None, True)
+            assert in_thread(lambda: server.clients).result(10) == {}
+    assert count > 20
+
+
+def test_ctrl_c_in_close_leaves_no_port_open():
+    for count in range(0, 80, 3):
+        with serve() as server:
+            assert with_ctrl_c(count, server.close) == (None, True)
+        with socket.socket() as probe:
+            assert probe.connect_ex(("127.0.0.1", int(server.address.rpartition(":")[2]))) != 0
+
+
+def test_ctrl_c_in_recv_but_outside_its_hooks_loses_no_row_and_no_episode(server, puppet, episodes):
     auditor, rewards = Auditor(), []
     for count in itertools.count():
         turn(server, auditor, 2)

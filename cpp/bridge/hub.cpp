@@ -48,13 +48,17 @@ void FarHub::add(int pid, std::shared_ptr<Channel> caller_end) {
   relays_.insert_or_assign(pid, FarRelay(std::move(caller_end)));
 }
 
-void FarHub::deliver(const std::vector<Bundle>& bundles) {
+std::vector<Report> FarHub::deliver(const std::vector<Bundle>& bundles) {
+  std::vector<Report> missing;
   Dispatch dispatch(bundles.size(), relays_.size());
   for (const auto& [pid, requests] : bundles) {
     if (const auto found = relays_.find(pid); found != relays_.end()) {
       found->second.deliver(bytes_of(requests), dispatch);
+    } else {
+      missing.emplace_back(pid, py::bytes(), false, 0, 0, 0);
     }
   }
+  return missing;
 }
 
 void FarHub::mute() {

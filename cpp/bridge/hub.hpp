@@ -20,14 +20,13 @@ using Bundle = std::pair<int, py::bytes>;
 // A pid, that worker's replies, whether it is alive, and its ticket, env and activity.
 using Report = std::tuple<int, py::bytes, bool, std::uint32_t, std::uint32_t, std::uint8_t>;
 
-// Both hubs pass over whatever names a worker that has been removed.
 class NearHub {
  public:
   void add(int pid, std::shared_ptr<Channel> worker_end);
   void remove(int pid) { relays_.erase(pid); }
 
   std::vector<Bundle> collect();
-  // Returns the pids of the dead.
+  // Passes over workers that are not here. Returns the pids of the dead.
   std::vector<int> deliver(const std::vector<Report>& reports, const Observations* observations);
 
  private:
@@ -39,7 +38,9 @@ class FarHub {
   void add(int pid, std::shared_ptr<Channel> caller_end);
   void remove(int pid) { relays_.erase(pid); }
 
-  void deliver(const std::vector<Bundle>& bundles);
+  // Returns a report of death for each worker that is not here. The caller may have missed the
+  // first, which can overtake the news that the worker had started.
+  std::vector<Report> deliver(const std::vector<Bundle>& bundles);
   // Whole replies travel together, so until the next collect() only one of them wakes a sleeper.
   void mute();
   // The replies that have come, and whether the caller has a use for them without the rest.

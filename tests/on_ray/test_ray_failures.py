@@ -119,6 +119,33 @@ def test_a_deadline_spares_slow_envs_and_blames_the_async_env_that_holds_the_cpu
         monkeypatch.undo()
 
 
+def test_a_death_that_is_reported_before_the_workers_start_is_not_missed(monkeypatch):
+    connect, finish_trade, deaths = Courier.connect, Courier._finish_trade, []
+
+    def note_deaths(courier, route, settled, reports):
+        finish_trade(courier, route, settled, reports)
+        deaths.extend(pid for pid, _, is_alive, *_ in reports if not is_alive)
+
+    def connect_too_late(courier, actor, pid):
+        monkeypatch.setattr(Courier, "connect", connect)
+        psutil.Process(pid).kill()
+        assert eventually(lambda: pid in deaths)
+        return connect(courier, actor, pid)
+
+    options = {"cluster": Ray(spread=False), "on_failure": "restart", "restart_backoff": 0}
+    with fastenv.Pool(clocks(2, length=99), workers=2, **options) as pool:
+        pool.start()
+        pool.recv(2, 60)
+        stuck = psutil.Process(pool.worker_pids[0])
+        monkeypatch.setattr(Courier, "_finish_trade", note_deaths)
+        monkeypatch.setattr(Courier, "connect", connect_too_late)
+        pool.send([9, 8], [0, 1])  # One hangs, which keeps a trade out, and the other crashes.
+        batch = pool.recv(1, 60)
+        assert (batch.env_ids.tolist(), batch.truncated.tolist()) == ([1], [True])
+        assert len(set(deaths)) == 2
+        stuck.kill()
+
+
 def test_a_batch_may_be_collected_on_rays_own_thread(tmp_path, monkeypatch):
     log, finish_trade = tmp_path / "log", Courier._finish_trade
     held = [fastenv.VectorEnv(clocks(1, log=log), cluster=Ray(resources={"second": 3}))]

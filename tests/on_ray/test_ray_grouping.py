@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import ray
+from ray_envs import Located
 from ray_processes import actor_of, actor_sizes
 
 import fastenv
@@ -70,6 +71,20 @@ def test_an_actor_takes_only_so_many(cluster, sizes, monkeypatch):
         assert sorted(size for node in actor_sizes(envs) for size in node) == sizes
 
 
+def test_a_batch_spreads_onto_the_cpus_of_one_that_has_just_closed():
+    with batch(2, Ray(num_cpus=2, spread=False)):
+        assert has_free_cpus(4)
+    with batch(2, Ray()) as envs:
+        assert actor_sizes(envs) == [[1], [1]]
+
+
+def test_a_nodes_own_number_of_maths_threads_holds(nodes):
+    with nodes.third(OMP_NUM_THREADS="2"):
+        cluster = Ray(resources={"third": 1}, workers_per_actor=2)
+        with fastenv.VectorEnv([Located] * 2, workers=2, cluster=cluster) as envs:
+            assert envs.call("maths_threads") == ("2", "2")
+
+
 def test_on_a_busy_cluster_each_worker_waits_for_its_own_cpus(monkeypatch, caplog):
     by_node = grouping.by_node
     monkeypatch.setattr(resources, "_REPORT_SECONDS", 0.1)
@@ -81,15 +96,18 @@ def test_on_a_busy_cluster_each_worker_waits_for_its_own_cpus(monkeypatch, caplo
     assert "no room for all 3 workers at once" in caplog.text
 
 
-@pytest.mark.parametrize(("stale_reports", "sizes"), [(1, [[2]]), (99, [[1, 1]])])
-def test_workers_whose_node_was_taken_meanwhile_go_elsewhere(stale_reports, sizes, monkeypatch):
-    free_by_node = resources.free_by_node
-    reports = [{node: own for node, own in free_by_node().items() if "second" in own}]
-    reports *= stale_reports
-    monkeypatch.setattr(resources, "free_by_node", lambda: (reports or [free_by_node()]).pop())
-    monkeypatch.setattr(grouping, "pause_after_collision", lambda: has_free_cpus(4))
+@pytest.mark.parametrize(("collisions", "sizes"), [(1, [[2]]), (5, [[1, 1]])])
+def test_workers_whose_node_was_taken_meanwhile_go_elsewhere(collisions, sizes, monkeypatch):
+    free_by_node, pauses = resources.free_by_node, []
+    stale = {node: own for node, own in free_by_node().items() if "second" in own}
+    monkeypatch.setattr(
+        resources, "free_by_node", lambda: stale if len(pauses) < collisions else free_by_node()
+    )
+    monkeypatch.setattr(resources, "may_be_stale", lambda: False)
+    monkeypatch.setattr(grouping, "pause_after_collision", lambda: pauses.append(has_free_cpus(4)))
     with batch(1, Ray(num_cpus=4, resources={"second": 1})), batch(2, Ray()) as envs:
         assert actor_sizes(envs) == sizes
+    assert len(pauses) == collisions
 
 
 def test_a_ray_that_does_not_report_by_node_still_works(monkeypatch):
@@ -117,12 +135,13 @@ def test_the_workers_of_a_lost_node_come_back_together(nodes, caplog):
     assert "(2 of 5 in a row)" not in caplog.text
 
 
-def test_a_lost_actors_successor_takes_over_its_cpus_on_a_full_cluster():
-    with batch(4, Ray(num_cpus=2), on_failure="restart") as envs:
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_a_lost_actor_has_one_successor_with_its_cpus_even_on_a_full_cluster(cpus):
+    with batch(4, Ray(num_cpus=cpus), on_failure="restart") as envs:
         envs.reset()
         actor = actor_of(envs.worker_pids[0])
         actor.kill()
         assert eventually(lambda: not is_running(actor.pid))
         assert envs.step(zeros(envs))[3].tolist() == [True, True, False, False]
-        assert actor_sizes(envs) == [[2], [2]]
-        assert has_free_cpus(0)
+        assert actor_sizes(envs) in ([[2], [2]], [[2, 2]])
+        assert has_free_cpus(8 - 4 * cpus)

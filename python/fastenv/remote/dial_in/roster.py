@@ -176,6 +176,16 @@ class Roster:
 
     # The learner
 
+    def await_change(self, timeout: float) -> None:
+        try:
+            self.changed.wait(timeout)
+        except BaseException:
+            try:
+                self.changed.notify(0)
+            except RuntimeError:  # Ctrl-C fell just as the wait had let go of the lock.
+                self.lock.acquire()
+            raise
+
     def hand_out(self, env_ids: list[int]) -> None:
         for env_id in env_ids:
             self.ready.pop(env_id).turn = Turn.LEARNER
@@ -188,6 +198,7 @@ class Roster:
             seat.turn = Turn.QUEUE
         self.ready = held | self.ready
         self.num_held -= len(held)
+        self.changed.notify_all()
 
     def step(self, seats: list[Seat], actions: list[Array]) -> None:
         rows_by_link: dict[Link, list[int]] = {}

@@ -151,14 +151,15 @@ class Server:
             with roster.lock:
                 self._wait(n or 1, deadline)
                 with interrupts_deferred():
-                    taken = dict(itertools.islice(roster.ready.items(), n))
-                    env_ids, seats = list(taken), list(taken.values())
+                    first = dict(itertools.islice(roster.ready.items(), n))
+                    env_ids, seats = list(first), list(first.values())
                     self._accounts.count(env_ids, seats)
                     if self._accounts.unannounced:
                         return None
                     sources: Any = [seat.source for seat in seats]
                     batch = gather(env_ids, sources, self._observations)
                     roster.hand_out(env_ids)
+                    taken = first
                     return batch
         except BaseException:
             with roster.lock:
@@ -180,7 +181,7 @@ class Server:
             if roster.num_envs < count and roster.losses > self._losses_reported:
                 self._losses_reported = roster.losses
                 logger.warning("recv waits for clients to join: %s", self._shortage(count))
-            roster.changed.wait(min(left, threading.TIMEOUT_MAX))
+            roster.await_change(min(left, threading.TIMEOUT_MAX))
             self._check_open()
 
     def _shortage(self, count: int) -> str:
@@ -254,7 +255,8 @@ class Server:
 
     def close(self) -> None:
         """Stops listening. Clients that were not shut down try to connect again."""
-        self._close()
+        with interrupts_deferred():  # It runs only once, and waits only briefly.
+            self._close()
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,7 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fastenv.errors import EnvTimeoutError, WorkerError, summary_of
 from fastenv.remote.on_ray.host import FastenvHost
+from fastenv.remote.on_ray.resources import note_release
 
 # A trade, a post, and questions to the supervisor must not wait for one another.
 _THREADS = 4
@@ -77,4 +78,5 @@ class Actor:
         if not self._is_killed and session() == self._session:
             with contextlib.suppress(RayError):
                 ray.kill(self._handle)
+            note_release()
         self._is_killed = True

@@ -155,7 +155,9 @@ class RayFleet(WorkerFleet):
     ) -> list[grouping.Group]:
         cluster = self._cluster
         if len(places) > 1 and cluster._groups_by_node and resources.can_choose_nodes():
-            groups = None if is_crowded else grouping.by_node(places, demand, spread=cluster.spread)
+            # Or each loss would split the batch further. Workers with no CPUs must share the load.
+            spread = cluster.spread and (self._blocks is None or not demand)
+            groups = None if is_crowded else grouping.by_node(places, demand, spread=spread)
             if groups is not None:
                 return groups
             logger.warning(

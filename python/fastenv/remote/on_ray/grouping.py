@@ -44,12 +44,26 @@ def of_size(places: list[Place], size: int) -> list[Group]:
 
 def by_node(places: list[Place], demand: resources.Amounts, *, spread: bool) -> list[Group] | None:
     """None if the nodes have no room for all of them now."""
-    if (rooms := resources.await_room(len(places), demand)) is None:
+    if (shares := _await_shares(len(places), demand, spread=spread)) is None:
         return None
     groups, rest = [], iter(places)
-    for node_id, count in deal(len(places), rooms, spread=spread).items():
+    for node_id, count in shares.items():
         groups += _split(list(itertools.islice(rest, count)), node_id)
     return groups
+
+
+def _await_shares(count: int, demand: resources.Amounts, *, spread: bool) -> Counter[str] | None:
+    totals = [node for node in resources.live_nodes() if node.get("CPU")]
+    whole = {str(index): resources.room_on(node, demand) for index, node in enumerate(totals)}
+    evenest = max(deal(count, whole, spread=True).values(), default=count)
+    shares = None
+    for _ in resources.looks():
+        free = resources.free_by_node()
+        rooms = {node_id: resources.room_on(own, demand) for node_id, own in free.items()}
+        shares = deal(count, rooms, spread=spread) if sum(rooms.values()) >= count else None
+        if shares and not (spread and max(shares.values()) > evenest and resources.may_be_stale()):
+            break
+    return shares
 
 
 def deal(count: int, rooms: Mapping[str, float], *, spread: bool) -> Counter[str]:

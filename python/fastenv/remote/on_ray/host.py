@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import marshal
@@ -73,6 +74,7 @@ class FastenvHost:
         self._workers: dict[int, LocalWorker] = {}  # Also the dead, until they are asked about.
         self._delivered = 0
         self._early: dict[int, Requests] = {}
+        self._missing: Reports = []
         self._delivering = threading.Lock()
         self._supervising = threading.Lock()
 
@@ -109,7 +111,7 @@ class FastenvHost:
         with self._delivering:
             self._early[number] = requests
             while (due := self._early.pop(self._delivered, None)) is not None:
-                self._hub.deliver(due)
+                self._missing += self._hub.deliver(due)
                 self._delivered += 1
 
     def trade(self, parcel: bytes) -> bytes:
@@ -131,7 +133,9 @@ class FastenvHost:
         with self._delivering:
             owing = hub.report_owing()
             settled = 0 if owing else self._delivered
-        return marshal.dumps((settled, reports + owing))
+            reports += owing + self._missing
+            self._missing = []
+        return marshal.dumps((settled, reports))
 
     def _unlink(self, pid: int) -> None:
         self._hub.remove(pid)
@@ -173,8 +177,17 @@ def _share_threads(workers: int) -> None:
     """Ray allows an actor a maths thread for each of its CPUs, and each worker would take all."""
     context, name = ray.get_runtime_context(), "OMP_NUM_THREADS"
     cpus = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
-    if os.environ.get(name) == str(int(cpus)) and name not in context.runtime_env.env_vars():
+    is_chosen = name in context.runtime_env.env_vars() or name in _nodes_environ()
+    if os.environ.get(name) == str(int(cpus)) and not is_chosen:
         os.environ[name] = str(max(int(cpus / workers), 1))
+
+
+def _nodes_environ() -> dict[str, str]:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return dict(psutil.Process(os.getppid()).environ())
+    return {}
 
 
 def _culprit(worker: LocalWorker) -> Culprit:

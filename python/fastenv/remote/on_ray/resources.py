@@ -19,6 +19,8 @@ _SLACK = 1e-6
 _REPORT_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 
+_released_at = -math.inf
+
 
 def rounded_down(amount: float) -> float:
     """As Ray counts it, so that six sixths fit in one."""
@@ -45,24 +47,26 @@ def free_by_node() -> dict[str, Amounts]:
     return {node["NodeID"]: free.get(node["NodeID"], {}) for node in working or nodes}
 
 
-def await_room(count: int, demand: Amounts) -> dict[str, float] | None:
-    """How often ``demand`` fits into what each node has free, if that is ``count`` in all."""
-    for _ in _looks():
-        rooms = {node_id: room_on(free, demand) for node_id, free in free_by_node().items()}
-        if sum(rooms.values()) >= count:
-            return rooms
-    return None
-
-
 def await_cpus(needed: float) -> bool:
-    return any(ray.available_resources().get("CPU", 0) + _SLACK >= needed for _ in _looks())
+    return any(ray.available_resources().get("CPU", 0) + _SLACK >= needed for _ in looks())
 
 
-def _looks() -> Iterator[None]:
+def looks() -> Iterator[None]:
+    """Paces a loop that reads Ray's reports, until they cannot be stale any more."""
     deadline = time.monotonic() + _REPORT_SECONDS
     while time.monotonic() < deadline:
         yield
         time.sleep(_POLL_SECONDS)
+
+
+def note_release() -> None:
+    global _released_at
+    _released_at = time.monotonic()
+
+
+def may_be_stale() -> bool:
+    """Whether the reports may still count an actor that this process has ended."""
+    return time.monotonic() < _released_at + _REPORT_SECONDS
 
 
 def only_on(node_id: str) -> NodeAffinitySchedulingStrategy:
