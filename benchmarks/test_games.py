@@ -1,8 +1,11 @@
 """Game steps a second on mpe2's spread, against a plain loop and SuperSuit in the same run."""
 
 import contextlib
+import multiprocessing
+import os
 import statistics
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import supersuit
 from mpe2 import simple_spread_v4
 
 import fastenv
+from fastenv.engine.placement import allowed_cpus
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -44,6 +48,35 @@ def seconds_per_step(step, actions):
     return (time.perf_counter() - began) / len(actions)
 
 
+def start_free_loop(cpu, count):
+    global free_loop
+    os.sched_setaffinity(0, {cpu})
+    free_loop = plain_loop(count)
+
+
+def run_free_loop(actions):
+    return seconds_per_step(free_loop, actions)
+
+
+@contextlib.contextmanager
+def free_loops(count):
+    """A share of the games for each CPU, with no wait between steps. Gives the slowest's time."""
+    cpus, fork = allowed_cpus()[:count], multiprocessing.get_context("fork")
+    shares = [len(share) for share in np.array_split(range(count), len(cpus))]
+    with contextlib.ExitStack() as stack:
+        pools = [
+            stack.enter_context(ProcessPoolExecutor(1, fork, start_free_loop, each))
+            for each in zip(cpus, shares, strict=True)
+        ]
+
+        def run(actions):
+            pairs = zip(pools, shares, strict=True)
+            runs = [pool.submit(run_free_loop, actions[:, : own * SEATS]) for pool, own in pairs]
+            return max(each.result() for each in runs)
+
+        yield run
+
+
 @pytest.mark.parametrize("count", [8, 32])
 def test_spread(count, measure, report, short):
     actions = np.random.default_rng(0).integers(5, size=(25, count * SEATS))
@@ -61,11 +94,13 @@ def test_spread(count, measure, report, short):
             stack.callback(batch.close)
             batch.reset(seed=0)
             steps[name] = batch.step
-        rounds = {name: [] for name in steps}
+        rounds = {name: [] for name in [*steps, "limit"]}
+        limit = stack.enter_context(free_loops(count))
 
         def one_round():
             for name, step in steps.items():
                 rounds[name].append(seconds_per_step(step, actions) / count)
+            rounds["limit"].append(limit(actions) / count)
             return rounds["fastenv"][-1]
 
         measure(one_round, rounds=1 if short else 320 // count)
@@ -80,6 +115,7 @@ def test_spread(count, measure, report, short):
         f"{count} games",
         game_steps_per_second=1 / statistics.median(rounds["fastenv"]),
         vs_plain_loop=speed_against("plain loop"),
+        share_of_limit=speed_against("limit"),
         best_supersuit=best,
         vs_best_supersuit=speed_against(best),
     )
