@@ -82,7 +82,7 @@ def on_ray(name, workers, **settings):
 
 WAITING = WORKLOADS["waiting"].num_envs
 ON_THIS_MACHINE = gymnasium_face({"workers": WAITING}, LOCAL)
-# Dozens of actors use much of two CPUs even when idle, so they get a race of their own.
+# Dozens of actors take CPU time even when idle, so they get a race of their own.
 RACES = {
     "cartpole64": (
         "cartpole64",

@@ -13,13 +13,13 @@ import gymnasium as gym
 import numpy as np
 
 from fastenv.engine.episodes import check_seed
-from fastenv.engine.placement import usable_cpus
+from fastenv.engine.placement import place_workers
 from fastenv.errors import mark
 from fastenv.games.lineup import Team, check_game, teams_of
 from fastenv.games.match import Demonstration, Fixture, Judge, Match, Rules, play
 from fastenv.games.players import checked_agent, name_of
 from fastenv.games.results import Results, summed_up
-from fastenv.options import Cluster, StartMethod, check_options, whole_number
+from fastenv.options import Cluster, Options, StartMethod, check_options, whole_number
 from fastenv.private_generators import PrivateGenerators
 from fastenv.seating.protocol import game_name, seats_of
 from fastenv.vector import VectorEnv
@@ -67,7 +67,7 @@ def tournament(
         )
     whole_number(1).require("episodes", episodes)
     whole_number(1).check("max_steps", max_steps)
-    check_options({"workers": workers, "cluster": cluster}, start_method)
+    options = check_options({"workers": workers, "cluster": cluster}, start_method)
     seed = check_seed(seed)
     game = PrivateGenerators().run(game_fn)
     check_game(game, "game_fn returned")
@@ -78,7 +78,7 @@ def tournament(
     rules = Rules(game_fn, named, sides, winners, max_steps, _chosen(demonstrations, named, name))
     generator = np.random.default_rng(secrets.randbits(63) if seed is None else seed)
     fixtures = list(_fixtures(entrants, sides, seats, episodes, generator))
-    played = _play_all(rules, fixtures, workers, start_method, cluster)
+    played = _play_all(rules, fixtures, options, start_method)
     kept = [each for _, shown in played for each in shown]
     return summed_up(name, rules, [match for match, _ in played], kept)
 
@@ -173,19 +173,15 @@ class _Referee(gym.Env[Any, Any]):
 
 
 def _play_all(
-    rules: Rules,
-    fixtures: list[Fixture],
-    workers: Any,
-    start_method: StartMethod | None,
-    cluster: Cluster | None,
+    rules: Rules, fixtures: list[Fixture], options: Options, start_method: StartMethod | None
 ) -> list[tuple[Match, list[Demonstration]]]:
-    room = usable_cpus if cluster is None else cluster._room
-    count = min(room() if workers in ("auto", None) else max(workers, 1), len(fixtures))
+    workers = len(place_workers(len(fixtures), options))
+    count = max(workers, 1)
     referees = VectorEnv(
         [functools.partial(_Referee, rules, index) for index in range(count)],
-        workers=0 if workers == 0 else count,
+        workers=workers,
         start_method=start_method,
-        cluster=cluster,
+        cluster=options.get("cluster"),
     )
     played = []
     try:

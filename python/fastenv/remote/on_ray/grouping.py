@@ -53,13 +53,14 @@ def by_node(places: list[Place], demand: resources.Amounts, *, spread: bool) -> 
 
 
 def _await_shares(count: int, demand: resources.Amounts, *, spread: bool) -> Counter[str] | None:
-    totals = [node for node in resources.live_nodes() if node.get("CPU")]
-    whole = {str(index): resources.room_on(node, demand) for index, node in enumerate(totals)}
+    def rooms_in(nodes: Mapping[str, resources.Amounts]) -> dict[str, float]:
+        return {node_id: resources.room_on(own, demand) for node_id, own in nodes.items()}
+
+    whole = rooms_in(resources.total_by_node())
     evenest = max(deal(count, whole, spread=True).values(), default=count)
     shares = None
     for _ in resources.looks():
-        free = resources.free_by_node()
-        rooms = {node_id: resources.room_on(own, demand) for node_id, own in free.items()}
+        rooms = rooms_in(resources.free_by_node())
         shares = deal(count, rooms, spread=spread) if sum(rooms.values()) >= count else None
         if shares and not (spread and max(shares.values()) > evenest and resources.may_be_stale()):
             break

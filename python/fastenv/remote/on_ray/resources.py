@@ -31,20 +31,24 @@ def scaled(demand: Amounts, factor: int) -> Amounts:
     return {name: round(amount * factor, 4) for name, amount in demand.items()}
 
 
-def _live() -> list[dict[str, Any]]:
-    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+def _live() -> dict[str, Amounts]:
+    nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
 
 
 def live_nodes() -> list[Amounts]:
-    return [node["Resources"] for node in _live()]
+    return list(_live().values())
+
+
+def total_by_node() -> dict[str, Amounts]:
+    """By id. A node with no CPUs, as a head often is, is meant to stay free of work."""
+    nodes = _live()
+    return {node_id: total for node_id, total in nodes.items() if total.get("CPU")} or nodes
 
 
 def free_by_node() -> dict[str, Amounts]:
-    """By id. A node with no CPUs, as a head often is, is meant to stay free of work."""
     free = ray._private.state.available_resources_per_node()  # type: ignore[no-untyped-call]
-    nodes = _live()
-    working = [node for node in nodes if node["Resources"].get("CPU")]
-    return {node["NodeID"]: free.get(node["NodeID"], {}) for node in working or nodes}
+    return {node_id: free.get(node_id, {}) for node_id in total_by_node()}
 
 
 def await_cpus(needed: float) -> bool:
