@@ -48,7 +48,7 @@ if(FASTENV_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS cpp/core/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS cpp/ipc/*.cpp cpp/batch/*.cpp)
 add_library(fastenv_core STATIC ${core_sources})
 target_include_directories(fastenv_core PUBLIC cpp)
 target_link_libraries(fastenv_core PUBLIC Threads::Threads)
@@ -58,17 +58,17 @@ endif()
 
 # A fused multiply-add would make results depend on the instruction set. Traps, which nothing
 # enables, would keep the compiler from vectorising a choice between two values.
-file(GLOB envs_sources CONFIGURE_DEPENDS cpp/envs/*.cpp)
-add_library(fastenv_envs STATIC ${envs_sources})
-target_compile_options(fastenv_envs PRIVATE -ffp-contract=off -fno-trapping-math)
-target_link_libraries(fastenv_envs PUBLIC fastenv_core)
+file(GLOB kernel_sources CONFIGURE_DEPENDS cpp/kernels/*.cpp)
+add_library(fastenv_kernels STATIC ${kernel_sources})
+target_compile_options(fastenv_kernels PRIVATE -ffp-contract=off -fno-trapping-math)
+target_link_libraries(fastenv_kernels PUBLIC fastenv_core)
 
 if(FASTENV_BRIDGE)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module NumPy)
   find_package(pybind11 3 CONFIG REQUIRED)
-  file(GLOB bridge_sources CONFIGURE_DEPENDS cpp/bridge/*.cpp)
+  file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS cpp/bridge/*.cpp)
   pybind11_add_module(_core ${bridge_sources})
-  target_link_libraries(_core PRIVATE fastenv_envs Python::NumPy)
+  target_link_libraries(_core PRIVATE fastenv_kernels Python::NumPy)
   # In one file, the first source decides whether NumPy's table of functions is defined.
   set_target_properties(_core PROPERTIES
     UNITY_BUILD_CODE_BEFORE_INCLUDE "#define FASTENV_IMPORTS_NUMPY")

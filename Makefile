@@ -5,7 +5,7 @@ ENV ?= CartPole-v1
 # Many tests wait on processes, so pytest gets more workers than a small machine has CPUs.
 TEST_WORKERS ?= 3
 # The files of tests/ that `make quick` runs, less their slow tests.
-TESTS ?= adapt bad_input conformance_corners docs floors gymnasium_face make_vec native sb3_face
+TESTS ?= adapt bad_input conformance_corners docs layers make_vec native vec_env vector_env
 # For `make wheels` and `make bundle`: see docs/install.md.
 WHEELHOUSE ?= wheelhouse
 PYTHONS ?=
@@ -19,7 +19,7 @@ PY := $(abspath $(VENV))/bin/python
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 PIP := $(PY) $(INSTALL)
-CPP_FILES := $(wildcard cpp/*/*.cpp cpp/*/*.hpp)
+CPP_FILES := $(wildcard cpp/*/*.?pp cpp/*/*/*.?pp)
 CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None
 # Under `make -j`, compilers give way to tests, some of which have deadlines.
 # Ninja cannot use make's job server, and would say so.
@@ -64,7 +64,7 @@ test-python: $(VENV)/.test-tools install
 	$(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
 
 quick: $(VENV)/.test-tools install
-	$(PY) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(TESTS:%=tests/test_%.py)
+	$(PY) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(TESTS:%=tests/*/test_%.py)
 
 benchmarks: $(VENV)/.test-tools install
 	$(PIP) -r requirements/benchmarks.txt
@@ -87,7 +87,7 @@ bundle: $(WHEEL_TOOLS)
 test-shipping: test-wheels test-cpp-aarch64
 
 test-wheels: wheels-to-test shipping-tools $(VENV)/.test-tools install
-	FASTENV_TOOLS=$(TOOLS) $(PY) -m pytest tests/shipping
+	FASTENV_TOOLS=$(TOOLS) $(PY) -m pytest tests/project/shipping
 
 wheels-to-test: $(WHEEL_TOOLS)
 	rm -rf build/wheelhouse
@@ -108,7 +108,7 @@ test-bridge: $(VENV)/.test-tools install
 	$(BUILD) build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-	  $(PY) tests/run_sanitized.py build/sanitized
+	  $(PY) tests/support/run_sanitized.py build/sanitized
 
 lint: $(VENV)/.test-tools install
 	ruff check .

@@ -1,4 +1,4 @@
-"""The races of test_ray.py, for tests/ray_harness.py to run with RACE ROUNDS OUTPUT."""
+"""The races of test_ray.py, for tests/support/ray_harness.py to run with RACE ROUNDS OUTPUT."""
 
 import contextlib
 import pickle

@@ -17,7 +17,7 @@ from fastenv.cli.bench import contenders
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.results import fastest
 from fastenv.remote import Server, connect
-from fastenv.remote.dial_in.messages import PARL_SEND, ParlReply, ParlRequest
+from fastenv.remote._dial_in.messages import PARL_SEND, ParlReply, ParlRequest
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)

@@ -13,7 +13,7 @@ import supersuit
 from mpe2 import simple_spread_v4
 
 import fastenv
-from fastenv.engine.placement import allowed_cpus
+from fastenv._backends.placement import allowed_cpus
 
 pytestmark = pytest.mark.timeout(300)
 

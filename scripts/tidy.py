@@ -36,7 +36,7 @@ def main(build: Path) -> int:
     joined = build / "joined" / "module.cpp"
     joined.parent.mkdir(exist_ok=True)
     joined.write_text("".join(f"{text}\n" for text, _ in lines))
-    # The bridge's flags hold those of the floors below it.
+    # The bridge's flags hold those of the layers below it.
     bridge = next(entry for source, entry in commands.items() if source.parent.name == "bridge")
     entry = {key: value.replace(bridge["file"], str(joined)) for key, value in bridge.items()}
     (joined.parent / "compile_commands.json").write_text(json.dumps([entry, *commands.values()]))

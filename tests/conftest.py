@@ -13,7 +13,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # `make test-shipping` first builds what the former need, and test_ray.py runs the latter.
-collect_ignore = ["shipping", "on_ray"]
+collect_ignore = ["project/shipping", "backends/on_ray"]
 
 _LIBRARY_MARKS = ("from multiprocessing.", "-packages/ray/", "ray::")
 

@@ -5,10 +5,10 @@
 #include <system_error>
 
 #include "bridge/bindings.hpp"
-#include "bridge/hub.hpp"
 #include "bridge/messages.hpp"
-#include "bridge/serving.hpp"
-#include "core/platform.hpp"
+#include "bridge/relay/hub.hpp"
+#include "bridge/worker/serving.hpp"
+#include "ipc/platform.hpp"
 
 namespace fastenv {
 namespace {
@@ -55,9 +55,9 @@ void bind_channel(py::module_& module) {
            }),
            py::arg(), py::arg(), py::arg(), py::arg() = -1)
       .def("hang_up", &Channel::hang_up)
-      .def("wake_crowds_through",
-           [](Channel& channel, std::shared_ptr<Channel> porter) {
-             channel.wake_crowds_through(std::move(porter));
+      .def("broadcast_through",
+           [](Channel& channel, std::shared_ptr<Channel> wake_proxy) {
+             channel.broadcast_through(std::move(wake_proxy));
            })
       // For a worker's end that Python serves.
       .def("send", [](Channel& channel, const py::bytes& data) { channel.send(bytes_of(data)); })

@@ -1,12 +1,12 @@
-// Taking requests apart and starting replies, by the grammar in core/protocol.hpp.
+// Taking requests apart and starting replies, by the grammar in ipc/protocol.hpp.
 #pragma once
 
 #include <cstdint>
 #include <utility>
 
-#include "bridge/value_format.hpp"
-#include "core/protocol.hpp"
-#include "core/wire.hpp"
+#include "bridge/codec/value_format.hpp"
+#include "ipc/protocol.hpp"
+#include "ipc/wire.hpp"
 
 namespace fastenv {
 
@@ -53,7 +53,7 @@ void split_request(Bytes request, const Take& take) {
       rest = reader.get<std::uint8_t>() == 0 ? reader.sized() : rest;
       part.put(std::uint8_t{0}, static_cast<std::uint32_t>(rest.size()));
     } else {
-      part.put(reader.get<Order>());
+      part.put(reader.get<Command>());
       part.put(reader.get<std::uint8_t>());
       rest = skip_value(reader);
     }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "core/doorbell.hpp"
+#include "ipc/doorbell.hpp"
 
 namespace fastenv {
 namespace {
@@ -49,7 +49,7 @@ Observations::Observations(const py::list& leaves, std::size_t rows, int descrip
       std::ranges::any_of(leaves_, &Leaf::is_large) ? 1 + kLeasableSlots : 1);
 }
 
-inline py::object Observations::Leaf::find(py::handle observation, py::handle host) const {
+inline py::object Observations::Leaf::find(py::handle observation, py::handle runner) const {
   auto value = py::reinterpret_borrow<py::object>(observation);
   for (Py_ssize_t depth = 0; depth < PyTuple_GET_SIZE(path.ptr()); ++depth) {
     PyObject* child = PyObject_GetItem(value.ptr(), PyTuple_GET_ITEM(path.ptr(), depth));
@@ -57,8 +57,8 @@ inline py::object Observations::Leaf::find(py::handle observation, py::handle ho
       if (PyErr_ExceptionMatches(PyExc_Exception) == 0) {
         throw py::error_already_set();
       }
-      PyErr_Clear();  // The host looks again, and says what is missing.
-      return host.attr("find_leaf")(description, observation);
+      PyErr_Clear();  // The runner looks again, and says what is missing.
+      return runner.attr("find_leaf")(description, observation);
     }
     value = owned(child);
   }
@@ -121,17 +121,17 @@ std::byte* Observations::place(std::uint32_t slot, const Leaf& leaf, std::size_t
 }
 
 void Observations::store(std::uint32_t slot, std::size_t row, py::handle observation,
-                         py::handle host) const {
+                         py::handle runner) const {
   for (const Leaf& leaf : leaves_) {
     if (leaf.type == NPY_NOTYPE) {
       continue;
     }
-    const py::object value = leaf.find(observation, host);
+    const py::object value = leaf.find(observation, runner);
     std::byte* target = place(0, leaf, row);
     std::byte* to_lease = slot != 0 && leaf.is_large ? place(slot, leaf, row) : nullptr;
     if (!leaf.is_exactly(value)) {
       if (!leaf.try_store(value, target) &&
-          !leaf.try_store(host.attr("fit_leaf")(leaf.description, value), target)) {
+          !leaf.try_store(runner.attr("fit_leaf")(leaf.description, value), target)) {
         throw std::logic_error("a cast observation still does not fit its space");
       }
       if (to_lease != nullptr) {
@@ -192,12 +192,12 @@ py::list Observations::load_row(std::size_t row, const py::tuple& objects) const
   return loaded;
 }
 
-py::tuple Observations::objects(py::handle observation, py::handle host) const {
+py::tuple Observations::objects(py::handle observation, py::handle runner) const {
   py::tuple found(objects_);
   std::size_t position = 0;
   for (const Leaf& leaf : leaves_) {
     if (leaf.type == NPY_NOTYPE) {
-      found[position++] = leaf.find(observation, host);
+      found[position++] = leaf.find(observation, runner);
     }
   }
   return found;

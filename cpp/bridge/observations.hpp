@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "bridge/codec.hpp"
+#include "batch/batch.hpp"
+#include "batch/slots.hpp"
+#include "bridge/codec/codec.hpp"
 #include "bridge/python.hpp"
-#include "core/batch.hpp"
-#include "core/slots.hpp"
 
 namespace fastenv {
 
@@ -23,7 +23,7 @@ class Observations {
   static constexpr std::size_t kLeaseBytes = std::size_t{32} << 10U;
   static constexpr std::uint32_t kLeasableSlots = 4;
 
-  // `leaves` are fastenv.layout.Leaf objects. A negative descriptor means private memory.
+  // `leaves` are fastenv._spaces.layout.Leaf objects. A negative descriptor means private memory.
   Observations(const py::list& leaves, std::size_t rows, int descriptor);
 
   [[nodiscard]] bool has_objects() const { return objects_ != 0; }
@@ -32,8 +32,8 @@ class Observations {
   // All of slot 0, where an observation is one array of floats.
   [[nodiscard]] float* floats() const { return reinterpret_cast<float*>(slots_->data(0)); }
 
-  // Writes one row's array leaves. `host` checks and casts what does not fit as it is.
-  void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle host) const;
+  // Writes one row's array leaves. `runner` checks and casts what does not fit as it is.
+  void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle runner) const;
 
   // Shows a row's last array leaves in a batch's slot.
   void repeat(std::uint32_t slot, std::size_t row) const;
@@ -46,7 +46,7 @@ class Observations {
   [[nodiscard]] py::list load_row(std::size_t row, const py::tuple& objects) const;
 
   // One row's other leaves.
-  [[nodiscard]] py::tuple objects(py::handle observation, py::handle host) const;
+  [[nodiscard]] py::tuple objects(py::handle observation, py::handle runner) const;
 
   // One item a leaf: an array, or a list with one object a row. It all belongs to the caller.
   // Large leaves are leased from `slot`, unless that is 0; some rows only can be had from slot 0.
@@ -62,7 +62,7 @@ class Observations {
     std::size_t offset = 0;
     bool is_large = false;
 
-    [[nodiscard]] py::object find(py::handle observation, py::handle host) const;
+    [[nodiscard]] py::object find(py::handle observation, py::handle runner) const;
     [[nodiscard]] bool is_exactly(py::handle value) const;
     [[nodiscard]] bool try_store(py::handle value, std::byte* target) const;
   };

@@ -8,7 +8,7 @@
 #include <source_location>
 #include <string_view>
 
-#include "core/wire.hpp"
+#include "ipc/wire.hpp"
 
 namespace fastenv::testing {
 

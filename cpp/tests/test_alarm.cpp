@@ -5,7 +5,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/alarm.hpp"
+#include "ipc/alarm.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;

@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/batch.hpp"
+#include "batch/batch.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;
@@ -40,8 +40,8 @@ void each_mode_plans_its_own_autoreset() {
     batch.absorb(stepped(0, {1.0}, flag::kTruncated).bytes(), 0.0);
     return batch.plan_step(0).order;
   };
-  check(after_end(Autoreset::kNextStep) == Order::kReset);
-  check(after_end(Autoreset::kDisabled) == Order::kKeep);
+  check(after_end(Autoreset::kNextStep) == Command::kReset);
+  check(after_end(Autoreset::kDisabled) == Command::kKeep);
   check(Batch(1, {.autoreset = Autoreset::kSameStep}).plan_step(0).modifiers ==
         (modifier::kSendFinal | modifier::kThenReset));
   check(

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <thread>
 
-#include "core/doorbell.hpp"
-#include "core/memory.hpp"
-#include "core/patience.hpp"
+#include "ipc/adaptive_spin.hpp"
+#include "ipc/doorbell.hpp"
+#include "ipc/memory.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;
@@ -44,10 +44,10 @@ void play(bool sleeps_at_once) {
   Pair pair;
   std::uint64_t payload = 0;  // Not atomic: the bell alone orders its uses.
   const auto side = [&](Doorbell bell, bool serves) {
-    Patience patience;
+    AdaptiveSpin spin;
     for (std::uint64_t round = serves ? 0 : 1; round < kRounds; round += 2) {
       if (round != 0) {
-        if (sleeps_at_once || !patience.poll([&] { return bell.unanswered() != 0; })) {
+        if (sleeps_at_once || !spin.poll([&] { return bell.unanswered() != 0; })) {
           sleep_until_rung(bell);
         }
         bell.answer();
@@ -90,15 +90,15 @@ void a_sleeper_is_woken_once_and_no_sooner_than_it_asked() {
 }
 
 void patience_stops_polling_after_repeated_misses() {
-  Patience patience;
+  AdaptiveSpin spin;
   int polls = 0;
   const auto never = [&] { return ++polls < 0; };
-  for (unsigned miss = 0; miss <= Patience::kMissesForgiven; ++miss) {
+  for (unsigned miss = 0; miss <= AdaptiveSpin::kMissesForgiven; ++miss) {
     polls = 0;
-    check(!patience.poll(never) && polls > 1);
+    check(!spin.poll(never) && polls > 1);
   }
   polls = 0;
-  check(!patience.poll(never) && polls == 1);
+  check(!spin.poll(never) && polls == 1);
 }
 
 }  // namespace

@@ -10,8 +10,8 @@
 #include <thread>
 #include <utility>
 
-#include "core/channel.hpp"
-#include "core/exchange.hpp"
+#include "ipc/channel.hpp"
+#include "ipc/exchange.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;
@@ -193,20 +193,20 @@ bool is_readable(int descriptor) {
 }
 
 void a_crowd_wakes_only_its_porter_and_a_lone_request_only_its_own_channel() {
-  const Ends porter;
+  const Ends wake_proxy;
   const std::array<Ends, 2> lanes;
   Exchange exchange;
   for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
-    lanes.at(lane).near->wake_crowds_through(porter.near);
+    lanes.at(lane).near->broadcast_through(wake_proxy.near);
     exchange.connect(lane, lanes.at(lane).near);
   }
-  const int door = porter.far->begin_sleep(1);
+  const int door = wake_proxy.far->begin_sleep(1);
   const int first = lanes[0].far->begin_sleep(1);
   const int second = lanes[1].far->begin_sleep(1);
   post(exchange, {"a", "b"});
   check(is_readable(door) && !is_readable(first) && !is_readable(second));
   check(text_of(lanes[0].far->receive()) == "a" && text_of(lanes[1].far->receive()) == "b");
-  check(porter.far->end_sleep(true));
+  check(wake_proxy.far->end_sleep(true));
   exchange.post(1, bytes_of("c"), 0);
   check(!is_readable(door) && !is_readable(first) && is_readable(second));
 }

@@ -3,9 +3,9 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/flags.hpp"
-#include "envs/bulk_stepper.hpp"
-#include "envs/maths.hpp"
+#include "batch/flags.hpp"
+#include "kernels/bulk_stepper.hpp"
+#include "kernels/maths.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;

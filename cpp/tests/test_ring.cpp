@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "core/ring.hpp"
+#include "ipc/ring.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <memory>
 
-#include "core/slots.hpp"
+#include "batch/slots.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;

@@ -1,6 +1,6 @@
 #include <cstdint>
 
-#include "core/wire.hpp"
+#include "ipc/wire.hpp"
 #include "tests/check.hpp"
 
 using namespace fastenv;

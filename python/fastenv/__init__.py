@@ -7,28 +7,28 @@ import importlib
 from typing import TYPE_CHECKING
 
 from fastenv import remote
-from fastenv.adaptation import adapt
-from fastenv.batch import Batch
-from fastenv.episode import Episode
-from fastenv.errors import EnvTimeoutError, SnapshotError, WorkerError
-from fastenv.make import make_vec
-from fastenv.options import Options
-from fastenv.pool import Pool
-from fastenv.snapshot import Snapshot
-from fastenv.vector import VectorEnv
+from fastenv._adapters.adapt import adapt
+from fastenv._api.make_vec import make_vec
+from fastenv._api.pool import Pool
+from fastenv._api.vector_env import VectorEnv
+from fastenv._common.batch import Batch
+from fastenv._common.episode import Episode
+from fastenv._common.errors import EnvTimeoutError, SnapshotError, WorkerError
+from fastenv._common.options import Options
+from fastenv._snapshot.file import Snapshot
 
 if TYPE_CHECKING:
     from fastenv import aio as aio
     from fastenv import games as games
     from fastenv import loggers
     from fastenv import sb3 as sb3
-    from fastenv.rollout import run_episodes
+    from fastenv._evaluation import run_episodes
 else:
 
     def __getattr__(name: str) -> object:
         """These wait until they are used, as each is slow to import or needs an extra."""
         if name == "run_episodes":
-            return importlib.import_module("fastenv.rollout").run_episodes
+            return importlib.import_module("fastenv._evaluation").run_episodes
         if name in ("aio", "games", "loggers", "sb3"):
             return importlib.import_module(f"fastenv.{name}")
         raise AttributeError(f"module 'fastenv' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 """Faces for asyncio programs. They never block the event loop. See docs/asyncio.md."""
 
-from fastenv.aio.env import Env
-from fastenv.aio.pool import Pool
-from fastenv.aio.vector import VectorEnv
+from fastenv.aio._env import Env
+from fastenv.aio._pool import Pool
+from fastenv.aio._vector_env import VectorEnv
 
 __all__ = ["Env", "Pool", "VectorEnv"]

@@ -13,11 +13,11 @@ from typing import Annotated, Any
 import typer
 
 import fastenv.remote
+from fastenv._common.limits import MAX_ENVS
 from fastenv.cli.bench.comparison import TRACEBACK_HINT
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.errors import CommandError, describe
 from fastenv.cli.flags import parsed, worker_options
-from fastenv.limits import MAX_ENVS
 
 
 def connect(

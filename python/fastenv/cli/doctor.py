@@ -18,11 +18,11 @@ import numpy as np
 import psutil
 
 import fastenv
-from fastenv import _core
+import fastenv._core as _core
+from fastenv._backends.native.backend import INSTRUCTION_SET_VARIABLE
+from fastenv._backends.placement import allowed_cpus, usable_cpus
 from fastenv.cli import machine
 from fastenv.cli.errors import CommandError, describe, one_line
-from fastenv.engine.native import INSTRUCTION_SET_VARIABLE
-from fastenv.engine.placement import allowed_cpus, usable_cpus
 
 Section = dict[str, str]
 

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import typer
 
-from fastenv.limits import MAX_ENVS
-from fastenv.options import Options
+from fastenv._common.limits import MAX_ENVS
+from fastenv._common.options import Options
 
 Given = TypeVar("Given")
 Parsed = TypeVar("Parsed")

@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from fastenv.engine.placement import usable_cpus
+from fastenv._backends.placement import usable_cpus
 
 DISTRIBUTION = "fastenv-rl"
 _DISTRIBUTIONS = (DISTRIBUTION, "numpy", "gymnasium", "stable-baselines3", "torch")

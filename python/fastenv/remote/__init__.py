@@ -6,9 +6,9 @@ import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from fastenv.remote.dial_in.client import connect
-    from fastenv.remote.dial_in.server import Server
-    from fastenv.remote.on_ray.cluster import Ray
+    from fastenv._backends.ray.cluster import Ray
+    from fastenv.remote._dial_in.client import connect
+    from fastenv.remote._dial_in.server import Server
 
 __all__ = ["Ray", "Server", "connect"]
 
@@ -21,9 +21,9 @@ class _Extra(NamedTuple):
 
 _GRPC = _Extra("grpc", ("grpc", "google.protobuf"), "grpcio protobuf")
 _HOMES = {
-    "Ray": ("on_ray.cluster", _Extra("ray", ("ray",), "ray")),
-    "Server": ("dial_in.server", _GRPC),
-    "connect": ("dial_in.client", _GRPC),
+    "Ray": ("fastenv._backends.ray.cluster", _Extra("ray", ("ray",), "ray")),
+    "Server": ("fastenv.remote._dial_in.server", _GRPC),
+    "connect": ("fastenv.remote._dial_in.client", _GRPC),
 }
 
 
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> Any:
             f"fastenv.remote.{name} needs the {extra.name} extra ({error}); "
             f"run: pip install {extra.packages}"
         ) from error
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    return getattr(importlib.import_module(home), name)
 
 
 def __dir__() -> list[str]:

@@ -11,14 +11,14 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs import registration
 
+from fastenv._api.make_vec import make_vec
+from fastenv._api.planning import plan_batch
 from fastenv.cli.bench.comparison import Setup
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.runner import Runner, RunnerError
 from fastenv.cli.bench.steppers import SEED, GymnasiumStepper, Timed
 from fastenv.cli.errors import CommandError
-from fastenv.make import make_vec
-from fastenv.planning import plan_batch
 
 _CLOSE_SECONDS = 1.0
 

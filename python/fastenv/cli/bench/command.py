@@ -11,6 +11,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
+from fastenv._backends.placement import place_workers, usable_cpus
+from fastenv._common.limits import MAX_ENVS
 from fastenv.cli.bench import batched, contenders, plot, split, sweep
 from fastenv.cli.bench.comparison import TRACEBACK_HINT, Setup, check_env, compare, count_turns
 from fastenv.cli.bench.contenders import Contender
@@ -19,8 +21,6 @@ from fastenv.cli.bench.report import make_report, print_report
 from fastenv.cli.bench.results import Results
 from fastenv.cli.errors import CommandError
 from fastenv.cli.flags import parsed, worker_options
-from fastenv.engine.placement import place_workers, usable_cpus
-from fastenv.limits import MAX_ENVS
 
 _LONGEST_WAIT = 86_400
 _SPLIT = "split"

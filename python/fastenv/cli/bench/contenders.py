@@ -11,13 +11,13 @@ from typing import Literal, NamedTuple
 import gymnasium as gym
 import psutil
 
+from fastenv._api.vector_env import VectorEnv
+from fastenv._backends.placement import usable_cpus
+from fastenv._common.options import Options
 from fastenv.cli.bench.limit import BareLoops
 from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.steppers import GymnasiumStepper, SB3Stepper, Timed
 from fastenv.cli.errors import CommandError
-from fastenv.engine.placement import usable_cpus
-from fastenv.options import Options
-from fastenv.vector import VectorEnv
 
 Role = Literal["fastenv", "peer", "limit", "native", "batched"]
 

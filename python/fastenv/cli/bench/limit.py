@@ -10,10 +10,10 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
+from fastenv._backends.placement import place_workers
 from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.steppers import BareStepper, Timed
 from fastenv.cli.errors import CommandError, describe
-from fastenv.engine.placement import place_workers
 
 
 class SideBySide:

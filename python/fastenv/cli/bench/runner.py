@@ -57,7 +57,7 @@ class Runner:
         self._connection, theirs = multiprocessing.Pipe()
         output = _STDERR if shows_output else subprocess.DEVNULL
         with theirs:
-            # In a session of its own, Ctrl-C does not reach it, and its strays can be found.
+            # In a session of its own, Ctrl-C does not reach it, and its orphans can be found.
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *sys.path],
                 stdin=subprocess.DEVNULL,

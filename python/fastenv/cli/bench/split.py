@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from fastenv.adaptation import as_gymnasium_env
+from fastenv._adapters.adapt import as_gymnasium_env
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.results import Result

@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from fastenv.layout import is_array_space
+from fastenv._spaces.layout import is_array_space
 
 SEED = 0
 _DISTINCT_ACTIONS = 1024

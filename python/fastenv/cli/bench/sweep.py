@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from fastenv._backends.placement import place_workers
+from fastenv._common.limits import MAX_ENVS
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import NamedEnv
 from fastenv.cli.bench.results import Result, Results
-from fastenv.engine.placement import place_workers
-from fastenv.limits import MAX_ENVS
 
 _SIZE_FACTOR = 4
 _MOST_WORKERS_AN_ENV_EACH = 128

@@ -1,0 +1,163 @@
+#include <pybind11/native_enum.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+#include <vector>
+
+#include "bridge/bindings.hpp"
+#include "bridge/driver/driver.hpp"
+#include "bridge/driver/stream.hpp"
+
+namespace fastenv {
+namespace {
+
+void bind_enums(py::module_& module) {
+  py::native_enum<Autoreset>(module, "Autoreset", "enum.Enum")
+      .value("NEXT_STEP", Autoreset::kNextStep)
+      .value("SAME_STEP", Autoreset::kSameStep)
+      .value("DISABLED", Autoreset::kDisabled)
+      .finalize();
+  py::native_enum<Command>(module, "Command", "enum.Enum")
+      .value("KEEP", Command::kKeep)
+      .value("RESET", Command::kReset)
+      .value("ABORT", Command::kAbort)
+      .finalize();
+}
+
+std::size_t checked_row(const Ledger& ledger, std::size_t row) {
+  if (row >= ledger.lengths.size()) {
+    throw py::index_error("no such row");
+  }
+  return row;
+}
+
+// One row, with its return empty if no reward has yet fixed the width.
+using Account =
+    std::tuple<std::vector<double>, std::int64_t, std::int64_t, std::int64_t, double, bool>;
+
+Account read_account(const Ledger& ledger, std::size_t row) {
+  const auto total = ledger.returns.of(checked_row(ledger, row));
+  return {std::vector(total.begin(), ledger.returns.is_fixed() ? total.end() : total.begin()),
+          ledger.lengths[row],
+          ledger.counts[row],
+          ledger.indices[row],
+          seconds_now() - ledger.starts[row],
+          ledger.finished[row] != 0};
+}
+
+void write_account(Ledger& ledger, std::size_t row, const Account& account) {
+  const auto& [total, length, count, index, seconds, finished] = account;
+  ledger.returns.clear(checked_row(ledger, row));
+  if (!total.empty()) {
+    ledger.returns.set(row, std::as_bytes(std::span(total)));
+  }
+  ledger.lengths[row] = length;
+  ledger.counts[row] = count;
+  ledger.indices[row] = index;
+  ledger.starts[row] = seconds_now() - seconds;
+  ledger.finished[row] = finished ? 1 : 0;
+}
+
+// Every array is a copy.
+void bind_ledger(py::module_& module) {
+  py::class_<Ledger>(module, "Ledger")
+      .def("returns", [](const Ledger& ledger) { return reward_array(ledger.returns, NPY_DOUBLE); })
+      .def("lengths", [](const Ledger& ledger) { return copied_vector(NPY_INT64, ledger.lengths); })
+      .def("counts", [](const Ledger& ledger) { return copied_vector(NPY_INT64, ledger.counts); })
+      .def("finished",
+           [](const Ledger& ledger) { return copied_vector(NPY_BOOL, ledger.finished); })
+      .def("finished_rows",
+           [](const Ledger& ledger) {
+             py::list rows;
+             for (std::size_t row = 0; row < ledger.finished.size(); ++row) {
+               if (ledger.finished[row] != 0) {
+                 rows.append(row);
+               }
+             }
+             return rows;
+           })
+      .def("next_index",
+           [](const Ledger& ledger, std::size_t row) {
+             return ledger.next_index(checked_row(ledger, row));
+           })
+      .def("account", &read_account)
+      .def("set_account", &write_account)
+      .def_readwrite("total_episodes", &Ledger::total_episodes)
+      .def_readwrite("total_steps", &Ledger::total_steps);
+}
+
+template <typename Kind>
+std::unique_ptr<Kind> make_driver(std::size_t envs, Autoreset autoreset,
+                                  std::int64_t max_episode_steps, std::size_t max_busy,
+                                  std::shared_ptr<Codec> codec, py::object merge_infos) {
+  const Rules rules{.autoreset = autoreset, .max_episode_steps = max_episode_steps};
+  return std::make_unique<Kind>(envs, rules, max_busy, std::move(codec), std::move(merge_infos));
+}
+
+void bind_stream(py::module_& module) {
+  py::class_<Stream, Driver>(module, "Stream")
+      .def(py::init(&make_driver<Stream>))
+      .def("try_send", &Stream::try_send)
+      .def("send", &Stream::send)
+      .def("order", &Stream::order)
+      .def("discard", &Stream::discard)
+      .def("wait_for", &Stream::wait_for)
+      .def("states", &Stream::states)
+      .def("held_envs", &Stream::held_envs)
+      .def("ready_rows", &Stream::ready_rows)
+      .def("coming_rows", &Stream::coming_rows)
+      .def("first_ready", &Stream::first_ready)
+      .def("leaves_of", &Stream::leaves_of)
+      .def("take", &Stream::take);
+}
+
+}  // namespace
+
+void bind_driver(py::module_& module) {
+  py::register_local_exception<BusyError>(module, "BusyError", PyExc_RuntimeError);
+  bind_enums(module);
+  bind_ledger(module);
+  py::class_<Driver>(module, "Driver")
+      .def(py::init(&make_driver<Driver>))
+      .def("connect", &Driver::connect)
+      .def("disconnect", &Driver::disconnect)
+      .def("assign", &Driver::assign)
+      .def("seat_games", &Driver::seat_games)
+      .def("attach", &Driver::attach)
+      .def("step_in_bulk", &Driver::step_in_bulk)
+      .def("close", &Driver::close)
+      .def("is_action_array", &Driver::is_action_array)
+      .def("try_step", &Driver::try_step)
+      .def("step", &Driver::step)
+      .def("reset", &Driver::reset)
+      .def("amend", &Driver::amend)
+      .def("call", &Driver::call)
+      .def("post", &Driver::post)
+      .def("wait", &Driver::wait)
+      .def("descriptors_to_await", &Driver::descriptors_to_await)
+      .def("fits_actions", &Driver::fits_actions)
+      .def("has_events", &Driver::has_events)
+      .def("is_busy", &Driver::is_busy)
+      // Plain ints, as making an enum member would be a good part of a fast step.
+      .def("pending", [](const Driver& driver) { return static_cast<int>(driver.pending()); })
+      .def("open_batch", [](const Driver& driver) { return static_cast<int>(driver.open_batch()); })
+      .def("busy_lanes", &Driver::busy_lanes)
+      .def("lost_lanes", &Driver::lost_lanes)
+      .def("take_errors", &Driver::take_errors)
+      .def("take_episodes", &Driver::take_episodes)
+      .def("copy_leaves", &Driver::copy_leaves)
+      .def("collect_gymnasium", &Driver::collect_gymnasium)
+      .def("collect_sb3", &Driver::collect_sb3)
+      .def("collect_call", &Driver::collect_call)
+      .def("drop", &Driver::drop)
+      .def("defer_resets", [](Driver& driver) { driver.batch().rules.defer_resets = true; })
+      .def("watch_episodes", [](Driver& driver) { driver.watches_episodes = true; })
+      .def_property_readonly("ledger",
+                             [](Driver& driver) -> Ledger& { return driver.batch().ledger; })
+      .def_property_readonly("env_ledger", [](Driver& driver) -> const Ledger& {
+        return driver.batch().env_ledger();
+      });
+  bind_stream(module);
+}
+
+}  // namespace fastenv

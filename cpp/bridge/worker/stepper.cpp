@@ -1,0 +1,368 @@
+#include "bridge/worker/stepper.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "bridge/messages.hpp"
+#include "bridge/worker/calling.hpp"
+#include "ipc/adaptive_spin.hpp"
+
+namespace fastenv {
+namespace {
+
+[[gnu::noinline]] py::object applied(const py::object& transform, py::handle value) {
+  return call_function(transform, py::make_tuple(value));
+}
+
+py::object transformed(const py::object& transform, py::handle value) {
+  return transform.is_none() ? py::reinterpret_borrow<py::object>(value)
+                             : applied(transform, value);
+}
+
+py::object checked_result(py::object result, Py_ssize_t size) {
+  if (!is_result(result, size)) {
+    throw std::logic_error("a mended result is still malformed");
+  }
+  return result;
+}
+
+py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
+
+[[gnu::noinline]] bool is_odd_flag_true(py::handle flag, const char* name, py::handle runner) {
+  if (PyArray_IsScalar(flag.ptr(), Bool)) {
+    return PyArrayScalar_VAL(flag.ptr(), Bool) != 0;
+  }
+  return runner.attr("read_flag")(name, flag).cast<bool>();
+}
+
+bool is_true(py::handle flag, const char* name, py::handle runner) {
+  return PyBool_Check(flag.ptr()) ? flag.ptr() == Py_True : is_odd_flag_true(flag, name, runner);
+}
+
+}  // namespace
+
+Stepper::Stepper(py::object runner, std::shared_ptr<Codec> codec, std::uint32_t first_env,
+                 std::uint32_t env_count)
+    : runner_(std::move(runner)),
+      notices_(runner_.attr("notices")),
+      codec_(std::move(codec)),
+      first_env_(first_env),
+      seats_(env_count) {}
+
+Stepper::Seat& Stepper::seat_of(std::uint32_t env_id) { return seats_.at(env_id - first_env_); }
+
+void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_obs,
+                   py::object transform_reward) {
+  seat_of(env_id) = {.env = std::move(env),
+                     .transform_obs = std::move(transform_obs),
+                     .transform_reward = std::move(transform_reward),
+                     .last_objects = {}};
+}
+
+py::list Stepper::last_leaves(std::uint32_t env_id, std::uint32_t seat_index) {
+  Writer encoded;
+  codec_->encode_again(encoded, last_objects(seat_of(env_id), seat_index));
+  return observations().load_row(
+      first_row(env_id) + seat_index,
+      encoded.size() == 0 ? py::tuple() : py::tuple(codec_->decode(encoded.bytes())));
+}
+
+void Stepper::attach(std::shared_ptr<Observations> observations) {
+  observations_ = std::move(observations);
+}
+
+void Stepper::report_progress_to(std::atomic<Progress>* progress) { progress_ = progress; }
+
+void Stepper::announce(std::uint32_t env_id, Activity activity) {
+  now_ = Progress::of(now_.ticket + 1, env_id, activity);
+  if (progress_ != nullptr) {
+    progress_->store(now_, std::memory_order_relaxed);
+  }
+}
+
+void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
+  // Python code that runs below may detach them.
+  const std::shared_ptr<Observations> kept_observations = observations_;
+  steps_in_last_request_ = 0;
+  Reader reader(request);
+  const auto kind = reader.get<Request>();
+  reply.rewind();
+  reply.put(Reply::kWhole);
+  if (is_call(kind)) {
+    call(reader, reply);
+  } else {
+    const auto slot = reader.get<std::uint32_t>();
+    for (bool is_wanted = true; is_wanted && !reader.done();) {
+      if (kind == Request::kStream) {
+        const std::size_t stamp_at = begin_arrival(reply, Reader(reader).get<std::uint32_t>());
+        advance_one(reader, slot, reply);
+        reply.patch(stamp_at, seconds_now());
+        is_wanted = send(reply.bytes());
+      } else {
+        advance_one(reader, slot, reply);
+      }
+    }
+  }
+  announce(first_env_, Activity::kIdle);
+  if (has_whole_reply(kind)) {
+    send(reply.bytes());
+  }
+}
+
+// A turn starts and ends in a record that names its env, where failures and notices go.
+template <typename Work>
+void Stepper::take_turn(Turn& turn, const Work& work) {
+  announce(turn.env_id, turn.activity);
+  turn.open_record(turn.env_id, has_games() ? flag::kGame : 0);
+  turn.keep();
+  try {
+    work();
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception) && !runner_.attr("reports")(error.value()).cast<bool>()) {
+      throw;
+    }
+    if (error.trace()) {
+      PyException_SetTraceback(error.value().ptr(), error.trace().ptr());
+    }
+    fail(turn, error.value());
+  } catch (const MessageTooLarge& error) {
+    fail(turn, py::handle(PyExc_ValueError)(error.what()));
+  }
+  if (PyList_GET_SIZE(notices_.ptr()) != 0) {
+    turn.field(flag::kNotices, [&] { codec_->encode(*turn.reply, notices_); });
+    notices_.attr("clear")();
+  }
+  turn.close_record();
+}
+
+void Stepper::fail(Turn& turn, py::handle error) {
+  turn.return_to_kept();
+  const py::object failure = runner_.attr("describe_failure")(error, turn.env_id, turn.activity);
+  turn.field(flag::kFailure, [&] { codec_->share(*turn.reply, failure); });
+}
+
+inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& reply) {
+  const auto env_id = request.get<std::uint32_t>();
+  const auto order = request.get<Command>();
+  const unsigned modifiers = request.get<std::uint8_t>();
+  Turn turn{.reply = &reply,
+            .env_id = env_id,
+            .slot = slot,
+            .activity = order == Command::kReset ? Activity::kReset : Activity::kStep};
+  // In a large shard an env has left the caches since its last turn.
+  if (const std::size_t next = env_id - first_env_ + 1; next < seats_.size()) {
+    __builtin_prefetch(seats_[next].env.ptr());
+  }
+  Reader after_value = request;
+  py::object value;
+  take_turn(turn, [&] {
+    value = codec_->decode_action(after_value);
+    if (has_games()) {
+      obey_as_game(turn, order, modifiers, value);
+    } else {
+      obey(turn, order, modifiers, value);
+    }
+  });
+  if (value) {
+    request = after_value;
+  } else {
+    skip_value(request);  // It could not be unpickled, which failed this env alone.
+  }
+}
+
+inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const py::object& value) {
+  Seat& seat = seat_of(turn.env_id);
+  switch (order) {
+    case Command::kKeep:
+      if (value.is_none()) {
+        show_again(turn, seat);
+      } else {
+        show(turn, seat, at(value, 0));
+      }
+      return;
+    case Command::kStep:
+      ++steps_in_last_request_;
+      if (write_step(turn, seat, modifiers, call_method(step_name_, py::object(seat.env), value))) {
+        reset_at_once(turn, seat, modifiers);
+      }
+      return;
+    case Command::kReset:
+      reset(turn, seat, value);
+      return;
+    case Command::kAbort:
+      write_abort(turn, seat, modifiers, at(value, 0), at(value, 1));
+      reset_at_once(turn, seat, modifiers);
+      return;
+  }
+  throw MalformedMessage();
+}
+
+void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
+  py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
+                                         : call_function(runner_.attr("reset_with"),
+                                                         py::make_tuple(turn.env_id, keywords));
+  if (has_games()) {
+    write_game_reset(turn, seat, result);
+  } else {
+    write_reset(turn, seat, std::move(result));
+  }
+}
+void Stepper::reset_at_once(Turn& turn, Seat& seat, unsigned modifiers) {
+  if ((modifiers & modifier::kThenReset) != 0) {
+    turn.keep();
+    turn.activity = Activity::kReset;
+    announce(turn.env_id, turn.activity);
+    reset(turn, seat, py::none());
+  }
+}
+
+bool Stepper::write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result) {
+  if (!is_result(result, 5)) {
+    result = checked_result(runner_.attr("read_step_result")(result), 5);
+  }
+  const py::handle reward = item(result, 1);
+  if (seat.transform_reward.is_none()) {
+    turn.field(flag::kStepped, [&] { write_reward(turn, reward); });
+  } else {
+    // The transform may change a vector in place, so the env's own reward is read first.
+    const py::object own = runner_.attr("reward_values")(turn.env_id, reward);
+    turn.field(flag::kStepped,
+               [&] { write_reward(turn, transformed(seat.transform_reward, reward)); });
+    turn.field(flag::kOwnReward, [&] { write_reward(turn, own); });
+  }
+  return conclude(turn, seat, modifiers,
+                  {.observation = transformed(seat.transform_obs, item(result, 0)),
+                   .info = item(result, 4),
+                   .terminated = is_true(item(result, 2), "terminated", runner_),
+                   .truncated = is_true(item(result, 3), "truncated", runner_) ||
+                                (modifiers & modifier::kTruncate) != 0});
+}
+
+void Stepper::write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+                          py::handle info) {
+  turn.field(flag::kStepped, [] {});
+  conclude(turn, seat, modifiers,
+           {.observation = py::reinterpret_borrow<py::object>(observation),
+            .info = info.cast<py::dict>(),
+            .terminated = false,
+            .truncated = true});
+}
+
+inline bool Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome) {
+  if (outcome.terminated) {
+    turn.draft.flags |= flag::kTerminated;
+  }
+  if (outcome.truncated) {
+    turn.draft.flags |= flag::kTruncated;
+  }
+  write_info(turn, flag::kStepInfo, outcome.info);
+  const bool has_ended = outcome.terminated || outcome.truncated;
+  if (has_ended && (modifiers & modifier::kSendFinal) != 0) {
+    // Encoded before the reset, which may write into the same array.
+    turn.field(flag::kFinalObservation, [&] { codec_->encode(*turn.reply, outcome.observation); });
+    if (!has_games()) {
+      return true;  // A reset fills the row. A game's row may have to wait for the others.
+    }
+  }
+  show(turn, seat, outcome.observation);
+  return has_ended;
+}
+
+void Stepper::write_reset(Turn& turn, Seat& seat, py::object result) {
+  if (!is_result(result, 2)) {
+    result = checked_result(runner_.attr("read_reset_result")(turn.env_id, result), 2);
+  }
+  turn.draft.flags |= flag::kReset;
+  write_info(turn, flag::kResetInfo, item(result, 1));
+  show(turn, seat, transformed(seat.transform_obs, item(result, 0)));
+}
+
+const Observations& Stepper::observations() const {
+  if (!observations_) {
+    throw std::runtime_error("the batch was closed in the middle of a step");
+  }
+  return *observations_;
+}
+
+Codec::Frozen& Stepper::last_objects(Seat& seat, std::uint32_t index) {
+  if (index >= seat.last_objects.size()) {
+    seat.last_objects.resize(index + 1);
+  }
+  return seat.last_objects[index];
+}
+
+void Stepper::show(Turn& turn, Seat& seat, py::handle observation) {
+  const Observations& target = observations();
+  target.store(turn.slot, turn.draft.row, observation, runner_);
+  if (target.has_objects()) {
+    const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
+    turn.field(flag::kObjects, [&] {
+      // Moved aside, as Python code that runs meanwhile may free the seat.
+      Codec::Frozen frozen = std::exchange(last_objects(seat, index), {});
+      codec_->encode_and_freeze(*turn.reply, target.objects(observation, runner_), frozen);
+      last_objects(seat, index) = std::move(frozen);
+    });
+  }
+}
+
+void Stepper::show_again(Turn& turn, Seat& seat) {
+  observations().repeat(turn.slot, turn.draft.row);
+  if (observations().has_objects()) {
+    const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
+    turn.field(flag::kObjects,
+               [&] { codec_->encode_again(*turn.reply, last_objects(seat, index)); });
+  }
+}
+
+inline void Stepper::write_reward(Turn& turn, py::handle reward) {
+  if (PyFloat_Check(reward.ptr())) {
+    turn.reply->put(PyFloat_AS_DOUBLE(reward.ptr()));
+  } else if (PyLong_Check(reward.ptr()) || PyArray_IsScalar(reward.ptr(), Floating) ||
+             PyArray_IsScalar(reward.ptr(), Integer)) {
+    turn.reply->put(PyFloat_AS_DOUBLE(owned(PyNumber_Float(reward.ptr())).ptr()));
+  } else {
+    for (const py::handle value : runner_.attr("reward_values")(turn.env_id, reward)) {
+      turn.reply->put(value.cast<double>());
+    }
+  }
+}
+
+inline void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
+  if (PyDict_GET_SIZE(info.ptr()) == 0) {
+    return;
+  }
+  try {
+    turn.field(bit, [&] { codec_->encode_dict(*turn.reply, info); });
+  } catch (py::error_already_set& error) {
+    if (error.matches(PyExc_Exception)) {
+      runner_.attr("blame_info_key")(info);
+    }
+    throw;
+  }
+}
+
+void Stepper::call(Reader& request, Writer& reply) {
+  const py::object method = runner_.attr(codec_->decode(request));
+  Bytes encoded_arguments;
+  std::vector<PyObject*> all;
+  while (!request.done()) {
+    Turn turn{.reply = &reply, .env_id = request.get<std::uint32_t>()};
+    if (request.get<std::uint8_t>() == 0) {
+      encoded_arguments = request.sized();
+    }
+    take_turn(turn, [&] {
+      // Decoded for each env, so that no two share an object that they may change.
+      const py::tuple arguments = codec_->decode(encoded_arguments);
+      const py::int_ number(turn.env_id);
+      all.assign(1, number.ptr());
+      for (const py::handle argument : arguments) {
+        all.push_back(argument.ptr());
+      }
+      const py::object result = owned(surviving_exit(
+          [&] { return PyObject_Vectorcall(method.ptr(), all.data(), all.size(), nullptr); }));
+      turn.field(flag::kResult, [&] { codec_->share(reply, result); });
+    });
+  }
+}
+
+}  // namespace fastenv

@@ -1,0 +1,122 @@
+// The one stepping loop: it carries out a request on a shard's Python envs.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "bridge/codec/codec.hpp"
+#include "bridge/observations.hpp"
+#include "bridge/python.hpp"
+#include "bridge/worker/turn.hpp"
+#include "ipc/protocol.hpp"
+#include "ipc/wire.hpp"
+
+namespace fastenv {
+
+// Well-formed results are handled here. Whatever needs judgement or words (odd results, casts,
+// errors, calls) goes to `runner`, a fastenv._worker.runner.EnvRunner.
+class Stepper {
+ public:
+  Stepper(py::object runner, std::shared_ptr<Codec> codec, std::uint32_t first_env,
+          std::uint32_t env_count);
+
+  // A transform that is None is not applied. An env that is None frees its seat.
+  void seat(std::uint32_t env_id, py::object env, py::object transform_obs,
+            py::object transform_reward);
+  void attach(std::shared_ptr<Observations> observations);
+  // Makes every env a game, as in Batch::seat_games. A game's `step(actions, is_last)` and `reset`
+  // return a list with an entry for each row: five values for a seat that acted, (observation,
+  // info) for one that begins an episode, (observation,) for one that is empty as the game begins,
+  // and None for one that stays empty.
+  void seat_games(std::vector<std::uint32_t> first_rows) { first_rows_ = std::move(first_rows); }
+
+  // The leaves of the observation that the env last showed, in one of its rows.
+  py::list last_leaves(std::uint32_t env_id, std::uint32_t seat_index);
+
+  void report_progress_to(std::atomic<Progress>* progress);
+
+  // Takes a reply, valid only during the call. Returns whether the rest are still wanted.
+  using Send = std::function<bool(Bytes)>;
+
+  // An env's exception becomes part of the reply, and the other envs still take their turn, so
+  // that what happens to one env never depends on which others share its shard.
+  void serve(Bytes request, const Send& send) { serve(request, reply_, send); }
+  // With a buffer of its own, a request can be served while another waits inside an env.
+  void serve(Bytes request, Writer& reply, const Send& send);
+
+  [[nodiscard]] std::size_t env_count() const { return seats_.size(); }
+  [[nodiscard]] std::uint32_t steps_in_last_request() const { return steps_in_last_request_; }
+
+  // Set by a runner whose envs must be awaited together. It ends the blocking serve().
+  bool is_concurrent = false;
+
+ private:
+  struct Seat {
+    py::object env = py::none();
+    py::object transform_obs = py::none();
+    py::object transform_reward = py::none();
+    std::vector<Codec::Frozen> last_objects;  // Of each row.
+  };
+
+  struct Outcome {
+    py::object observation;
+    py::handle info;
+    bool terminated;
+    bool truncated;
+  };
+
+  Seat& seat_of(std::uint32_t env_id);
+  [[nodiscard]] bool has_games() const { return !first_rows_.empty(); }
+  [[nodiscard]] std::uint32_t first_row(std::uint32_t env_id) const {
+    return has_games() ? first_rows_.at(env_id) : env_id;
+  }
+  void announce(std::uint32_t env_id, Activity activity);
+
+  template <typename Work>
+  void take_turn(Turn& turn, const Work& work);
+  void fail(Turn& turn, py::handle error);
+
+  void advance_one(Reader& request, std::uint32_t slot, Writer& reply);
+  void obey(Turn& turn, Command order, unsigned modifiers, const py::object& value);
+  void obey_as_game(Turn& turn, Command order, unsigned modifiers, const py::object& value);
+  template <typename Write>
+  void for_each_row(Turn& turn, py::handle entries, const Write& write);
+  bool write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries);
+  void write_game_reset(Turn& turn, Seat& seat, py::handle entries);
+  void reset(Turn& turn, Seat& seat, py::handle keywords);
+  void reset_at_once(Turn& turn, Seat& seat, unsigned modifiers);
+
+  // Those that return a bool say whether the row's episode ended.
+  bool write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result);
+  void write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+                   py::handle info);
+  bool conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome);
+  void write_reset(Turn& turn, Seat& seat, py::object result);
+  void show(Turn& turn, Seat& seat, py::handle observation);
+  void show_again(Turn& turn, Seat& seat);
+  static Codec::Frozen& last_objects(Seat& seat, std::uint32_t index);
+  [[nodiscard]] const Observations& observations() const;
+  void write_reward(Turn& turn, py::handle reward);
+  void write_info(Turn& turn, std::uint16_t bit, py::handle info);
+
+  void call(Reader& request, Writer& reply);
+
+  py::object runner_;
+  py::list notices_;
+  py::object step_name_ = interned("step");
+  py::object reset_name_ = interned("reset");
+  std::shared_ptr<Codec> codec_;
+  std::shared_ptr<Observations> observations_;
+  std::uint32_t first_env_;
+  std::vector<Seat> seats_;
+  std::vector<std::uint32_t> first_rows_;
+  std::uint32_t steps_in_last_request_ = 0;
+  Writer reply_;
+  Progress now_;
+  std::atomic<Progress>* progress_ = nullptr;
+};
+
+}  // namespace fastenv

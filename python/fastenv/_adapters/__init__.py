@@ -1,0 +1,1 @@
+"""Old, odd, multi-agent and async envs as Gymnasium envs."""

@@ -1,0 +1,1 @@
+"""What acts in an env: functions, objects and SB3 models."""

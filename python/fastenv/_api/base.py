@@ -1,0 +1,150 @@
+"""What all faces offer beyond stepping."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from fastenv._backends.base import Call
+from fastenv._backends.inline import InlineBackend
+from fastenv._engine import snapshots
+from fastenv._engine.engine import Engine
+from fastenv._snapshot.file import Snapshot
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Indices = SupportsIndex | Iterable[SupportsIndex] | None
+
+
+class BatchBase:
+    _engine: Engine
+    close: Callable[..., None]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a batch cannot be pickled or copied; create another from the same factories, and "
+            "carry its state over with snapshot() and restore()"
+        )
+
+    @property
+    def episode_returns(self) -> NDArray[np.float64]:
+        """Each row's sum of its env's own rewards since its last reset. A copy."""
+        return self._engine.ledger.returns()
+
+    @property
+    def episode_lengths(self) -> NDArray[np.int64]:
+        """Each row's steps since its last reset. A copy."""
+        return self._engine.ledger.lengths()
+
+    @property
+    def episode_counts(self) -> NDArray[np.int64]:
+        """The episodes that each row has finished. One cut short by ``reset`` is not counted."""
+        return self._engine.ledger.counts()
+
+    @property
+    def total_steps(self) -> int:
+        """Steps taken, over all envs. A next-step autoreset is not a step."""
+        return self._engine.ledger.total_steps
+
+    @property
+    def game_ids(self) -> NDArray[np.int64]:
+        """The number of the game, or the env, that each row belongs to."""
+        return np.array(self._engine.rows.env_ids)
+
+    @property
+    def agents(self) -> list[Any]:
+        """Each row's agent in its parallel game. None for any other row."""
+        return list(self._engine.rows.agents)
+
+    @property
+    def alive(self) -> NDArray[np.bool_]:
+        """Which rows have an episode running, so that their next action counts."""
+        return ~self._engine.ledger.finished()
+
+    @property
+    def variables(self) -> list[dict[str, Any]]:
+        """A dict of your own for each env's running episode. It ends up in the ``Episode``."""
+        return self._engine.episodes.variables
+
+    @property
+    def worker_pids(self) -> list[int]:
+        """The process ids of the workers; empty with ``workers=0`` or once closed."""
+        return self._engine.backend.worker_pids()
+
+    @property
+    def envs(self) -> list[gym.Env[Any, Any]]:
+        """The envs themselves. They exist in this process only with ``workers=0``."""
+        backend = self._engine.backend
+        if not isinstance(backend, InlineBackend):
+            raise AttributeError(
+                "the envs live in worker processes, so the batch has no .envs; "
+                "reach them with get_attr and set_attr, or pass workers=0"
+            )
+        return [env for _, env in sorted(backend.runner.envs.items())]
+
+    def _ask(self, call: Call) -> list[Any]:
+        with self._engine.turn("call"):
+            return self._engine.call(self._engine.rows.by_env(call))
+
+    def _chosen(self, indices: Indices) -> Sequence[int]:
+        """Rows in the order given. Negative ones count from the end."""
+        count = self._engine.rows.count
+        if indices is None:
+            return range(count)
+        chosen = self._whole_numbers(indices)
+        for index in chosen:
+            if not -count <= index < count:
+                raise IndexError(f"there is no env {index}; the batch has envs 0 to {count - 1}")
+        return [index % count for index in chosen]
+
+    @staticmethod
+    def _whole_numbers(indices: Indices) -> list[int]:
+        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) != 0
+        numbers = []
+        given: Any = indices if is_many else [indices]
+        for index in given:
+            if isinstance(index, (bool, np.bool_)) or not isinstance(index, SupportsIndex):
+                raise TypeError(
+                    f"the env index {index!r} is not valid; give whole numbers "
+                    "(np.flatnonzero makes them from a mask)"
+                )
+            numbers.append(operator.index(index))
+        return numbers
+
+
+class LockStepBase(BatchBase):
+    """Between two of its calls every env is at rest, and so has a state to capture."""
+
+    def snapshot(self, indices: Indices = None) -> Snapshot:
+        """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
+        with self._engine.turn("snapshot"):
+            return snapshots.take(self._engine, self._engine.rows.owners(self._chosen(indices)))
+
+    def restore(self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None) -> Any:
+        """Puts envs back as they were, and returns the whole batch's observations.
+
+        Args:
+            snapshot: A snapshot, or the path of one. Like any pickle, it must be trusted.
+            indices: The envs that receive the states, in order; by default those that they came
+                from. A snapshot of one env can go into any number.
+
+        A snapshot that does not fit raises ``SnapshotError`` and changes nothing.
+        """
+        if not isinstance(snapshot, Snapshot):
+            snapshot = Snapshot.load(snapshot)
+        env_ids = None if indices is None else self._engine.rows.owners(self._chosen(indices))
+        with self._engine.turn("restore"):
+            return snapshots.restore(self._engine, snapshot, env_ids)

@@ -1,0 +1,102 @@
+"""What the classes with Gymnasium's API share: their calls, seeds and episode infos."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy.typing import NDArray
+
+from fastenv._api.base import BatchBase, Indices
+from fastenv._backends.base import Call
+from fastenv._backends.rows import Rows
+from fastenv._common.episode import Episode
+from fastenv._engine.episodes import check_seed
+from fastenv._spaces.infos import add_column
+
+Infos = dict[str, Any]
+Seed = int | np.integer[Any] | Sequence[int | None] | NDArray[np.integer[Any]] | None
+
+
+class GymnasiumBase(BatchBase):
+    autoreset_mode: AutoresetMode
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of every env, or reads an attribute that is not callable."""
+        return self.call_on(None, name, *args, **kwargs)
+
+    def call_on(self, indices: Indices, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """As ``call``, for the chosen envs, in the order given."""
+        return tuple(self._ask(self._call(indices, name, args, kwargs)))
+
+    def _call(self, indices: Indices, name: str, args: tuple[Any, ...], kwargs: Infos) -> Call:
+        if name in ("reset", "step", "close"):
+            raise ValueError(
+                f"call({name!r}) would bypass the batch's own accounts; use {name}() directly"
+            )
+        return Call("get_or_invoke", self._chosen(indices), (name, args, kwargs), name)
+
+    def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        """As in Gymnasium, a method is called."""
+        return self.call_on(indices, name)
+
+    def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
+        """Sets the attribute on the wrapper or env that has it. A list or tuple gives one each."""
+        env_ids = self._chosen(indices)
+        arguments: Any = (name, values)
+        if isinstance(values, (list, tuple)):
+            if len(values) != len(env_ids):
+                raise ValueError(
+                    f"set_attr got {len(values)} values for {len(env_ids)} envs; give one for "
+                    "each, and repeat a list that all envs should get"
+                )
+            arguments = [(name, value) for value in values]
+        self._ask(Call("set_inner", env_ids, arguments, "set_attr"))
+
+    def render(self, indices: Indices = None) -> tuple[Any, ...]:
+        return self.call_on(indices, "render")
+
+    def _add_episodes(self, infos: Infos, ended: dict[int, Episode], count: int) -> None:
+        """Adds those at these positions, in the form of ``RecordEpisodeStatistics``."""
+        rows = list(ended)
+        is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        for target in (infos, infos["final_info"]) if is_same_step else (infos,):
+            columns: Infos = {}
+            for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):
+                values = np.array([getattr(episode, name) for episode in ended.values()])
+                column = np.zeros((count, *values.shape[1:]), values.dtype)
+                column[rows] = values
+                add_column(columns, key, rows, column, count)
+            add_column(target, "episode", rows, columns, count)
+
+
+def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        choices = [each.value for each in AutoresetMode]
+        raise ValueError(f"autoreset_mode={mode!r} is not valid: give one of {choices}") from None
+
+
+def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
+    """One int gives env *i* ``seed + i``."""
+    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
+        first = check_seed(seed)
+        return [None if first is None else first + env_id for env_id in env_ids]
+    seeds = [check_seed(each) for each in seed]
+    if len(seeds) != len(env_ids):
+        raise ValueError(
+            f"got {len(seeds)} seeds for {len(env_ids)} envs; give one each, or one int"
+        )
+    return seeds
+
+
+def seeds_by_env(seed: Any, chosen: Sequence[int], rows: Rows) -> dict[int, int | None]:
+    """For the envs that own the chosen rows. Of a seed for each row, a game takes its first's."""
+    env_ids = rows.whole_owners(chosen, "a reset")
+    if rows.has_games and np.ndim(seed) == 1 and len(seed) == len(chosen):
+        by_row = dict(zip(chosen, seed, strict=True))
+        seed = [by_row[rows.firsts[env_id]] for env_id in env_ids]
+    return dict(zip(env_ids, seeds_for(seed, env_ids), strict=True))

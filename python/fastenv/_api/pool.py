@@ -1,0 +1,140 @@
+"""The first-ready face."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from fastenv._api.base import Indices
+from fastenv._api.gymnasium_base import (
+    GymnasiumBase,
+    Infos,
+    Seed,
+    checked_autoreset_mode,
+    seeds_by_env,
+)
+from fastenv._common.batch import Batch
+from fastenv._common.errors import name_envs
+from fastenv._common.limits import CLOSE_SECONDS
+from fastenv._common.options import SECONDS, Options, StartMethod, check_options, whole_number
+from fastenv._common.pickling import copy_if_possible
+from fastenv._core import Autoreset
+from fastenv._engine.setup import ApiConfig
+from fastenv._engine.stream import StreamEngine
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_COUNT = whole_number(1)
+
+
+class Pool(GymnasiumBase):
+    """Envs that each go at their own pace. Every env's own trajectory is its lock-step one.
+
+    Whatever is returned belongs to the caller. A call that is refused, times out or is
+    interrupted in its wait loses nothing. An env that raises is put aside until it is reset, and
+    the others go on. Use a pool from one thread at a time.
+
+    Args:
+        env_fns: One factory an env. Each is called in the process that steps its env.
+        autoreset_mode: An ``AutoresetMode`` or its value.
+        start_method: How workers start: "forkserver" (the default), "spawn" or "fork".
+        options: See ``fastenv.Options``.
+    """
+
+    _engine: StreamEngine
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        *,
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        start_method: StartMethod | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
+        checked = check_options(options, start_method)
+        if "spare_fns" in checked:
+            raise ValueError(
+                "spare_fns= hides resets in lock step, and a Pool never waits for a reset; "
+                "add those factories to env_fns instead"
+            )
+        config = ApiConfig(Autoreset[self.autoreset_mode.name], "equal", "equal", streams=True)
+        self._engine = engine = StreamEngine(env_fns, checked, start_method, config)
+        self.num_envs = engine.rows.count
+        self.single_observation_space = engine.observation_space
+        self.single_action_space = engine.action_space
+        self.metadata = engine.descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = engine.descriptions[0].render_mode
+
+    def start(self, seed: Seed = None, options: Infos | None = None) -> None:
+        """Resets all envs, without waiting. An int seed gives env *i* ``seed + i``."""
+        self.reset(range(self.num_envs), seed, options)
+
+    def reset(self, env_ids: Indices, seed: Seed = None, options: Infos | None = None) -> None:
+        """As ``start``, for some envs. Any result of theirs that was not received is dropped."""
+        seeds = seeds_by_env(seed, self._distinct(env_ids), self._engine.rows)
+        options = copy_if_possible(options)  # The reset may begin long after this call.
+        keywords = {env_id: {"seed": own, "options": options} for env_id, own in seeds.items()}
+        with self._engine.turn("reset"):
+            self._engine.reset(keywords)
+
+    def send(self, actions: Any, env_ids: Indices) -> None:
+        """Steps envs that ``recv`` has returned, with a batch of one action for each."""
+        engine = self._engine
+        with engine.turn("send"):
+            if not engine.try_send(actions, env_ids):
+                engine.send(actions, self._distinct(env_ids))
+
+    def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
+        """The first ``n`` envs to be ready, in that order. None gives all that are, at least one.
+
+        Raises ``TimeoutError`` after ``timeout`` seconds, and ``ValueError`` at once if that many
+        cannot arrive.
+        """
+        count = self._checked_count(n, timeout)
+        with self._engine.turn("recv"):
+            self._engine.wait(count or 1, timeout)
+            return self._take(count)
+
+    def _checked_count(self, n: int | None, timeout: float | None) -> int | None:
+        if timeout is not None:
+            SECONDS.check("timeout", timeout)
+        if n is None or (type(n) is int and n > 0):
+            return n
+        _COUNT.require("n", n)
+        return int(n)
+
+    def _take(self, count: int | None) -> Batch:
+        engine = self._engine
+        batch = Batch(*engine.take(count or engine.stream.ready_rows()))
+        if recorded := engine.recorded:
+            rows = enumerate(batch.env_ids.tolist())
+            if ended := {at: recorded.pop(row) for at, row in rows if row in recorded}:
+                self._add_episodes(batch.infos, ended, len(batch.env_ids))
+        return batch
+
+    def _distinct(self, env_ids: Indices) -> list[int]:
+        """Unlike indices, ids do not count from the end: a negative one is more likely a fault."""
+        if env_ids is None:
+            raise TypeError("env_ids is None; give the ids, such as those that recv() returned")
+        if isinstance(env_ids, np.ndarray) and env_ids.dtype.kind in "iu" and env_ids.ndim == 1:
+            chosen: list[int] = env_ids.tolist()
+        else:
+            chosen = self._whole_numbers(env_ids)
+        if unknown := [each for each in chosen if not 0 <= each < self.num_envs]:
+            raise ValueError(
+                f"there is no env {unknown[0]}; the pool has envs 0 to {self.num_envs - 1}"
+            )
+        if len(set(chosen)) < len(chosen):
+            repeated = [each for each, times in Counter(chosen).items() if times > 1]
+            raise ValueError(f"env_ids repeats {name_envs(repeated)}; give each id once")
+        return chosen
+
+    def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        """Closes each env once. Workers still running after ``timeout`` seconds are killed."""
+        self._engine.close(timeout)

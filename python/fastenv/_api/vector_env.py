@@ -1,0 +1,229 @@
+"""The Gymnasium face."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
+from numpy.typing import NDArray
+
+from fastenv._api.base import LockStepBase
+from fastenv._api.gymnasium_base import (
+    GymnasiumBase,
+    Infos,
+    Seed,
+    checked_autoreset_mode,
+    seeds_by_env,
+)
+from fastenv._common.limits import CLOSE_SECONDS
+from fastenv._common.options import Options, StartMethod, check_options, whole_number
+from fastenv._core import Autoreset
+from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP, Engine
+from fastenv._engine.setup import ApiConfig
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Step = tuple[Any, NDArray[np.float64], NDArray[np.bool_], NDArray[np.bool_], Infos]
+ObservationMode = str | tuple[gym.Space[Any], gym.Space[Any]]
+
+
+class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]):
+    """Stands in for ``SyncVectorEnv`` and ``AsyncVectorEnv``, and returns what the first does.
+
+    Whatever is returned belongs to the caller: it is writable, and no later call changes it.
+    After Ctrl-C or a timeout in a wait on workers, the wait can be resumed, or the batch reset or
+    closed. After an env raises in a step or a reset, the batch must be reset. Use a batch from
+    one thread at a time.
+
+    Args:
+        env_fns: One factory an env. Each is called in the process that steps its env.
+        copy, shared_memory, daemon: Accepted, and without effect. Results are always the
+            caller's own, and envs may always start processes.
+        context: How workers start: "forkserver" (the default), "spawn" or "fork".
+        worker: Refused unless None, as there is no pipe protocol to speak.
+        observation_mode: "same", "different", or a pair of the batched and the single space.
+        autoreset_mode: An ``AutoresetMode`` or its value.
+        max_concurrency: How many workers may run at once.
+        skip_finished: With autoreset disabled, ``step`` passes over finished envs instead of
+            refusing. Their rows keep their last observation, with reward 0 and no flags.
+        options: See ``fastenv.Options``.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], Any]],
+        *,
+        copy: bool = True,
+        shared_memory: bool = True,
+        daemon: bool = True,
+        context: StartMethod | None = None,
+        start_method: StartMethod | None = None,
+        worker: None = None,
+        observation_mode: ObservationMode = "same",
+        autoreset_mode: str | AutoresetMode = AutoresetMode.NEXT_STEP,
+        max_concurrency: int | None = None,
+        skip_finished: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        if worker is not None:
+            raise ValueError(
+                "worker= takes a function that speaks AsyncVectorEnv's pipe protocol, which "
+                "fastenv does not use; put its logic in a wrapper (workers= sets their number)"
+            )
+        if context and start_method and context != start_method:
+            raise ValueError("context= and start_method= are the same setting; give only one")
+        whole_number(1).check("max_concurrency", max_concurrency)
+        self.copy = copy
+        self.observation_mode = observation_mode
+        self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
+        if skip_finished and self.autoreset_mode is not AutoresetMode.DISABLED:
+            raise ValueError('skip_finished=True needs autoreset_mode="Disabled"')
+        given_spaces = _given_spaces(observation_mode)
+        config = ApiConfig(
+            Autoreset[self.autoreset_mode.name],
+            observation_strictness="equal" if observation_mode == "same" else "shapes",
+            action_strictness="equal",
+            skips_finished=skip_finished,
+            max_busy=int(max_concurrency or 0),
+            observation_space=given_spaces[1] if given_spaces else None,
+        )
+        method = start_method or context
+        self._engine = engine = Engine(env_fns, check_options(options, method), method, config)
+        with engine.closing_on_error():
+            self._describe(given_spaces[0] if given_spaces else None)
+        records = engine.episodes.records
+        self._collect = self._collect_with_episodes if records else engine.driver.collect_gymnasium
+
+    def _describe(self, batched_space: gym.Space[Any] | None) -> None:
+        engine = self._engine
+        self.env_fns = engine.env_fns
+        self.num_envs = engine.rows.count
+        self.metadata = engine.descriptions[0].metadata | {"autoreset_mode": self.autoreset_mode}
+        self.render_mode = engine.descriptions[0].render_mode
+        self.single_action_space = engine.action_space
+        self.action_space = batch_space(engine.action_space, self.num_envs)
+        self.single_observation_space = engine.observation_space
+        if batched_space is not None:
+            self.observation_space = batched_space
+        elif self.observation_mode == "same":
+            self.observation_space = batch_space(engine.observation_space, self.num_envs)
+        else:
+            own = [engine.descriptions[env_id].observation_space for env_id in engine.rows.env_ids]
+            self.observation_space = batch_differing_spaces(own)
+
+    # Steps
+
+    def step(self, actions: Any) -> Step:
+        engine = self._engine
+        with engine.turn("step"):
+            engine.start_step(actions, BLOCKING)
+            return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
+
+    def step_async(self, actions: Any) -> None:
+        with self._engine.turn("step"):
+            self._engine.start_step(actions, SPLIT)
+
+    def step_wait(self, timeout: float | None = None) -> Step:
+        with self._engine.turn("wait"):
+            return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
+
+    def _collect_with_episodes(self) -> Any:
+        result = self._engine.driver.collect_gymnasium()
+        if ended := self._engine.episodes.take_recorded():
+            self._add_episodes(result[-1], {each.env_id: each for each in ended}, self.num_envs)
+        return result
+
+    @property
+    def finished(self) -> NDArray[np.bool_]:
+        """The rows of the envs, or whole games, that have ended and not been reset since."""
+        engine = self._engine
+        finished = engine.driver.env_ledger.finished()
+        return finished[engine.rows.env_ids] if engine.rows.has_games else finished
+
+    @property
+    def all_finished(self) -> bool:
+        return bool(self.finished.all())
+
+    # Resets
+
+    def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        """An int seed gives env *i* ``seed + i``. ``options["reset_mask"]`` resets only some."""
+        with self._engine.turn("reset"):
+            self._engine.start_reset(self._reset_keywords(seed, options), BLOCKING)
+            return self._finish_reset(None)
+
+    def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
+        with self._engine.turn("reset"):
+            self._engine.start_reset(self._reset_keywords(seed, options), SPLIT)
+
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        with self._engine.turn("wait"):
+            return self._finish_reset(timeout)
+
+    def _finish_reset(self, timeout: float | None) -> tuple[Any, Infos]:
+        collect = self._engine.driver.collect_gymnasium
+        return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
+
+    def _reset_keywords(self, seed: Seed, options: Infos | None) -> dict[int, Infos]:
+        rows = self._engine.rows
+        seeds = seeds_by_env(seed, range(self.num_envs), rows)
+        env_ids: Iterable[int] = seeds
+        if isinstance(options, Mapping) and "reset_mask" in options:
+            options = dict(options)
+            masked = _masked(options.pop("reset_mask"), self.num_envs)
+            env_ids = rows.whole_owners(masked, "reset_mask")
+        return {env_id: {"seed": seeds[env_id], "options": options} for env_id in env_ids}
+
+    # Split calls
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        with self._engine.turn("split call"):
+            call = self._engine.rows.by_env(self._call(None, name, args, kwargs))
+            self._engine.start_call(call, SPLIT)
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        with self._engine.turn("wait"):
+            return tuple(self._engine.finish_call(timeout))
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def __del__(self) -> None:
+        """The engine closes itself. Gymnasium 1.1 would also close a half-built or forked copy."""
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Takes ``close``'s keywords. Workers still running after ``timeout`` are killed."""
+        if timeout is None:
+            timeout = CLOSE_SECONDS
+        self._engine.close(0.0 if terminate else timeout)
+
+
+def _given_spaces(mode: ObservationMode) -> tuple[gym.Space[Any], gym.Space[Any]] | None:
+    if isinstance(mode, str) and mode in ("same", "different"):
+        return None
+    is_pair = isinstance(mode, tuple) and len(mode) == 2
+    if isinstance(mode, tuple) and is_pair and all(isinstance(each, gym.Space) for each in mode):
+        return mode
+    raise (TypeError if is_pair else ValueError)(
+        f'observation_mode={mode!r} is not valid: give "same", "different", or a pair of the '
+        "batched space and the single one"
+    )
+
+
+def _masked(mask: Any, count: int) -> list[int]:
+    advice = f"give a NumPy array of {count} bools, at least one of them True"
+    if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
+        raise TypeError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
+    if mask.shape != (count,) or not mask.any():
+        raise ValueError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
+    return [int(env_id) for env_id in np.flatnonzero(mask)]

@@ -1,0 +1,1 @@
+"""Where envs run: in the main process, in workers, in a native kernel or on Ray."""

@@ -1,0 +1,195 @@
+"""A batch's shards behind one driver: building envs, calling them, waiting and closing."""
+
+from __future__ import annotations
+
+import copy
+import multiprocessing
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import fastenv._core as _core
+from fastenv._backends.rows import Rows
+from fastenv._common.errors import add_note, name_envs
+from fastenv._spaces.infos import merge_column
+from fastenv._spaces.layout import Layout
+from fastenv._worker.failure import Failure
+
+Arguments = tuple[Any, ...] | list[tuple[Any, ...]]
+
+# A wait returns to Python this often, to look at deadlines and at what other threads did.
+SLICE_SECONDS = 0.05
+
+
+class Rules(NamedTuple):
+    autoreset: _core.Autoreset
+    max_episode_steps: int
+    max_busy: int
+    streams: bool  # Whether each env goes at its own pace.
+
+
+class Call(NamedTuple):
+    """An ``EnvRunner`` method, with one tuple of arguments for all envs or a list of them."""
+
+    method: str
+    env_ids: Sequence[int]
+    arguments: Arguments
+    name: str  # For messages.
+    lanes: Sequence[int] | None = None  # Where to find each env, if not where it is assigned.
+    rows: Sequence[int] | None = None  # The rows of these games that each want a result.
+
+    def arguments_at(self, position: int) -> tuple[Any, ...]:
+        return self.arguments[position] if isinstance(self.arguments, list) else self.arguments
+
+    def only(self, positions: list[int]) -> Call:
+        return self._replace(
+            env_ids=[self.env_ids[position] for position in positions],
+            arguments=[self.arguments_at(position) for position in positions],
+            lanes=self.lanes and [self.lanes[position] for position in positions],
+            rows=None,
+        )
+
+
+class Fault(NamedTuple):
+    env_ids: Sequence[int]
+    error: BaseException
+
+
+class Backend(ABC):
+    rows: Rows  # Known once the envs have been built.
+    works_in_waits = False  # Whether the envs run on the thread that waits for them.
+    is_foreign = False  # Whether this is a forked child's copy.
+
+    def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
+        self.count = count
+        autoreset, max_episode_steps, max_busy, streams = rules
+        kind = _core.Stream if streams else _core.Driver
+        self.driver = kind(count, autoreset, max_episode_steps, max_busy, codec, merge_column)
+        self.call_name = "a call"
+        self.is_closed = False
+        self.has_let_go = False
+        self.tolerates_losses = False
+        self.fatal_error: BaseException | None = None
+        self._attachment: tuple[Any, ...] = ()
+        self._notices_given: set[str] = set()
+
+    @abstractmethod
+    def start(self) -> None:
+        """Starts the shards, with no envs yet. ``close`` cleans up after a failure here."""
+
+    @abstractmethod
+    def build_call(self, env_ids: Sequence[int]) -> Call: ...
+
+    @abstractmethod
+    def _share_observations(self, layout: Layout) -> _core.Observations: ...
+
+    @abstractmethod
+    def _close_shards(self, timeout: float) -> bool: ...
+
+    def worker_pids(self) -> list[int]:
+        return []
+
+    def for_every_copy(self, call: Call) -> Call:
+        """A call to all envs, extended to their spares."""
+        return call
+
+    def first_build_call(self) -> Call:
+        return self.build_call(range(self.count))
+
+    def _losses(self) -> list[Fault]:
+        """The workers that this round has lost so far."""
+        return []
+
+    def _look_at_deadlines(self) -> None:
+        return
+
+    def attach(
+        self,
+        layout: Layout,
+        mapping: type[dict[Any, Any]],
+        action_shape: tuple[int, ...] | None,
+        *,
+        allows_lossy_casts: bool,
+    ) -> None:
+        assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
+        first_rows = self.rows.firsts if self.rows.has_games else None
+        if first_rows is not None:
+            self.driver.seat_games(first_rows)
+        self.driver.attach(self._share_observations(layout), assemble, action_shape)
+        self._attachment = (layout.leaves, self.rows.count, allows_lossy_casts, first_rows)
+        self.call(self.for_every_copy(self.attach_call(range(self.count))))
+
+    def attach_call(self, env_ids: Sequence[int]) -> Call:
+        return Call("attach", env_ids, self._attachment, "construction")
+
+    def wait(self, timeout: float | None) -> list[Fault]:
+        """Waits until no shard is busy. Lost workers are returned if tolerated, or else raised."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
+            self.driver.wait(min(max(left, 0.0), SLICE_SECONDS))
+            is_over = not self.driver.is_busy()
+            losses = self.find_losses()
+            if is_over:
+                return losses
+            if left <= 0 and self.driver.is_busy():
+                raise multiprocessing.TimeoutError(
+                    f"the envs did not answer within {timeout} s; "
+                    "wait again, or close the batch (env_timeout= ends envs that are stuck)"
+                )
+
+    def find_losses(self) -> list[Fault]:
+        """Ends the workers that are overdue, and then treats lost ones as ``wait`` does."""
+        self._look_at_deadlines()
+        losses = self._losses()
+        if losses and not self.tolerates_losses:
+            # A copy, as a traceback kept here would keep a dropped batch alive.
+            self.fatal_error = copy.copy(losses[0].error)
+            raise_first(losses)
+        return losses
+
+    def start_call(self, call: Call) -> None:
+        self.call_name = call.name
+        self.driver.call(call.method, call.env_ids, call.arguments, call.lanes)
+
+    def collect_call(self) -> tuple[list[Any], list[Fault]]:
+        results, failures, notices = self.driver.collect_call()
+        return results, self.report(failures, notices) if failures or notices else []
+
+    def call(self, call: Call) -> list[Any]:
+        """Makes a call, and raises at any fault."""
+        self.start_call(call)
+        self.wait(None)
+        results, faults = self.collect_call()
+        raise_first(faults)
+        return results
+
+    def report(self, failures: list[Failure], notices: list[tuple[int, str]]) -> list[Fault]:
+        for env_id, notice in notices:
+            if notice not in self._notices_given:
+                self._notices_given.add(notice)
+                warnings.warn(f"{notice} [env {env_id}]", RuntimeWarning, stacklevel=2)
+        failures.sort(key=lambda failure: failure.env_id)
+        return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
+
+    def close(self, timeout: float) -> bool:
+        """Returns whether every env had the time to close. It can be resumed after Ctrl-C."""
+        if self.has_let_go:
+            return True
+        self.is_closed = True
+        had_time = self._close_shards(timeout)
+        self.has_let_go = True
+        return had_time
+
+
+def raise_first(faults: list[Fault]) -> None:
+    if not faults:
+        return
+    first, *others = faults
+    if others:
+        failed = name_envs(env_id for fault in others for env_id in fault.env_ids)
+        add_note(first.error, f"The same call also failed for {failed}.")
+    raise first.error

@@ -1,0 +1,58 @@
+"""The backend of ``workers=0``, whose envs run in the main process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import fastenv._core as _core
+from fastenv._backends.base import Backend, Call, Fault, Rules
+from fastenv._common.pickling import copy_if_possible
+from fastenv._spaces.layout import Layout
+from fastenv._worker.recipe import Recipe
+from fastenv._worker.runner import EnvRunner
+
+if TYPE_CHECKING:
+    from fastenv._backends.loop_shard import LoopShard
+
+
+class InlineBackend(Backend):
+    """One shard, in the caller."""
+
+    works_in_waits = True
+    _loop_shard: LoopShard | None = None
+
+    def __init__(self, recipes: Sequence[Recipe], rules: Rules) -> None:
+        codec = _core.Codec.within_process(copy_if_possible)
+        super().__init__(len(recipes), rules, codec)
+        self.runner = EnvRunner(codec, range(self.count), in_worker=False)
+        self._recipes = recipes
+
+    def start(self) -> None:
+        self.driver.connect(0, _core.LocalShard(self.runner.stepper))
+
+    def build_call(self, env_ids: Sequence[int]) -> Call:
+        return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
+
+    def _share_observations(self, layout: Layout) -> _core.Observations:
+        observations = _core.Observations(layout.leaves, self.rows.count, -1)
+        self.runner.stepper.attach(observations)
+        if self.runner.stepper.is_concurrent:
+            from fastenv._backends.loop_shard import LoopShard
+
+            self._loop_shard = LoopShard(self)
+            self.works_in_waits, self.runner.is_off_thread = False, True
+            self.driver.connect(0, self._loop_shard.channel)
+        return observations
+
+    def _losses(self) -> list[Fault]:
+        if self._loop_shard is None or not self.driver.lost_lanes():
+            return []
+        return [Fault(range(self.count), self._loop_shard.loss(range(self.count)))]
+
+    def _close_shards(self, timeout: float) -> bool:
+        self.driver.close()
+        if self._loop_shard is not None:
+            return self._loop_shard.close(timeout)
+        self.runner.close()
+        return True

@@ -1,0 +1,1 @@
+"""Errors, options, limits and small types that every layer uses."""

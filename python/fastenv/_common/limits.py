@@ -1,0 +1,30 @@
+"""Sizes past which a batch is refused, before it can exhaust the machine."""
+
+from __future__ import annotations
+
+MAX_ENVS = 2**20
+MAX_SPACE_DEPTH = 32
+MAX_BATCH_BYTES = 2**35
+CLOSE_SECONDS = 3.0
+
+# A batch is in shared memory, in the array being returned, and in the one the user still holds.
+_COPIES_OF_A_BATCH = 3
+
+
+def check_env_count(count: int) -> None:
+    if count > MAX_ENVS:
+        raise ValueError(
+            f"{count} envs exceed the limit of {MAX_ENVS} a batch; use several batches"
+        )
+
+
+def check_batch_bytes(row_bytes: int, rows: int) -> None:
+    import psutil
+
+    limit = min(MAX_BATCH_BYTES, psutil.virtual_memory().total // _COPIES_OF_A_BATCH)
+    if row_bytes * rows > limit:
+        raise ValueError(
+            f"{rows} observations of {row_bytes:,} bytes exceed the limit of {limit:,} bytes a "
+            f"batch (32 GiB, or a third of this machine's memory); use fewer envs, or shrink the "
+            "observation with transform_obs="
+        )

@@ -1,0 +1,219 @@
+"""Taking a batch's snapshot, and restoring one wholly or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from fastenv._backends.base import Call
+from fastenv._common.errors import SnapshotError, name_envs, summary_of
+from fastenv._core import Autoreset, Ledger
+from fastenv._engine.engine import BLOCKING, RESET, Engine
+from fastenv._snapshot.file import PICKLE_PROTOCOL, Account, Contents, SavedEnv, SavedRow, Snapshot
+from fastenv._spaces.layout import Layout, Leaf
+
+
+def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
+    _refuse_spares(engine)
+    engine.ensure_idle("snapshot")
+    engine.require_reset_done("take a snapshot")
+    if not env_ids:
+        raise ValueError("indices is empty; choose at least one env, or leave it out for all")
+    try:
+        captured = engine.call(Call("capture", env_ids, (), "snapshot"))
+    finally:
+        # Whatever else went wrong with such an env follows from this.
+        if restarted := engine.scheduler.causes.keys() & env_ids:
+            raise SnapshotError(
+                f"{name_envs(restarted)} restarted since the last step, so the running episode "
+                "is gone; step or reset, and then take the snapshot"
+            )
+    envs = [_saved(engine, env_id, *own) for env_id, own in zip(env_ids, captured, strict=True)]
+    return Snapshot(
+        Contents(
+            envs=envs,
+            num_envs=engine.count,
+            leaves=_described(engine.layout),
+            total_steps=engine.ledger.total_steps,
+            total_episodes=engine.ledger.total_episodes,
+        )
+    )
+
+
+def _refuse_spares(engine: Engine) -> None:
+    if engine.resets.spares is not None:
+        raise SnapshotError(
+            "a snapshot cannot hold the twins that are resetting; leave out spare_fns= to use one"
+        )
+
+
+def _saved(engine: Engine, env_id: int, state: bytes, shown: list[list[Any]]) -> SavedEnv:
+    pairs = zip(engine.rows.of(env_id), shown, strict=True)
+    first, *others = [_saved_row(engine, row, leaves) for row, leaves in pairs]
+    saved = cast("SavedEnv", {"env_id": env_id, "state": state, **first})
+    if others:
+        saved["other_rows"], saved["game"] = others, _account(engine.driver.env_ledger, env_id)
+    return saved
+
+
+def _saved_row(engine: Engine, row: int, leaves: list[Any]) -> SavedRow:
+    return {
+        "observation": [
+            _pickled(value, f"{leaf.name} of env {row}") if leaf.dtype is None else value.tobytes()
+            for leaf, value in zip(engine.layout.leaves, leaves, strict=True)
+        ],
+        "variables": _pickled(engine.episodes.variables_of(row), f"variables[{row}]"),
+        **_account(engine.ledger, row),
+    }
+
+
+def _account(ledger: Ledger, index: int) -> Account:
+    total, length, count, episode_index, seconds, finished = ledger.account(index)
+    return Account(
+        episode_return=total,
+        episode_length=length,
+        episode_count=count,
+        episode_index=episode_index,
+        episode_seconds=seconds,
+        finished=finished,
+    )
+
+
+def _rows_of(saved: SavedEnv) -> list[SavedRow]:
+    return [saved, *saved.get("other_rows", ())]
+
+
+def _pickled(value: Any, name: str) -> bytes:
+    try:
+        return pickle.dumps(value, PICKLE_PROTOCOL)
+    except Exception as error:
+        raise SnapshotError(
+            f"{name} cannot be pickled ({summary_of(error)}); keep only plain data there"
+        ) from error
+
+
+def _described(layout: Layout) -> list[tuple[str, str | None, tuple[int, ...]]]:
+    return [
+        (leaf.name, None if leaf.dtype is None else leaf.dtype.str, leaf.shape)
+        for leaf in layout.leaves
+    ]
+
+
+def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
+    contents = snapshot._contents
+    is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
+    _refuse_spares(engine)
+    engine.ensure_idle("restore")
+    targets = _targets(engine, contents, env_ids, is_whole=is_whole)
+    rows = {
+        row: saved
+        for env_id, env in targets.items()
+        for row, saved in zip(engine.rows.of(env_id), _rows_of(env), strict=True)
+    }
+    try:
+        variables = {row: pickle.loads(saved["variables"]) for row, saved in rows.items()}
+        shown = {row: _observation(engine.layout, saved) for row, saved in rows.items()}
+    except Exception as error:
+        raise SnapshotError(
+            f"the snapshot's variables or observations cannot be unpickled ({summary_of(error)}); "
+            "define their classes before restoring"
+        ) from error
+    _prepare(engine, targets)
+
+    engine.set_reset_reason("its last restore did not finish")
+    for env_id in targets:
+        engine.scheduler.causes.pop(env_id, None)
+    engine.call(Call("commit_restore", list(targets), (), "restore"))
+    for row, saved in rows.items():
+        _restore_account(engine.ledger, row, saved)
+        engine.episodes.set_variables(row, variables[row])
+    if engine.rows.has_games:
+        shown = {env_id: [shown[row] for row in engine.rows.of(env_id)] for env_id in targets}
+        for env_id, env in targets.items():
+            _restore_account(engine.driver.env_ledger, env_id, env["game"])
+    if is_whole:
+        engine.ledger.total_steps = contents["total_steps"]
+        engine.ledger.total_episodes = contents["total_episodes"]
+    engine.start_orders(lambda: engine.scheduler.show_orders(shown), BLOCKING)
+    return engine.finish(RESET, engine.driver.collect_gymnasium)[0]
+
+
+def _targets(
+    engine: Engine, contents: Contents, env_ids: Sequence[int] | None, *, is_whole: bool
+) -> dict[int, SavedEnv]:
+    """Which state goes into which env, if all of it fits."""
+    saved = contents["envs"]
+    if env_ids is None:
+        env_ids = [env["env_id"] for env in saved]
+        if max(env_ids) >= engine.count or (is_whole and contents["num_envs"] != engine.count):
+            raise SnapshotError(
+                f"the snapshot comes from a batch of {contents['num_envs']} envs, and this one "
+                f"has {engine.count}; create as many, or say where the states go with indices="
+            )
+    elif len(saved) == 1 and env_ids:
+        saved = saved * len(env_ids)
+    elif len(saved) != len(env_ids) or len(set(env_ids)) != len(env_ids):
+        raise SnapshotError(
+            f"the snapshot holds {len(saved)} envs, and indices names {len(set(env_ids))}; "
+            "give a different index for each"
+        )
+    if contents["leaves"] != _described(engine.layout):
+        raise SnapshotError(
+            f"the snapshot's observations are {contents['leaves']}, but this batch's are "
+            f"{_described(engine.layout)}; restore it into envs from the same factories"
+        )
+    has_finished = any(env.get("game", env)["finished"] for env in saved)
+    if engine.config.autoreset is Autoreset.SAME_STEP and has_finished:
+        raise SnapshotError(
+            "the snapshot has envs that await a reset, which same-step autoreset never does; "
+            "restore it into a batch with the autoreset mode that it was taken in"
+        )
+    targets = dict(zip(env_ids, saved, strict=True))
+    for env_id, env in targets.items():
+        if len(_rows_of(env)) != len(engine.rows.of(env_id)):
+            raise SnapshotError(
+                f"the snapshot's env {env['env_id']} has {len(_rows_of(env))} rows, and env "
+                f"{env_id} here has {len(engine.rows.of(env_id))}; restore it into the same game"
+            )
+    if len(targets) < engine.count:
+        engine.require_reset_done("restore only some envs")
+    return targets
+
+
+def _observation(layout: Layout, saved: SavedRow) -> Any:
+    def load(leaf: Leaf, data: bytes) -> Any:
+        if leaf.dtype is None:
+            return pickle.loads(data)
+        return np.frombuffer(data, leaf.dtype).reshape(leaf.shape).copy()
+
+    pairs = zip(layout.leaves, saved["observation"], strict=True)
+    return layout.observation([load(leaf, data) for leaf, data in pairs])
+
+
+def _prepare(engine: Engine, targets: dict[int, SavedEnv]) -> None:
+    """Every env checks its state before any env takes one."""
+    states = [(saved["state"],) for saved in targets.values()]
+    try:
+        engine.call(Call("prepare_restore", list(targets), states, "restore"))
+    except Exception:
+        with contextlib.suppress(Exception):
+            engine.call(Call("prepare_restore", list(targets), (None,), "restore"))
+        raise
+
+
+def _restore_account(ledger: Ledger, index: int, saved: Account) -> None:
+    ledger.set_account(
+        index,
+        (
+            saved["episode_return"],
+            saved["episode_length"],
+            saved["episode_count"],
+            saved["episode_index"],
+            saved["episode_seconds"],
+            saved["finished"],
+        ),
+    )

@@ -1,0 +1,113 @@
+"""Episodes, written as a Minari dataset."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastenv._common.episode import Episode
+from fastenv._common.errors import mark
+from fastenv._common.interrupts import interrupts_deferred
+from fastenv._evaluation.trajectory import Trajectory
+from fastenv._spaces.layout import Layout, spell, walk
+
+try:
+    import h5py  # noqa: F401
+    import minari
+    import PIL  # noqa: F401
+    from minari.data_collector import EpisodeBuffer
+    from minari.dataset.minari_dataset import parse_dataset_id
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.serialization import serialize_space
+except ImportError as error:
+    raise ImportError(
+        f'record= needs the minari extra ({error}); run: pip install "minari[hdf5]" pillow'
+    ) from error
+
+
+class Recorder:
+    """Uses Minari's storage directly, as its other writers go to the user's home folder."""
+
+    def __init__(self, folder: str | os.PathLike[str], keep: Callable[[Episode], Any] | None):
+        self._folder = Path(os.path.abspath(folder))
+        self._keep = keep
+        try:
+            parse_dataset_id(self._folder.name)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"record={os.fspath(folder)!r} is not valid: the folder's name is the dataset's "
+                'id, so give letters, digits, "-" and "_", and a version, as in "data/expert-v0"'
+            ) from None
+        self._require_new()
+
+    def _require_new(self) -> None:
+        if self._folder.exists() and (self._folder.is_file() or any(self._folder.iterdir())):
+            raise FileExistsError(
+                f"{self._folder} already exists, and record= overwrites nothing; give another "
+                "name or version"
+            )
+
+    def create(self, played: tuple[Space[Any], Space[Any]], env_spec: str | None) -> None:
+        for name, space in zip(("observation", "action"), played, strict=True):
+            _check_storable(name, space)
+        self._layouts = [Layout(space) for space in played]
+        metadata = {"dataset_id": self._folder.name, "minari_version": minari.__version__}
+        self._require_new()
+        # A write that is cut short would leave the whole dataset unreadable.
+        with interrupts_deferred():
+            (self._folder / "data").mkdir(parents=True)
+            # JPEG, Minari's default for images, would change the observations.
+            self._storage = MinariStorage.new(self._folder / "data", *played, jpeg_encoding=False)
+            self._storage.update_metadata(metadata | ({"env_spec": env_spec} if env_spec else {}))
+            self._storage.update_episodes([])
+
+    def add(self, episode: Episode, trajectory: Trajectory) -> None:
+        try:
+            if self._keep is not None and not self._keep(episode):
+                return
+        except Exception as error:
+            mark(error, f"record_if, for the episode with seed {episode.seed}")
+            raise
+        is_last = np.arange(1, episode.length + 1) == episode.length
+        buffer = EpisodeBuffer(
+            seed=episode.seed,
+            observations=_stacked(self._layouts[0], trajectory.observations),
+            actions=_stacked(self._layouts[1], trajectory.actions),
+            rewards=np.array(trajectory.rewards, np.float64),
+            terminations=is_last & episode.terminated,
+            truncations=is_last & episode.truncated,
+        )
+        with interrupts_deferred():
+            self._storage.update_episodes([buffer])
+
+
+def _check_storable(name: str, space: Space[Any]) -> None:
+    for path, part in walk(space):
+        try:
+            serialize_space(part)
+        except NotImplementedError:
+            raise TypeError(
+                f"Minari cannot store {spell(name, path)}, whose space is {part}; "
+                "turn it into arrays or text with a wrapper"
+            ) from None
+        parent: Any = space
+        for key in path:
+            is_name = isinstance(key, str) and key not in ("", ".") and "/" not in key
+            if isinstance(parent, spaces.Dict) and not is_name:
+                raise TypeError(
+                    f"Minari cannot store {spell(name, path)} under the key {key!r}; "
+                    'rename it with a wrapper, to text with no "/"'
+                )
+            parent = parent[key]
+
+
+def _stacked(layout: Layout, steps: list[list[Any]]) -> Any:
+    columns = zip(layout.leaves, zip(*steps, strict=True), strict=True)
+    return layout.observation(
+        [list(each) if leaf.dtype is None else np.array(each) for leaf, each in columns]
+    )

@@ -1,0 +1,1 @@
+"""The snapshot file, and the state of one env."""

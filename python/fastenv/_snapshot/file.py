@@ -1,0 +1,131 @@
+"""A batch's saved state, and its file.
+
+A file is a header (the magic, the format version, the body's size and its SHA-256) and a body: a
+pickle of built-in types alone, in which the users' own objects are nested as bytes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import struct
+import uuid
+from pathlib import Path
+from typing import Any, TypedDict
+
+from fastenv._common.errors import SnapshotError
+
+FORMAT_VERSION = 1
+_MAGIC = b"\x89fastenv-snapshot\r\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sIQ32s")
+PICKLE_PROTOCOL = 5
+
+
+class Account(TypedDict):
+    episode_return: list[float]
+    episode_length: int
+    episode_count: int
+    episode_index: int
+    episode_seconds: float
+    finished: bool
+
+
+class SavedRow(Account):
+    observation: list[Any]  # For each leaf, its raw bytes or, if it is no array, its pickle.
+    variables: bytes
+
+
+class _WithOtherRows(TypedDict, total=False):
+    # Only a game with several rows has these.
+    other_rows: list[SavedRow]
+    game: Account
+
+
+class SavedEnv(SavedRow, _WithOtherRows):
+    """An env, with its first row."""
+
+    env_id: int
+    state: bytes
+
+
+class Contents(TypedDict):
+    envs: list[SavedEnv]
+    num_envs: int
+    leaves: list[tuple[str, str | None, tuple[int, ...]]]  # Name, dtype and shape.
+    total_steps: int
+    total_episodes: int
+
+
+class Snapshot:
+    """What ``envs.snapshot()`` returns. It can be restored any number of times."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    @property
+    def env_ids(self) -> list[int]:
+        """The envs that the states came from."""
+        return [env["env_id"] for env in self._contents["envs"]]
+
+    def __repr__(self) -> str:
+        return f"<fastenv.Snapshot of {len(self.env_ids)} of {self._contents['num_envs']} envs>"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file atomically: after a crash it is the old one or the new one, whole."""
+        target = Path(os.path.realpath(path))
+        if not target.parent.is_dir():
+            raise FileNotFoundError(f"cannot save to {path}: create {target.parent} first")
+        body = pickle.dumps(self._contents, PICKLE_PROTOCOL)
+        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with draft.open("xb") as file:
+                file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), _digest(body)))
+                file.write(body)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync_folder(target.parent)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Snapshot:
+        """Reads a file. Like any pickle it can run code, so it must come from someone trusted."""
+        if not isinstance(path, (str, os.PathLike)):
+            raise TypeError(f"{path!r:.80} is not a snapshot; give one, or the path of one")
+        with open(path, "rb") as file:
+            header = file.read(_HEADER.size)
+            if not header or not _MAGIC.startswith(header[: len(_MAGIC)]):
+                raise SnapshotError(
+                    f"{path} is not a fastenv snapshot; give a file that Snapshot.save wrote"
+                )
+            body = file.read()
+        advice = "copy it again, in binary mode, or use an earlier snapshot"
+        if len(header) < _HEADER.size:
+            raise SnapshotError(f"{path} is truncated; {advice}")
+        _, version, size, digest = _HEADER.unpack(header)
+        if version != FORMAT_VERSION:
+            raise SnapshotError(
+                f"{path} has snapshot format {version}, and this fastenv reads format "
+                f"{FORMAT_VERSION}; upgrade fastenv"
+            )
+        if len(body) < size:
+            raise SnapshotError(f"{path} is truncated to {len(body)} of {size} bytes; {advice}")
+        if len(body) != size or _digest(body) != digest:
+            raise SnapshotError(f"{path} is damaged: its checksum does not match; {advice}")
+        return cls(pickle.loads(body))
+
+
+def _digest(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest()
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Some network file systems cannot.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

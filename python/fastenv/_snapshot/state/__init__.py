@@ -1,0 +1,73 @@
+"""Capturing and restoring the state of one env, with its wrappers and random generators.
+
+Users keep these bytes in files, so every later release must read them. They are a header, then
+a compressed pickle of plain dicts, lists and bytes, which names nothing of fastenv's:
+
+- ``layers``: for each wrapper and env, outermost first, its class and what was saved of it;
+- ``simulators``: for each MuJoCo or ALE object, where it is held, its identity and its state;
+- ``generators``, ``global generators``: random streams that are not among the attributes;
+- ``values``: the layers' attributes, as consecutive pickles that share a memo (see ``graph``);
+- ``definitions``: stand-ins for classes and functions that cannot be imported (see ``code``).
+"""
+
+from __future__ import annotations
+
+import pickle
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+
+from fastenv._common.errors import SnapshotError, summary_of
+from fastenv._snapshot.state.restoring import plan_restore
+from fastenv._snapshot.state.saving import save
+
+__all__ = ["capture", "prepare"]
+
+_MAGIC = b"ENVSTATE"
+_FORMAT = 1
+_HEADER = _MAGIC + _FORMAT.to_bytes(2, "little")
+
+
+def capture(env: gymnasium.Env[Any, Any]) -> bytes:
+    """The state of ``env`` and its wrappers. The env goes on as it would have.
+
+    Raises:
+        SnapshotError: Part of the state cannot be captured.
+    """
+    return _HEADER + zlib.compress(pickle.dumps(save(env), 5), 1)
+
+
+def prepare(env: gymnasium.Env[Any, Any], state: bytes) -> Callable[[], None]:
+    """Decodes and checks ``state``, and returns the function that puts it into ``env``.
+
+    The env is unchanged until that function is called. Each call gives it fresh objects.
+
+    Raises:
+        SnapshotError: The bytes are damaged, or are the state of another kind of env.
+    """
+    record = _decode(state)
+    plans = [plan_restore(env, record)]
+
+    def apply() -> None:
+        for action in plans.pop() if plans else plan_restore(env, record):
+            action()
+
+    return apply
+
+
+def _decode(state: bytes) -> dict[str, Any]:
+    if len(state) < len(_HEADER) or not state.startswith(_MAGIC):
+        raise SnapshotError("These bytes are not the saved state of an env.")
+    version = int.from_bytes(state[len(_MAGIC) : len(_HEADER)], "little")
+    if version != _FORMAT:
+        raise SnapshotError(
+            f"The env's state is in format {version}, and this release of fastenv reads format "
+            f"{_FORMAT}. Upgrade fastenv."
+        )
+    try:
+        record: dict[str, Any] = pickle.loads(zlib.decompress(state[len(_HEADER) :]))
+    except Exception as error:
+        raise SnapshotError(f"The env's saved state is damaged ({summary_of(error)}).") from error
+    return record

@@ -1,0 +1,244 @@
+"""Pickling a layer's attributes, with references to what is restored in place.
+
+Those references are persistent ids, and are part of the file format:
+
+    ("layer", n), ("simulator", n), ("generator", n)   an object of the env being restored
+    ("global", module, name)                           an object of the process
+    ("class", key), ("function", key), ("named function", key)     a maker of one (see ``code``)
+    ("fill",)                                          the function that sets an object's state
+"""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+import importlib
+import io
+import operator
+import pickle
+import random
+import re
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from fastenv._common.errors import SnapshotError, text_of
+from fastenv._snapshot.state import code, policy
+from fastenv._snapshot.state.arrays import Field, Views
+from fastenv._snapshot.state.objects import (
+    attributes_of,
+    full_name,
+    native_base,
+    replace_attributes,
+)
+
+Reference = tuple[Any, ...]
+
+_PROTOCOL = 5
+_CONTAINERS = (dict, list, set, frozenset, tuple, str, bytes, int, float)
+_MUJOCO_PART = re.compile(r"_(MjData|MjModel)(\w+)Views")
+_new_instance = copyreg._reconstructor  # type: ignore[attr-defined]
+
+
+class UncapturableError(Exception):
+    """Its text says what was met. The caller knows where."""
+
+
+class _Maker:
+    """Pickles as a reference. It is callable only because pickle insists."""
+
+    def __init__(self, *reference: Any) -> None:
+        self.reference = reference
+
+    def __call__(self) -> None:
+        raise NotImplementedError
+
+
+def _process_globals() -> dict[int, Reference]:
+    places = (random, "_inst"), (np.random.mtrand, "_rand"), (sys, "stdout"), (sys, "stderr")
+    return {id(getattr(module, name)): ("global", module.__name__, name) for module, name in places}
+
+
+class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+    """Writes values one after another. Objects that two values share stay shared."""
+
+    def __init__(self, in_place: dict[str, list[Any]], views: Views) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, _PROTOCOL)
+        self.definitions: dict[code.Key, bytes | None] = {}
+        self._references = _process_globals() | {
+            id(value): (kind, index)
+            for kind, values in in_place.items()
+            for index, value in enumerate(values)
+        }
+        self._in_place = in_place
+        self._views = views
+        self._classes: dict[code.Key, type] = {}
+        self._vouched_for = False
+        self._latest: type | None = None
+
+    def write(self, value: object, *, vouched_for: bool = False) -> None:
+        """``vouched_for`` says that the env's author chose the value as being picklable."""
+        self._vouched_for = vouched_for
+        try:
+            self.dump(value)
+        except UncapturableError:
+            raise
+        except Exception as error:
+            culprit = full_name(self._latest or type(value))
+            raise UncapturableError(
+                f"{culprit}, which cannot be pickled: {text_of(error)}"
+            ) from error
+
+    def persistent_id(self, value: object) -> Reference | None:
+        return value.reference if type(value) is _Maker else self._references.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        cls = type(value)
+        if issubclass(cls, type):
+            return self._reduce_class(value)
+        self._latest = cls
+        if cls is np.ndarray:
+            return self._views.reduce(value)
+        if cls is Field:
+            return value.reduced
+        if cls is types.FunctionType:
+            return self._reduce_function(value)
+        if cls is types.CellType:
+            return _reduce_cell(value)
+        if cls is types.MethodType:
+            return _reduce_method(value)
+        if cls is weakref.ref and id(value()) in self._references:
+            return weakref.ref, (value(),)
+        if cls in weakref.ProxyTypes:
+            return weakref.proxy, (value.__repr__.__self__,)
+        if cls is object:
+            return _reduce_sentinel(value)
+        if part := _MUJOCO_PART.fullmatch(cls.__name__):
+            owners = [s for s in self._in_place["simulator"] if type(s).__name__ == part[1]]
+            if len(owners) == 1:
+                return operator.methodcaller(part[2].lower(), value.id), (owners[0],)
+        if reason := policy.refusal(value, vouched_for=self._vouched_for):
+            raise UncapturableError(f"{full_name(cls)}, {reason}")
+        if policy.pickles_itself(value, vouched_for=self._vouched_for):
+            return NotImplemented
+        return _reduce_to_attributes(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        if code.is_importable(cls):
+            return super().reducer_override(cls) if cls.__module__ == "builtins" else NotImplemented
+        key = code.class_key(cls)
+        if self._classes.setdefault(key, cls) is not cls:
+            raise UncapturableError(
+                f"two classes that are both named {full_name(cls)}, and could not be told apart"
+            )
+        is_a_layers = any(type(layer) is cls for layer in self._in_place["layer"])
+        self.definitions[key] = None if is_a_layers else code.definition_of(cls)
+        return _Maker("class", key), ()
+
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        if code.is_importable(function):
+            return NotImplemented
+        key = code.function_key(function.__code__, function.__globals__)
+        self.definitions[key] = code.definition_of(function)
+        if function.__globals__.get(function.__code__.co_name) is function and not (
+            function.__closure__ or function.__defaults__ or function.__kwdefaults__
+        ):
+            return _Maker("named function", key), ()
+        # What it closes over is state: a wrapper's lambda may hold a generator or a counter.
+        names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
+        state = vars(function) or None, {name: getattr(function, name) for name in names}
+        return _Maker("function", key), (function.__closure__,), state
+
+
+def _reduce_cell(cell: types.CellType) -> Any:
+    try:
+        return types.CellType, (), (None, {"cell_contents": cell.cell_contents})
+    except ValueError:
+        return types.CellType, ()
+
+
+def _reduce_method(method: types.MethodType) -> Any:
+    """By name, unless the name now means something else, as after ``self.step = wrap(...)``."""
+    owner, name = method.__self__, getattr(method, "__name__", "")
+    if getattr(type(owner), name, None) is method.__func__:
+        return types.MethodType, (Field(type(owner), name), owner)
+    if isinstance(owner, type) and getattr(owner, name, None) == method:
+        return getattr, (owner, name)
+    return types.MethodType, (method.__func__, owner)
+
+
+def _reduce_sentinel(sentinel: object) -> Any:
+    """A bare ``object()`` is nothing but its identity."""
+    for module_name, module in list(sys.modules.items()):
+        for name, value in attributes_of(module).items():
+            if value is sentinel and module_name != "__main__":
+                return operator.attrgetter(name), (module,)
+    return NotImplemented
+
+
+def _reduce_to_attributes(value: Any) -> Any:
+    """Saves all that ``value`` holds, whatever its ``__getstate__`` would have left out."""
+    cls, attributes = type(value), attributes_of(value)
+    base = native_base(cls)
+    has_hooks = policy.has_python_hooks(cls)
+    if base is object:
+        reduces_itself = any("__reduce__" in vars(parent) for parent in cls.__mro__[:-1])
+        if reduces_itself and isinstance(name := value.__reduce__(), str):
+            return name  # A singleton.
+        reduced = [_new_instance, (cls, object, None)]
+    elif base is np.random.Generator:  # Such as gym's, whose class NumPy would not keep.
+        reduced = [cls, (value.bit_generator,)]
+    elif has_hooks and base in _CONTAINERS:
+        reduced = [_new_instance, (cls, base, base(value))]
+    elif has_hooks:
+        raise UncapturableError(
+            f"{full_name(cls)}, whose own pickling may leave out the native state of its base "
+            f"{full_name(base)}"
+        )
+    elif not attributes:
+        return NotImplemented
+    else:
+        reduced = list(value.__reduce_ex__(_PROTOCOL))
+    make, arguments, native_state, items, pairs = [*reduced, None, None, None][:5]
+    return make, arguments, (native_state, attributes), items, pairs, _Maker("fill")
+
+
+def _fill(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    native_state, attributes = state
+    if native_state is not None and hasattr(type(value), "__setstate__"):
+        value.__setstate__(native_state)
+    replace_attributes(value, attributes)
+
+
+class Reader(pickle.Unpickler):
+    """Each ``load()`` gives the next value that a ``Writer`` wrote."""
+
+    def __init__(self, data: bytes, in_place: dict[str, list[Any]], finder: code.Finder) -> None:
+        super().__init__(io.BytesIO(data))
+        self._in_place = in_place
+        self._finder = finder
+
+    def persistent_load(self, reference: Reference) -> Any:
+        match reference:
+            case (("layer" | "simulator" | "generator") as kind, index):
+                return self._in_place[kind][index]
+            case ("global", module, name):
+                return getattr(importlib.import_module(module), name)
+            case ("class", key):
+                return functools.partial(self._finder.find_class, key)
+            case ("function", key):
+                return functools.partial(self._make_function, key)
+            case ("named function", key):
+                return lambda: self._finder.named_function(key) or self._make_function(key, None)
+            case ("fill",):
+                return _fill
+        raise SnapshotError(f"The env's saved state is damaged (it refers to {reference!r}).")
+
+    def _make_function(self, key: code.Key, cells: tuple[types.CellType, ...] | None) -> Any:
+        body, namespace = self._finder.find_body(key)
+        return types.FunctionType(body, namespace, None, None, cells)

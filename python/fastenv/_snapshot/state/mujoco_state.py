@@ -1,0 +1,74 @@
+"""MuJoCo's models and data, written back in place because viewers and array views point at them.
+
+All of ``MjData`` is kept, not just the integrator's state: envs read positions and forces that
+are left over from the last step, and ``mj_forward`` would compute slightly later ones. The model
+is kept too, since domain randomisation edits it.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import mujoco  # type: ignore[import-untyped]
+import numpy as np
+
+from fastenv._common.errors import SnapshotError
+
+_SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom", "nbuffer", "narena")
+
+
+def _model_of(simulator: Any) -> Any:
+    return simulator.model if isinstance(simulator, mujoco.MjData) else simulator
+
+
+def identity(simulator: Any) -> dict[str, Any]:
+    model = _model_of(simulator)
+    names = bytes(model.names).decode(errors="replace").split("\0")
+    return {
+        "MuJoCo version": mujoco.__version__,
+        "MuJoCo model": names[0],
+        "MuJoCo model sizes": {size: int(getattr(model, size)) for size in _SIZES},
+        "MuJoCo model parts": names[1:],
+    }
+
+
+def save(simulator: Any) -> bytes:
+    return pickle.dumps(simulator, 5)  # That of an MjData includes its model.
+
+
+def prepare(simulator: Any, saved: bytes) -> Callable[[], None]:
+    source = pickle.loads(saved)
+    model = _model_of(simulator)
+    edits = _model_edits(model, _model_of(source))
+
+    def apply() -> None:
+        for edit in edits:
+            edit()
+        if simulator is not model:
+            mujoco.mj_copyData(simulator, model, source)
+
+    return apply
+
+
+def _model_edits(model: Any, source: Any) -> list[Callable[[], None]]:
+    if model.__getstate__() == source.__getstate__():
+        return []
+    edits: list[Callable[[], None]] = []
+    for live, saved in (model, source), (model.opt, source.opt), (model.stat, source.stat):
+        for name in dir(live):
+            if name.startswith("_") or name == "signature":
+                continue
+            now, then = getattr(live, name), getattr(saved, name)
+            if isinstance(now, np.ndarray):
+                if now.shape != then.shape:
+                    raise SnapshotError(
+                        f"The state is of another MuJoCo model: its {name} has shape "
+                        f"{then.shape}, and this env's has {now.shape}."
+                    )
+                edits.append(functools.partial(np.copyto, now, then))
+            elif isinstance(now, int | float) and now != then:
+                edits.append(functools.partial(setattr, live, name, then))
+    return edits

@@ -1,0 +1,1 @@
+"""Spaces as arrays: the layout of observations, actions and infos."""

@@ -1,0 +1,1 @@
+"""What runs beside the envs: a worker's main loop, and the env runner."""

@@ -1,0 +1,70 @@
+"""How to build one env, and what the caller learns about it."""
+
+from __future__ import annotations
+
+import copy
+import string
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from fastenv._common.errors import add_note
+
+Transform = Callable[[Any], Any]
+
+FORK_ADVICE = (
+    "Create what cannot be pickled inside the function instead, or pass "
+    'start_method="fork" (context="fork" to fastenv.VectorEnv) or workers=0, which pickle nothing'
+)
+
+
+class Recipe(NamedTuple):
+    factory: Callable[[], Any]
+    transform_obs: Transform | None
+    transform_reward: Transform | None
+    observation_space: Space[Any] | None
+
+
+class Description(NamedTuple):
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+    agents: tuple[Any, ...] = (None,)  # Whose each of its rows is.
+
+
+def transformed_space(space: Space[Any], transform: Transform) -> Space[Any]:
+    """Works out a transform's space from a sample, so that the env itself is not touched."""
+    try:
+        sampled = copy.deepcopy(space)
+        sampled.seed(0)
+        with np.errstate(all="ignore"):
+            return space_of(transform(sampled.sample()))
+    except Exception as error:
+        add_note(
+            error,
+            "This came from trying transform_obs on a sample of the env's observation_space, to "
+            "work out the new space. Pass observation_space= to give it instead.",
+        )
+        raise
+
+
+def space_of(value: Any) -> Space[Any]:
+    """The widest space of values with this structure, shape and dtype."""
+    if isinstance(value, Mapping):
+        return spaces.Dict([(key, space_of(item)) for key, item in value.items()])
+    if isinstance(value, tuple):
+        return spaces.Tuple([space_of(item) for item in value])
+    if isinstance(value, str):
+        return spaces.Text(max(len(value), 1024), min_length=0, charset=string.printable)
+    array = np.asarray(value)
+    dtype: Any = array.dtype
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, array.shape, dtype)
+    if dtype.kind in "iu":
+        return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, array.shape, dtype)
+    if dtype.kind == "b":
+        return spaces.Box(0, 1, array.shape, dtype)
+    raise TypeError(f"no Gymnasium space fits {value!r:.80}")

@@ -1,0 +1,294 @@
+"""A shard's envs, and all that the C++ loop leaves to Python."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+import fastenv._core as _core
+from fastenv._adapters import conventions
+from fastenv._adapters.adapt import as_gymnasium_env, innermost
+from fastenv._adapters.asyncio import is_async, resolved
+from fastenv._adapters.pettingzoo.game_env import GameEnv, agents_of
+from fastenv._adapters.pettingzoo.parallel_adapter import ParallelAdapter
+from fastenv._adapters.pettingzoo.protocol import has_several_rows, tell_index
+from fastenv._common.errors import SnapshotError, summary_of
+from fastenv._common.pickling import dumps_for_caller
+from fastenv._common.signatures import layers_of
+from fastenv._spaces.layout import Leaf
+from fastenv._worker.failure import Failure
+from fastenv._worker.randomness import seed_globals
+from fastenv._worker.recipe import Description, Recipe, transformed_space
+
+# Among a reset's keywords, it says whether the result of the last `prepare` will serve.
+PREPARED_KEY = "fastenv: prepared"
+
+
+class EnvRunner:
+    """The caller's calls name a method here, which gets an env's id and the call's arguments."""
+
+    def __init__(
+        self,
+        codec: _core.Codec,
+        env_ids: range,
+        *,
+        in_worker: bool,
+        slots_file: int = -1,
+    ) -> None:
+        self.envs: dict[int, gym.Env[Any, Any]] = {}
+        self.notices: list[str] = []
+        self.is_off_thread = False  # In the caller's process, but not on its thread.
+        self._in_worker = in_worker
+        self._slots_file = slots_file
+        self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
+        self._restores: dict[int, Callable[[], None]] = {}
+        self._prepared: dict[int, tuple[Any, Exception | None]] = {}
+        self._first_rows: list[int] | None = None  # Only games have them.
+        self._allows_lossy_casts = False
+        self._leaves_warned_of: set[Leaf] = set()
+        self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
+
+    # Calls
+
+    def build(self, env_id: int, recipe: Recipe) -> Description:
+        self.remove(env_id)
+        made = recipe.factory()
+        env = self._checked_env(env_id, resolved(made))
+        if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
+            self.stepper.is_concurrent = True
+        tell_index(env, env_id)
+        self.envs[env_id] = env
+        self._owners[id(innermost(env))] = env_id
+        self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)
+        space = env.observation_space
+        if recipe.observation_space is not None:
+            space = recipe.observation_space
+        elif recipe.transform_obs is not None:
+            space = transformed_space(space, recipe.transform_obs)
+        return Description(
+            space, env.action_space, dict(env.metadata), env.render_mode, agents_of(env)
+        )
+
+    def remove(self, env_id: int) -> None:
+        self._prepared.pop(env_id, None)
+        env = self.envs.pop(env_id, None)
+        if env is None:
+            return
+        self._owners.pop(id(innermost(env)), None)
+        self.stepper.seat(env_id, None, None, None)
+        try:
+            resolved(env.close())  # type: ignore[func-returns-value]
+        except Exception as error:
+            self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
+
+    def attach(
+        self,
+        _: int,
+        leaves: list[Leaf],
+        rows: int,
+        allows_lossy_casts: bool,
+        first_rows: list[int] | None,
+    ) -> None:
+        if first_rows is not None and self._first_rows is None:
+            self.stepper.seat_games(first_rows)
+            self._first_rows = first_rows
+        self._allows_lossy_casts = allows_lossy_casts
+        if self._slots_file >= 0:
+            self.stepper.attach(_core.Observations(leaves, rows, self._slots_file))
+            os.close(self._slots_file)
+            self._slots_file = -1
+
+    def get(self, env_id: int, name: str) -> Any:
+        return self.envs[env_id].get_wrapper_attr(name)
+
+    def has(self, env_id: int, name: str) -> bool:
+        try:
+            self.get(env_id, name)
+        except AttributeError:
+            return False
+        return True
+
+    def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return resolved(self.envs[env_id].get_wrapper_attr(name)(*args, **kwargs))
+
+    def get_or_invoke(
+        self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        found = self.envs[env_id].get_wrapper_attr(name)
+        return resolved(found(*args, **kwargs)) if callable(found) else found
+
+    def set_outer(self, env_id: int, name: str, value: Any) -> None:
+        env = self.envs[env_id]
+        if isinstance(env, GameEnv):  # It is no wrapper of the user's, and would hide the value.
+            env.set_wrapper_attr(name, value)
+        else:
+            setattr(env, name, value)
+
+    def set_inner(self, env_id: int, name: str, value: Any) -> None:
+        self.envs[env_id].set_wrapper_attr(name, value)
+
+    def set_all(self, env_id: int, setters: dict[tuple[str, str], Any]) -> None:
+        for (method, name), value in setters.items():
+            getattr(self, method)(env_id, name, value)
+
+    def invoke_again(self, env_id: int, name: str, arguments: tuple[Any, Any]) -> None:
+        self.invoke(env_id, name, *arguments)
+
+    def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
+        return is_wrapped(self.envs[env_id], wrapper_class)
+
+    def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
+        """Resets an env outside any batch."""
+        self.reset_with(env_id, keywords)
+
+    def prepare(self, env_id: int, keywords: dict[str, Any]) -> None:
+        """Resets a resting twin, and keeps the outcome for the reset that puts it into play."""
+        try:
+            self._prepared[env_id] = self.reset_with(env_id, keywords), None
+        except Exception as error:
+            self._prepared[env_id] = None, error
+
+    def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
+        """The env's state, and the leaves of each of its rows' last observation."""
+        from fastenv._snapshot import state
+
+        env = self.envs[env_id]
+        seats = range(len(agents_of(env)))
+        return state.capture(env), [self.stepper.last_leaves(env_id, seat) for seat in seats]
+
+    def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
+        from fastenv._snapshot import state
+
+        self._restores.pop(env_id, None)
+        if captured is not None:
+            self._restores[env_id] = state.prepare(self.envs[env_id], captured)
+
+    def commit_restore(self, env_id: int) -> None:
+        if env_id not in self._restores:
+            raise SnapshotError("the env was restarted while it was being restored; restore again")
+        self._restores.pop(env_id)()
+
+    # What the loop asks for
+
+    def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
+        keywords, prepared = dict(keywords), self._prepared.pop(env_id, None)
+        if keywords.pop(PREPARED_KEY, False) and prepared is not None:
+            result, error = prepared
+            if error is not None:
+                raise error
+            return result
+        # The caller's own generators are not ours to seed.
+        if self._in_worker and keywords.get("seed") is not None:
+            seed_globals(keywords["seed"])
+        return resolved(self.envs[env_id].reset(**keywords))
+
+    def read_step_result(self, result: Any) -> conventions.StepResult:
+        return conventions.read_step(resolved(result))
+
+    def read_reset_result(self, env_id: int, result: Any) -> tuple[Any, dict[str, Any]]:
+        return conventions.read_reset(resolved(result), self.envs[env_id].observation_space)
+
+    def read_flag(self, name: str, flag: Any) -> bool:
+        try:
+            return conventions.read_flag(flag)
+        except (TypeError, ValueError, RuntimeError):
+            raise ValueError(f"step() gave {name}={flag!r:.80}; return one bool") from None
+
+    def find_leaf(self, leaf: Leaf, observation: Any) -> Any:
+        return leaf.find(observation)
+
+    def fit_leaf(self, leaf: Leaf, value: Any) -> NDArray[Any]:
+        array, lost_value = leaf.cast(value)
+        if lost_value and leaf not in self._leaves_warned_of:
+            problem = (
+                f"{leaf.name} has values that its space's {leaf.dtype} cannot hold; "
+                "round or clip them in the env, or give the space a wider dtype"
+            )
+            if not self._allows_lossy_casts:
+                raise TypeError(problem)
+            self._leaves_warned_of.add(leaf)
+            self.notices.append(f"{problem}. They are being cast, as SB3 does")
+        return array
+
+    def reward_values(self, env_id: int, reward: Any) -> list[float]:
+        if isinstance(reward, float):
+            return [reward]
+        array = np.asarray(reward)
+        if array.dtype == object and hasattr(reward, "__float__") and array.ndim == 0:
+            return [float(reward)]
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"the reward is {reward!r:.80}; return a number")
+        if array.size != 1:
+            space = self.get(env_id, "reward_space") if self.has(env_id, "reward_space") else None
+            if array.ndim != 1 or array.size == 0 or getattr(space, "shape", None) != array.shape:
+                raise ValueError(
+                    f"the reward has shape {array.shape}; return one number or, for vector "
+                    "rewards, give the env a reward_space of that shape"
+                )
+        values: list[float] = array.astype(np.float64).ravel().tolist()
+        return values
+
+    def blame_info_key(self, info: dict[str, Any]) -> None:
+        for key, value in info.items():
+            try:
+                dumps_for_caller(value)
+            except Exception as error:
+                raise TypeError(
+                    f"info[{key!r}] cannot be pickled, so it cannot leave its worker "
+                    f"({summary_of(error)}); leave it out of the info, or use workers=0"
+                ) from error
+
+    def reports(self, error: BaseException) -> bool:
+        """Whether what is not an Exception goes into the reply, rather than ending the loop."""
+        if self._in_worker:
+            return not isinstance(error, (KeyboardInterrupt, SystemExit))
+        return self.is_off_thread
+
+    def describe_failure(self, error: Exception, env_id: int, activity: _core.Activity) -> Failure:
+        failure = Failure.for_sending(env_id, error) if self._in_worker else Failure(env_id, error)
+        failure.activity = activity
+        return failure
+
+    # The end
+
+    def close(self) -> None:
+        if not hasattr(self, "stepper"):
+            return
+        if self.envs:  # Or else the notices are from closing them.
+            self.notices.clear()
+        for env_id in list(self.envs):
+            self.remove(env_id)
+        self.stepper.attach(None)
+        # The loop holds this object where the garbage collector cannot see it.
+        del self.stepper
+        for notice in self.notices:
+            warnings.warn(notice, RuntimeWarning, stacklevel=2)
+
+    def _checked_env(self, env_id: int, made: Any) -> gym.Env[Any, Any]:
+        env = ParallelAdapter(made) if has_several_rows(made) else as_gymnasium_env(made)
+        firsts = self._first_rows
+        if firsts and len(agents_of(env)) != (count := firsts[env_id + 1] - firsts[env_id]):
+            raise ValueError(
+                f"the factory first returned a game with {count} seats, and now {env}, which has "
+                "another number; have it return the same game each time"
+            )
+        if (owner := self._owners.get(id(innermost(env)))) is not None:
+            raise ValueError(
+                f"the factory returned the same object as env {owner}'s "
+                "did; create a new env on each call, as in `lambda: gymnasium.make(...)`"
+            )
+        return env
+
+
+def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, wrapper_class):
+            return True
+        env = env.env
+    return False

@@ -1,0 +1,271 @@
+"""What the asyncio faces share: opening, taking turns on a blocking face, and closing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Awaitable, Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
+
+from fastenv._api.base import BatchBase
+from fastenv._backends.base import SLICE_SECONDS
+from fastenv._common.errors import closed_error, foreign_error
+from fastenv._common.limits import CLOSE_SECONDS
+from fastenv._common.options import SECONDS
+from fastenv.aio._blocking_thread import BlockingThread, Outcome, outcome_of, unpacked
+from fastenv.aio._watch import Watch
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Blocking = TypeVar("Blocking", bound=BatchBase)
+Result = TypeVar("Result")
+Work = Callable[[], Awaitable[Any]]
+
+logger = logging.getLogger("fastenv")
+
+
+@dataclass
+class _Claim:
+    """A request whose outcome nobody has had yet."""
+
+    name: str
+    errand: asyncio.Task[Outcome]
+    wait: asyncio.Future[Outcome]
+    was_left: bool = False
+
+    @property
+    def is_dropped(self) -> bool:
+        """True from the moment of ``task.cancel()``, which the task itself learns of later."""
+        return (self.was_left or self.wait.cancelled()) and not self.errand.cancelled()
+
+
+class AsyncBase(Generic[Blocking]):
+    """Each request is an errand: a task that no caller can cancel, run in the order of asking."""
+
+    def __init__(self, create: Callable[[BlockingThread], Blocking]) -> None:
+        self._blocking_thread = BlockingThread()
+        self._watch = Watch()
+        self._create = partial(create, self._blocking_thread)
+        self._opened: Blocking | None = None
+        self._errands: list[asyncio.Task[Outcome]] = []
+        self._is_working = False  # Whether an errand has the engine.
+        self._claims: dict[asyncio.Task[Outcome], _Claim] = {}
+        self._closing: asyncio.Future[Outcome] | None = None
+        self._owner = os.getpid()
+
+    @property
+    def _blocking(self) -> Blocking:
+        if self._opened is None:
+            raise AttributeError(
+                f"the {type(self).__name__} is not open yet; await it, or use `async with`"
+            )
+        return self._opened
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        self._require_open()
+        if self._opened is None:
+            try:
+                unpacked(await asyncio.shield(self._begin(partial(asyncio.sleep, 0))))
+            except BaseException:
+                self._start_closing(CLOSE_SECONDS)  # Nobody will get it, to close it.
+                raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    # Errands
+
+    def _begin(self, work: Work) -> asyncio.Task[Outcome]:
+        self._require_open()
+        before = self._errands[-1] if self._errands else None
+        errand = asyncio.create_task(self._errand(work, before))
+        self._errands.append(errand)
+        errand.add_done_callback(self._end)
+        self._watch.wake()
+        return errand
+
+    async def _errand(self, work: Work, before: asyncio.Task[Outcome] | None) -> Outcome:
+        try:
+            if before is not None and not before.done():
+                await asyncio.wait([before])
+            self._require_open()
+            self._is_working = True
+            if self._opened is None:
+                await self._blocking_thread.run(self._open)
+                self._require_open()
+            return await work(), None
+        except asyncio.CancelledError:  # The loop is being shut down.
+            if self._opened is not None:
+                self._opened._engine.note_interruption()
+            raise
+        except BaseException as error:
+            return None, error
+        finally:
+            self._is_working = False
+
+    def _open(self) -> None:
+        self._opened = self._create()
+
+    def _end(self, errand: asyncio.Task[Outcome]) -> None:
+        self._errands.remove(errand)
+        self._watch.wake()
+
+    def _require_open(self) -> None:
+        if self._closing is not None:
+            raise closed_error()
+        if self._owner != os.getpid():
+            raise foreign_error()
+
+    def _refuse_in_hook(self, name: str) -> None:
+        if self._blocking_thread.is_in_hook():
+            raise AlreadyPendingCallError(
+                f"a hook or a schedule cannot await a {name} on the batch that is waiting for it; "
+                "have another task do that",
+                name,
+            )
+
+    async def _ask(self, name: str, work: Work) -> Any:
+        """If this is cancelled, ``_resume`` has the outcome."""
+        self._refuse_in_hook(name)
+        due = [each.name for each in self._claims.values() if each.is_dropped]
+        if name == "step" and (due := [own for own in due if own != "call"]):
+            raise AlreadyPendingCallError(
+                f"the wait for a {due[0]} was cancelled; await {due[0]}_wait() for its results, "
+                "or reset() to drop them",
+                due[0],
+            )
+        errand = self._begin(work)
+        if name != "step":
+            # A call takes the place of earlier calls, and a reset that of steps and resets.
+            self._claims = {
+                each: claim
+                for each, claim in self._claims.items()
+                if (claim.name == "call") != (name == "call")
+            }
+        return await self._claim(name, errand)
+
+    async def _resume(self, name: str) -> Any:
+        self._refuse_in_hook(name)
+        for _ in range(2):
+            for claim in self._claims.values():
+                if claim.name == name and claim.is_dropped:
+                    return await self._claim(name, claim.errand)
+            # A task that was cancelled just as its outcome came has to run to say so.
+            await asyncio.sleep(0)
+        raise NoAsyncCallError(
+            f"{name}_wait() has nothing to wait for: it continues a cancelled {name}()", name
+        )
+
+    async def _claim(self, name: str, errand: asyncio.Task[Outcome]) -> Any:
+        claim = self._claims[errand] = _Claim(name, errand, asyncio.shield(errand))
+        try:
+            outcome = await claim.wait
+        except asyncio.CancelledError:
+            claim.was_left = True
+            raise
+        self._claims.pop(errand, None)
+        return unpacked(outcome)
+
+    async def _call(self, function: Callable[[], Result]) -> Result:
+        work = partial(self._blocking_thread.run, function)
+        if self._blocking_thread.is_in_hook():
+            return await work()
+        return await self._ask("call", work)  # type: ignore[no-any-return]
+
+    async def call_wait(self) -> Any:
+        """The outcome of the last call, if its wait was cancelled."""
+        return await self._resume("call")
+
+    # Inside errands
+
+    def _is_plain(self) -> bool:
+        """Whether a request can start, and a whole reply be read, with no wait and no hook."""
+        engine = self._blocking._engine
+        return not (
+            engine.backend.works_in_waits
+            or engine.scheduler.recovery
+            or engine.episodes.is_scheduled
+            or engine.driver.pending()
+        )
+
+    async def _round(self, start: Callable[[], None], finish: Callable[[], Result]) -> Result:
+        """The two halves of a blocking face's split call, with the wait between them awaited."""
+        if is_plain := self._is_plain():
+            start()
+        else:
+            await self._blocking_thread.run(start)
+        if await self._await_replies() and is_plain:
+            return unpacked(outcome_of(finish))  # type: ignore[no-any-return]
+        return await self._blocking_thread.run(finish)
+
+    async def _await_replies(self) -> bool:
+        """Returns whether all have come, and need no attention."""
+        self._require_open()
+        engine = self._blocking._engine
+        driver, loop = engine.driver, asyncio.get_running_loop()
+        if engine.backend.works_in_waits:
+            return False
+        # From then on the blocking wait takes over, since it keeps the deadlines.
+        until = loop.time() + SLICE_SECONDS if engine.has_deadlines else None
+        while driver.wait(0):
+            if not driver.is_busy() or driver.lost_lanes() or (until and loop.time() >= until):
+                return False
+            if descriptors := driver.descriptors_to_await():
+                await self._watch.sleep(descriptors, until)
+                self._require_open()
+        return True
+
+    # The end
+
+    async def close(self, timeout: float = CLOSE_SECONDS) -> None:
+        """Closes each env once, and ends other tasks' waits. Problems are logged, never raised."""
+        if self._owner != os.getpid():
+            return
+        closing = self._start_closing(timeout)
+        if not closing.done() and closing.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([closing])
+
+    def _start_closing(self, timeout: float) -> asyncio.Future[Outcome]:
+        """It needs no task, which a program that is shutting down would cancel."""
+        if not SECONDS.accepts(timeout):
+            logger.warning("close(timeout=%r) is not valid: give %s", timeout, SECONDS.wanted)
+            timeout = CLOSE_SECONDS
+        if self._closing is not None:
+            return self._closing
+        self._watch.wake()
+        own, close = self._blocking_thread, partial(self._close, timeout)
+        if self._opened is not None and not self._opened._engine.backend.works_in_waits:
+            other = BlockingThread()  # Ours may be in a wait that only closing ends.
+            with contextlib.suppress(RuntimeError):  # No more threads can be started.
+                self._closing = other.start(close)
+            other.end()
+        if self._closing is None:
+            # It has to follow the construction, or the step, that the thread is in.
+            self._closing = own.start(close)
+            timer = asyncio.get_running_loop().call_later(timeout, self._give_up, timeout)
+            self._closing.add_done_callback(lambda _: timer.cancel())
+        own.end()
+        self._closing.add_done_callback(lambda _: own.end_waits())
+        return self._closing
+
+    def _give_up(self, timeout: float) -> None:
+        logger.warning("the envs were still busy after %g s, and will close later", timeout)
+        self._blocking_thread.end_waits()
+
+    def _close(self, timeout: float) -> None:
+        try:
+            if self._opened is not None:
+                self._opened.close(timeout=timeout)
+        except BaseException as error:
+            logger.warning("closing a batch went wrong", exc_info=error)

@@ -1,0 +1,56 @@
+"""The lock-step face, awaited."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fastenv._api import vector_env
+from fastenv._api.base import Indices
+from fastenv._api.gymnasium_base import Infos, Seed
+from fastenv._common.pickling import copy_if_possible
+from fastenv._snapshot.file import Snapshot
+from fastenv.aio._batches import AsyncBatchBase
+
+
+class VectorEnv(AsyncBatchBase[vector_env.VectorEnv]):
+    """``fastenv.VectorEnv``, with the same keywords. Open it with ``await`` or ``async with``.
+
+    A cancelled ``step`` or ``reset`` goes on, and ``step_wait`` or ``reset_wait`` has its outcome.
+    """
+
+    def __init__(self, env_fns: Iterable[Callable[[], Any]], **keywords: Any) -> None:
+        super().__init__(vector_env.VectorEnv, env_fns, keywords)
+
+    async def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        seed, options = copy_if_possible(seed), copy_if_possible(options)
+
+        async def work() -> tuple[Any, Infos]:
+            envs = self._blocking
+            return await self._round(lambda: envs.reset_async(seed, options), envs.reset_wait)
+
+        return await self._ask("reset", work)  # type: ignore[no-any-return]
+
+    async def step(self, actions: Any) -> vector_env.Step:
+        actions = copy_if_possible(actions)  # After a cancellation the caller may reuse them.
+
+        async def work() -> vector_env.Step:
+            envs = self._blocking
+            return await self._round(lambda: envs.step_async(actions), envs.step_wait)
+
+        return await self._ask("step", work)  # type: ignore[no-any-return]
+
+    async def reset_wait(self) -> tuple[Any, Infos]:
+        return await self._resume("reset")  # type: ignore[no-any-return]
+
+    async def step_wait(self) -> vector_env.Step:
+        return await self._resume("step")  # type: ignore[no-any-return]
+
+    async def snapshot(self, indices: Indices = None) -> Snapshot:
+        return await self._call(lambda: self._blocking.snapshot(indices))
+
+    async def restore(
+        self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None
+    ) -> Any:
+        return await self._call(lambda: self._blocking.restore(snapshot, indices))

@@ -1,0 +1,81 @@
+"""The episodes of a server's envs, as the learner has been given them."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from fastenv._common.episode import Episode
+from fastenv._common.options import Hook
+from fastenv._engine.episodes import FAILURE_KEY, listed_hooks, run_hooks
+from fastenv.remote._dial_in import infos
+from fastenv.remote._dial_in.roster import Seat
+
+
+class Accounts:
+    def __init__(self, hooks: Hook | Sequence[Hook] | None) -> None:
+        self._hooks = listed_hooks(hooks)
+        self._announcer: int | None = None
+        self.total_steps = 0
+        self._total_episodes = 0
+        self.unannounced: deque[Episode] = deque()
+
+    def count(self, env_ids: list[int], seats: list[Seat]) -> None:
+        """Counts each seat's row once, and keeps the episodes that hooks must hear of."""
+        ended = []
+        for env_id, seat in zip(env_ids, seats, strict=True):
+            if seat.is_counted:
+                continue
+            assert seat.source is not None
+            results, row = seat.source
+            seat.is_counted = True
+            if not seat.is_in_episode:
+                seat.is_in_episode = True
+                seat.reward, seat.length, seat.began_at = 0.0, 0, results.made_at
+                continue
+            seat.reward += results.rewards[row]
+            seat.length += 1
+            self.total_steps += 1
+            if results.terminated[row] or results.truncated[row]:
+                seat.is_in_episode = False
+                ended.append((env_id, seat))
+        if self._hooks:
+            self.unannounced += [self._episode(*each) for each in ended]
+
+    def _episode(self, env_id: int, seat: Seat) -> Episode:
+        assert seat.source is not None
+        results, row = seat.source
+        info = infos.row_of(results.entries, row)
+        self._total_episodes += 1
+        return Episode(
+            env_id,
+            self._total_episodes,
+            seat.reward,
+            seat.length,
+            results.terminated[row],
+            results.truncated[row],
+            results.made_at - seat.began_at,
+            self.total_steps,
+            info,
+            failure=str(info[FAILURE_KEY]) if FAILURE_KEY in info else None,
+            game_id=env_id,
+        )
+
+    @property
+    def is_in_hook(self) -> bool:
+        return self._announcer == threading.get_ident()
+
+    def announce(self) -> None:
+        """After Ctrl-C, the next call goes on with the episode after the one that it fell in."""
+        try:
+            self._announcer = threading.get_ident()
+            run_hooks(self._hooks, self._take_unannounced())
+        finally:
+            self._announcer = None
+
+    def _take_unannounced(self) -> Iterator[Episode]:
+        while self.unannounced:
+            episode = self.unannounced[0]
+            del self.unannounced[0]  # Ctrl-C could fall just after a call of popleft().
+            yield episode

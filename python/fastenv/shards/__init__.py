@@ -1,1 +1,0 @@
-"""Where envs live: in the caller, or in worker processes."""

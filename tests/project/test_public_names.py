@@ -1,0 +1,63 @@
+"""The public surface is the one on record, so that it cannot change by accident.
+
+After an addition, `python tests/project/test_public_names.py` rewrites the record.
+"""
+
+import importlib
+import inspect
+from pathlib import Path
+
+import typer
+
+import fastenv
+from fastenv.cli.app import app
+
+RECORD = Path(__file__).parents[1] / "data/public-names.txt"
+SUBMODULES = ["aio", "games", "loggers", "remote", "sb3"]
+
+
+def parameters(function):
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # A class that takes whatever its built-in base takes.
+        return ""
+    kept = [each for each in signature.parameters.values() if each.name != "self"]
+    bare = [each.replace(annotation=each.empty) for each in kept]
+    return str(inspect.Signature(bare))
+
+
+def members(kind):
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("fastenv")]
+    declared = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
+    for name in sorted(name for name in declared if not name.startswith("_")):
+        member = getattr(kind, name, None)
+        yield name + (parameters(member) if inspect.isroutine(member) else "")
+
+
+def surface():
+    for path in ["fastenv", *(f"fastenv.{name}" for name in SUBMODULES)]:
+        module = importlib.import_module(path)
+        for name in sorted(set(module.__all__) - set(SUBMODULES)):
+            value = getattr(module, name)
+            yield f"{path}.{name}{parameters(value)}"
+            if inspect.isclass(value):
+                yield from (f"{path}.{name}.{member}" for member in members(value))
+    for name, command in typer.main.get_command(app).commands.items():
+        for parameter in command.params:
+            yield f"fastenv {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
+
+
+def test_the_surface_is_the_one_on_record():
+    assert list(surface()) == RECORD.read_text().splitlines()
+
+
+def test_importing_the_package_is_enough_to_reach_its_submodules(monkeypatch):
+    for name in ("aio", "games", "loggers", "sb3"):
+        module = importlib.import_module(f"fastenv.{name}")
+        monkeypatch.delattr(fastenv, name)
+        assert getattr(fastenv, name) is module
+    assert not hasattr(fastenv, "sb4")
+
+
+if __name__ == "__main__":
+    RECORD.write_text("\n".join(surface()) + "\n")
