@@ -54,6 +54,11 @@ def takes(env: Any, method: str, keyword: str) -> Takes:
     return Takes.MAYBE
 
 
+def has_parameter(function: Any, name: str) -> bool:
+    signature = _signature(function)
+    return signature is not None and name in signature.parameters
+
+
 def mismatch(method: Any, argument_count: int, keywords: Mapping[str, Any]) -> str | None:
     """Why the method cannot be called so, if it cannot."""
     signature = _signature(method)

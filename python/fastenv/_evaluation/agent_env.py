@@ -15,9 +15,9 @@ from gymnasium import Space, spaces
 
 from fastenv._adapters import conventions
 from fastenv._adapters.asyncio import resolved
-from fastenv._agents.models import as_model, names, refuse_async
+from fastenv._agents import Agent, as_model, is_agent
 from fastenv._common.errors import mark
-from fastenv._common.signatures import mismatch
+from fastenv._common.signatures import has_parameter, mismatch
 from fastenv._evaluation.seeded_env import SeededEnv, mask_of, side_seed
 from fastenv._evaluation.trajectory import Trajectory
 from fastenv._spaces.layout import Layout, Leaf
@@ -48,38 +48,16 @@ class Report:
     trajectory: Trajectory | None
 
 
-class Agent:
-    """The kinds of agent, behind one call."""
-
-    def __init__(self, config: AgentConfig, env: Any) -> None:
-        takes_env = mismatch(config.agent_fn, 0, {}) is not None or names(config.agent_fn, "env")
-        own = config.agent_fn(env) if takes_env else config.agent_fn()
-        self._env = env
-        self._model = as_model(own, deterministic=config.deterministic)
-        self._act = getattr(own, "act", own)
-        if self._model is None and not callable(self._act):
-            raise TypeError(
-                f"agent_fn returned {own!r:.80}; return a function of an observation, an object "
-                "with act(), or an SB3 model"
-            )
-        self._takes_info = names(self._act, "info")
-        self._reset = getattr(own, "reset", None)
-        refuse_async({"the agent": self._act, "the agent's reset": self._reset})
-        self._takes_seed = names(self._reset, "seed")
-        self._state: Any = None
-
-    def begin(self, seed: int) -> None:
-        self._state = None
-        if callable(self._reset):
-            self._reset(**({"seed": seed} if self._takes_seed else {}))
-
-    def act(self, observation: Any, info: dict[str, Any], *, is_first: bool) -> Any:
-        model = self._model
-        if model is None:
-            return self._act(observation, info=info) if self._takes_info else self._act(observation)
-        mask = mask_of(self._env, observation, info) if model.takes_masks else None
-        action, self._state = model.predict(observation, self._state, np.array([is_first]), mask)
-        return action[()] if isinstance(action, np.ndarray) else action
+def _make_agent(config: AgentConfig, env: Any) -> Agent:
+    agent_fn = config.agent_fn
+    takes_env = mismatch(agent_fn, 0, {}) is not None or has_parameter(agent_fn, "env")
+    made = agent_fn(env) if takes_env else agent_fn()
+    if not (is_agent(made) or as_model(made, deterministic=True)):
+        raise TypeError(
+            f"agent_fn returned {made!r:.80}; return a function of an observation, an object "
+            "with act(), or an SB3 model"
+        )
+    return Agent(made, env.action_space, deterministic=config.deterministic)
 
 
 class AgentEnv(SeededEnv):
@@ -97,7 +75,7 @@ class AgentEnv(SeededEnv):
         try:
             if config.records:
                 self._leaves = [Layout(space).leaves for space in self.played_spaces()]
-            self._agent = untimed(Agent, config, self.env)
+            self._agent = untimed(_make_agent, config, self.env)
         except BaseException:
             resolved(self.env.close())  # type: ignore[func-returns-value]
             raise
@@ -113,7 +91,7 @@ class AgentEnv(SeededEnv):
     def _begin(self, seed: int) -> tuple[Any, dict[str, Any]]:
         self._report = Report(0.0, 0, Trajectory() if self._config.records else None)
         self._see(*super()._begin(seed))
-        untimed(self._agent.begin, side_seed(seed))
+        untimed(self._agent.reset, side_seed(seed))
         return 0, {}
 
     def step(self, action: Any) -> Any:
@@ -129,7 +107,8 @@ class AgentEnv(SeededEnv):
         deadline = time.monotonic() + self._stint_seconds
         while True:
             try:
-                action = act(self._observation, self._info, is_first=not report.length)
+                seen = self._observation, self._info
+                action = act(*seen, mask_of(self.env, *seen) if self._agent.takes_masks else None)
             except Exception as error:
                 mark(error, "the agent")
                 raise

@@ -14,11 +14,12 @@ from gymnasium import Space
 from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
-from fastenv._agents.models import Model, names
+from fastenv._agents import Model
 from fastenv._api.pool import Pool
 from fastenv._common.batch import Batch
 from fastenv._common.episode import Episode
 from fastenv._common.errors import WaitTimeoutError, mark
+from fastenv._common.signatures import has_parameter
 from fastenv._evaluation.agent_env import REPORT_KEY, AgentConfig, AgentEnv, Report
 from fastenv._evaluation.seeded_env import MASK_KEY, PolicyEnv, build
 from fastenv._evaluation.trajectory import Trajectory
@@ -69,7 +70,7 @@ class PolicyPlayer(Player):
         self.factory = partial(build, partial(PolicyEnv, sends_masks=sends_masks), env_fn)
         self.options = options
         self._policy = policy
-        self._wanted = [name for name in ("seeds", "steps", "infos") if names(policy, name)]
+        self._wanted = [name for name in ("seeds", "steps", "infos") if has_parameter(policy, name)]
         self._records = records
         self._states: tuple[NDArray[Any], ...] | None = None
         self._patience = _LEAST_PATIENCE_SECONDS

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import secrets
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fastenv._agents.models import as_model, refuse_async
+from fastenv._agents import as_model
 from fastenv._common.episode import Episode
 from fastenv._common.errors import mark
 from fastenv._common.options import Hook, Options, Rule, StartMethod, check_options, whole_number
@@ -129,7 +130,16 @@ def run_episodes(
     if (first := check_seed(seed)) is None:
         first = secrets.randbits(30)
     hooks = listed_hooks(checked.pop("on_episode_end", None))
-    refuse_async({"the policy": policy, "agent_fn": agent_fn, "record_if": record_if})
+    for name, function in {
+        "the policy": policy,
+        "agent_fn": agent_fn,
+        "record_if": record_if,
+    }.items():
+        if inspect.iscoroutinefunction(function):
+            raise TypeError(
+                f"{name} is `async def`, and run_episodes awaits only envs; "
+                "give a plain function, or drive the envs through fastenv.aio.Pool"
+            )
     player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
     seeds = range(first, first + int(episodes))
     return Run(
