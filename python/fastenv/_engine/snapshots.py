@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -13,7 +12,8 @@ from fastenv._backends.base import Call
 from fastenv._common.errors import SnapshotError, name_envs, summary_of
 from fastenv._core import Autoreset, Ledger
 from fastenv._engine.engine import BLOCKING, RESET, Engine
-from fastenv._snapshot.file import PICKLE_PROTOCOL, Account, Contents, SavedEnv, SavedRow, Snapshot
+from fastenv._snapshot import labels
+from fastenv._snapshot.file import Account, Contents, SavedEnv, SavedRow, Snapshot
 from fastenv._spaces.layout import Layout, Leaf
 
 
@@ -89,7 +89,7 @@ def _rows_of(saved: SavedEnv) -> list[SavedRow]:
 
 def _pickled(value: Any, name: str) -> bytes:
     try:
-        return pickle.dumps(value, PICKLE_PROTOCOL)
+        return labels.dumps(value)
     except Exception as error:
         raise SnapshotError(
             f"{name} cannot be pickled ({summary_of(error)}); keep only plain data there"
@@ -115,7 +115,7 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
         for row, saved in zip(engine.rows.of(env_id), _rows_of(env), strict=True)
     }
     try:
-        variables = {row: pickle.loads(saved["variables"]) for row, saved in rows.items()}
+        variables = {row: labels.loads(saved["variables"]) for row, saved in rows.items()}
         shown = {row: _observation(engine.layout, saved) for row, saved in rows.items()}
     except Exception as error:
         raise SnapshotError(
@@ -187,7 +187,7 @@ def _targets(
 def _observation(layout: Layout, saved: SavedRow) -> Any:
     def load(leaf: Leaf, data: bytes) -> Any:
         if leaf.dtype is None:
-            return pickle.loads(data)
+            return labels.loads(data)
         return np.frombuffer(data, leaf.dtype).reshape(leaf.shape).copy()
 
     pairs = zip(layout.leaves, saved["observation"], strict=True)

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from fastenv._common.errors import SnapshotError
+from fastenv._snapshot.labels import PICKLE_PROTOCOL
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"\x89fastenv-snapshot\r\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sIQ32s")
-PICKLE_PROTOCOL = 5
 
 
 class Account(TypedDict):
@@ -106,10 +106,10 @@ class Snapshot:
         if len(header) < _HEADER.size:
             raise SnapshotError(f"{path} is truncated; {advice}")
         _, version, size, digest = _HEADER.unpack(header)
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise SnapshotError(
-                f"{path} has snapshot format {version}, and this fastenv reads format "
-                f"{FORMAT_VERSION}; upgrade fastenv"
+                f"{path} has snapshot format {version}, and this fastenv reads formats "
+                f"1 to {FORMAT_VERSION}; upgrade fastenv"
             )
         if len(body) < size:
             raise SnapshotError(f"{path} is truncated to {len(body)} of {size} bytes; {advice}")

@@ -20,13 +20,14 @@ from typing import Any
 import gymnasium
 
 from fastenv._common.errors import SnapshotError, summary_of
+from fastenv._snapshot import format_1
 from fastenv._snapshot.state.restoring import plan_restore
 from fastenv._snapshot.state.saving import save
 
 __all__ = ["capture", "prepare"]
 
 _MAGIC = b"ENVSTATE"
-_FORMAT = 1
+_FORMAT = 2
 _HEADER = _MAGIC + _FORMAT.to_bytes(2, "little")
 
 
@@ -61,13 +62,16 @@ def _decode(state: bytes) -> dict[str, Any]:
     if len(state) < len(_HEADER) or not state.startswith(_MAGIC):
         raise SnapshotError("These bytes are not the saved state of an env.")
     version = int.from_bytes(state[len(_MAGIC) : len(_HEADER)], "little")
-    if version != _FORMAT:
+    if not 1 <= version <= _FORMAT:
         raise SnapshotError(
-            f"The env's state is in format {version}, and this release of fastenv reads format "
-            f"{_FORMAT}. Upgrade fastenv."
+            f"The env's state is in format {version}, and this release of fastenv reads formats "
+            f"1 to {_FORMAT}. Upgrade fastenv."
         )
     try:
         record: dict[str, Any] = pickle.loads(zlib.decompress(state[len(_HEADER) :]))
     except Exception as error:
         raise SnapshotError(f"The env's saved state is damaged ({summary_of(error)}).") from error
+    if version == 1:
+        for layer in record["layers"]:
+            layer["class"] = format_1.LABELS.get(layer["class"], layer["class"])
     return record

@@ -13,7 +13,6 @@ import gc
 import hashlib
 import io
 import marshal
-import pickle
 import sys
 import types
 import weakref
@@ -23,6 +22,7 @@ from typing import Any
 import cloudpickle
 
 from fastenv._common.errors import SnapshotError
+from fastenv._snapshot import labels
 
 Key = tuple[Any, ...]  # The kind, module and qualified name; for functions, what tells them apart.
 Body = tuple[types.CodeType, dict[str, Any]]  # A function's code and globals.
@@ -93,8 +93,10 @@ def _fill_class() -> None:
 class _DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """cloudpickle, except that loading fills in only the classes that it has just made."""
 
-    def persistent_id(self, value: object) -> str | None:
-        return "make" if value is _make_class else "fill" if value is _fill_class else None
+    def persistent_id(self, value: object) -> object:
+        if value is _make_class or value is _fill_class:
+            return "make" if value is _make_class else "fill"
+        return labels.reference_to(value)
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
@@ -241,9 +243,9 @@ class Finder:
             )
         steps = {"make": self._make_class, "fill": self._fill_class}
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, step: str) -> Any:
-                return steps[step]
+        class Unpickler(labels.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                return steps.get(reference) or super().persistent_load(reference)
 
         return Unpickler(io.BytesIO(definition)).load()
 

@@ -5,6 +5,7 @@ Those references are persistent ids, and are part of the file format:
     ("layer", n), ("simulator", n), ("generator", n)   an object of the env being restored
     ("global", module, name)                           an object of the process
     ("class", key), ("function", key), ("named function", key)     a maker of one (see ``code``)
+    ("fastenv", label)                                 a class or function of ours (see ``labels``)
     ("fill",)                                          the function that sets an object's state
 """
 
@@ -15,7 +16,6 @@ import functools
 import importlib
 import io
 import operator
-import pickle
 import random
 import re
 import sys
@@ -26,7 +26,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from fastenv._common.errors import SnapshotError, text_of
+from fastenv._common.errors import text_of
+from fastenv._snapshot import labels
 from fastenv._snapshot.state import code, policy
 from fastenv._snapshot.state.arrays import Field, Views
 from fastenv._snapshot.state.objects import (
@@ -95,7 +96,9 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             ) from error
 
     def persistent_id(self, value: object) -> Reference | None:
-        return value.reference if type(value) is _Maker else self._references.get(id(value))
+        if type(value) is _Maker:
+            return value.reference
+        return self._references.get(id(value)) or labels.reference_to(value)
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
@@ -184,6 +187,8 @@ def _reduce_sentinel(sentinel: object) -> Any:
 def _reduce_to_attributes(value: Any) -> Any:
     """Saves all that ``value`` holds, whatever its ``__getstate__`` would have left out."""
     cls, attributes = type(value), attributes_of(value)
+    if _has_stored_state(cls):
+        attributes = value.__getstate__()
     base = native_base(cls)
     has_hooks = policy.has_python_hooks(cls)
     if base is object:
@@ -208,14 +213,21 @@ def _reduce_to_attributes(value: Any) -> Any:
     return make, arguments, (native_state, attributes), items, pairs, _Maker("fill")
 
 
+def _has_stored_state(cls: type) -> bool:
+    return labels.is_fastenvs(cls) and "__setstate__" in vars(cls)
+
+
 def _fill(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
-    native_state, attributes = state
+    native_state, attributes = state[0], labels.upgraded(type(value), state[1])
+    if _has_stored_state(type(value)):
+        value.__setstate__(attributes)
+        return
     if native_state is not None and hasattr(type(value), "__setstate__"):
         value.__setstate__(native_state)
     replace_attributes(value, attributes)
 
 
-class Reader(pickle.Unpickler):
+class Reader(labels.Unpickler):
     """Each ``load()`` gives the next value that a ``Writer`` wrote."""
 
     def __init__(self, data: bytes, in_place: dict[str, list[Any]], finder: code.Finder) -> None:
@@ -237,7 +249,7 @@ class Reader(pickle.Unpickler):
                 return lambda: self._finder.named_function(key) or self._make_function(key, None)
             case ("fill",):
                 return _fill
-        raise SnapshotError(f"The env's saved state is damaged (it refers to {reference!r}).")
+        return super().persistent_load(reference)
 
     def _make_function(self, key: code.Key, cells: tuple[types.CellType, ...] | None) -> Any:
         body, namespace = self._finder.find_body(key)

@@ -13,6 +13,7 @@ import numpy as np
 from fastenv._adapters.adapter import Adapter
 from fastenv._adapters.pettingzoo.game_env import GameEnv
 from fastenv._common.errors import SnapshotError
+from fastenv._snapshot import labels
 from fastenv._snapshot.state import simulators
 from fastenv._snapshot.state.objects import attributes_of, full_name, inherits, package_of
 
@@ -41,8 +42,9 @@ class Layer:
         self.target = target
         self.attributes = attributes_of(target)
         self.is_adapter = isinstance(target, Adapter)
-        self.label = "adapter" if self.is_adapter else full_name(type(target))
-        self.name = "adapter" if self.is_adapter else type(target).__name__
+        cls = type(target)
+        self.label = labels.label_of(cls) if labels.is_fastenvs(cls) else full_name(cls)
+        self.name = self.label if labels.is_fastenvs(cls) else cls.__name__
         self.has_own_functions = _has_own_functions(target)
 
     def is_live(self, name: str, value: object) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError, summary_of
+from fastenv._snapshot import labels
 from fastenv._snapshot.state import adapters, code, simulators
 from fastenv._snapshot.state.graph import Reader
 from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, layers_of, outline_of
@@ -113,6 +114,7 @@ def _load(reader: Reader, layer: Layer, name: str) -> Any:
 
 def _restore_layer(layer: Layer, content: dict[str, Any], viewers: list[str]) -> None:
     if not layer.has_own_functions:
+        content = labels.upgraded(type(layer.target), content)
         replace_attributes(layer.target, layer.attributes_after(content, viewers))
         return
     resolved(getattr(layer.target, SETTER)(content["state"]))
