@@ -68,14 +68,20 @@ if(FASTENV_BRIDGE)
   find_package(pybind11 3 CONFIG REQUIRED)
   file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS cpp/bridge/*.cpp)
   pybind11_add_module(_core ${bridge_sources})
-  target_link_libraries(_core PRIVATE fastenv_kernels Python::NumPy)
+  # A target of its own, so that it and the bridge are compiled apart.
+  file(GLOB_RECURSE fusion_sources CONFIGURE_DEPENDS cpp/fusion/*.cpp)
+  add_library(fastenv_fusion STATIC ${fusion_sources})
+  target_include_directories(fastenv_fusion PRIVATE cpp)
+  target_compile_options(fastenv_fusion PRIVATE -ffp-contract=off)
+  target_link_libraries(fastenv_fusion PRIVATE pybind11::module Python::NumPy)
+  target_link_libraries(_core PRIVATE fastenv_kernels fastenv_fusion Python::NumPy)
   # In one file, the first source decides whether NumPy's table of functions is defined.
   set_target_properties(_core PROPERTIES
     UNITY_BUILD_CODE_BEFORE_INCLUDE "#define FASTENV_IMPORTS_NUMPY")
   if(FASTENV_SELF_CONTAINED)
     # This copy of libstdc++ must not meet another module's: no symbol of it is exported, and the
     # name keeps pybind11 from sharing its registry of types and exceptions.
-    target_compile_definitions(_core PRIVATE PYBIND11_COMPILER_TYPE="_fastenv")
+    target_compile_definitions(fastenv_fusion PUBLIC PYBIND11_COMPILER_TYPE="_fastenv")
     file(CONFIGURE OUTPUT exports.map CONTENT "{ global: PyInit__core; local: *; };")
     target_link_options(_core PRIVATE
       -static-libstdc++ LINKER:--gc-sections LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map)

@@ -9,4 +9,5 @@ PYBIND11_MODULE(_core, module) {
   fastenv::bind_shards(module);
   fastenv::bind_native(module);
   fastenv::bind_driver(module);
+  fastenv::bind_fusion(module.def_submodule("fusion"));
 }

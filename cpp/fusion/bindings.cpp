@@ -1,0 +1,12 @@
+#include "fusion/bindings.hpp"
+
+#include "bridge/bindings.hpp"
+
+namespace fastenv {
+
+void bind_fusion(py::module_ module) {
+  fusion::bind_guard(module);
+  fusion::bind_shortcuts(module);
+}
+
+}  // namespace fastenv

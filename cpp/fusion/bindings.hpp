@@ -1,0 +1,10 @@
+#pragma once
+
+#include "bridge/python.hpp"
+
+namespace fastenv::fusion {
+
+void bind_guard(py::module_& module);
+void bind_shortcuts(py::module_& module);
+
+}  // namespace fastenv::fusion

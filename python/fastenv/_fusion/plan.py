@@ -1,0 +1,79 @@
+"""Finds the layers of an env that can be fused, and steps the env with them in place."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections import Counter
+from typing import Any
+
+import gymnasium as gym
+
+from fastenv._fusion import compiled
+from fastenv._fusion.runs import Refusal, Run
+
+# From the innermost env's base class to the module whose `fuse(layers)` yields runs and refusals.
+# The class only chooses whom to ask. What is fused is decided by each layer's code.
+FAMILIES: dict[str, str] = {}
+
+
+class FusedEnv:
+    """Has the ``step`` and ``reset`` of an env. The env itself is unchanged between calls."""
+
+    def __init__(self, env: Any, *, is_enabled: bool = True) -> None:
+        self._env = env
+        self._default_reason = "fastenv has no compiled step for it" if is_enabled else "fuse=False"
+        found = _ask_family(_layers_of(env)) if is_enabled else []
+        self._refusals = [each for each in found if isinstance(each, Refusal)]
+        self._shortcuts = [
+            (run, compiled.Shortcut(run.layers[0], run.method, run.fast, run.guard))
+            for run in found
+            if isinstance(run, Run)
+        ]
+        replacements = [(run.layers[0], run.method, each) for run, each in self._shortcuts]
+        self.step = compiled.Overlay(replacements, env, "step")
+        self.reset = compiled.Overlay(replacements, env, "reset")
+
+    @property
+    def fastest(self) -> Any:
+        """What to step: this object, or the env itself if none of it is fused."""
+        return self if self._shortcuts else self._env
+
+    def report(self) -> list[dict[str, Any]]:
+        """An entry for each layer, outermost first, as the batch classes' ``fusion`` describes."""
+        return [self._describe(layer) for layer in _layers_of(self._env)]
+
+    def _describe(self, layer: Any) -> dict[str, Any]:
+        calls: Counter[str] = Counter()
+        reasons = [each.reason for each in self._refusals if each.layer is layer]
+        for run, shortcut in self._shortcuts:
+            if any(layer is each for each in run.layers):
+                calls[run.method] += shortcut.fused_calls
+                reasons += filter(None, [shortcut.reason])
+        if not calls:
+            reasons.append(self._default_reason)
+        return {
+            "layer": type(layer).__name__,
+            "fused": not reasons,
+            "reason": reasons[0] if reasons else None,
+            "calls": dict(calls),
+        }
+
+
+def _layers_of(env: Any) -> list[Any]:
+    layers = [env]
+    while isinstance(layers[-1], gym.Wrapper):
+        inner = vars(layers[-1]).get("env")
+        if inner is None or any(inner is layer for layer in layers):
+            break
+        layers.append(inner)
+    return layers
+
+
+def _ask_family(layers: list[Any]) -> list[Run | Refusal]:
+    for base, family in FAMILIES.items():
+        module, _, name = base.rpartition(".")
+        # An env of this family has imported its base class already.
+        if issubclass(type(layers[-1]), getattr(sys.modules.get(module), name, ())):
+            return list(importlib.import_module(family).fuse(layers))
+    return []
