@@ -21,7 +21,7 @@ from stable_baselines3.common.results_plotter import ts2xy
 
 import fastenv
 import fastenv.sb3
-from event_files import scalars
+from event_files import scalars, served
 from fastenv.loggers import Console, MonitorCSV, TensorBoard
 
 PRELUDE = """
@@ -48,14 +48,14 @@ def run(script, folder):
     return result
 
 
-@pytest.mark.parametrize("face", [fastenv.VectorEnv, fastenv.sb3.VecEnv])
-def test_every_logger_records_every_episode_of_a_batch(face, tmp_path, caplog):
+@pytest.mark.parametrize("vector_class", [fastenv.VectorEnv, fastenv.sb3.VecEnv])
+def test_every_logger_records_every_episode_of_a_batch(vector_class, tmp_path, caplog):
     episodes = []
     with MonitorCSV(tmp_path) as monitor, TensorBoard(tmp_path) as board, Console() as console:
         hooks = [episodes.append, monitor, board, console]
         for _ in range(2):  # The first batch must leave them open.
             make = partial(gym.make, "CartPole-v1", max_episode_steps=15)
-            with face([make] * 3, workers=2, on_episode_end=hooks) as envs:
+            with vector_class([make] * 3, workers=2, on_episode_end=hooks) as envs:
                 envs.reset()
                 for actions in np.random.default_rng(0).integers(2, size=(60, 3)):
                     envs.step(actions)
@@ -71,8 +71,8 @@ def test_every_logger_records_every_episode_of_a_batch(face, tmp_path, caplog):
     assert ts2xy(results, "timesteps")[0][-1] == sum(each.length for each in episodes)
 
     groups = {f"env_{i}": [each for each in episodes if each.env_id == i] for i in range(3)}
-    assert scalars(tmp_path) == {
-        f"{group}/{name}": [(each.total_steps, getattr(each, name)) for each in members]
+    assert {tag: [value for _, value in points] for tag, points in scalars(tmp_path).items()} == {
+        f"{group}/{name}": [getattr(each, name) for each in members]
         for group, members in (groups | {"episode": episodes}).items()
         for name in ("reward", "length")
     }
@@ -179,6 +179,30 @@ def test_a_write_that_fails_leaves_no_half_record(tmp_path):
     assert scalars(tmp_path)["episode/reward"] == [(1, 1), (3, 3)]
 
 
+def test_a_full_disk_leaves_no_file_or_header_that_spoils_the_folder(tmp_path):
+    script = """
+        import resource, numpy as np
+        unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
+        monitor, vector = MonitorCSV("."), episode(1)
+        vector.reward = np.ones(2)
+        for limit, write in [
+            (0, lambda: MonitorCSV(".", resume=True)),
+            (9, lambda: MonitorCSV(".", resume=True)),
+            (monitor.path.stat().st_size + 3, lambda: monitor(vector)),
+        ]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (limit, unlimited[1]))
+            try:
+                write()
+            except OSError as error:
+                print(error.filename)
+        resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+        monitor(vector)
+    """
+    assert run(script, tmp_path).stdout.split() == ["1.monitor.csv"] * 2 + ["monitor.csv"]
+    assert [each.name for each in tmp_path.iterdir()] == ["monitor.csv"]
+    assert load_results(str(tmp_path))[["r", "r_1"]].values.tolist() == [[2, 1]]
+
+
 # MonitorCSV
 
 
@@ -270,13 +294,59 @@ def test_bad_monitor_arguments_leave_no_file(name, keywords, error, message, tmp
 # TensorBoard
 
 
-def test_two_boards_in_one_folder_have_a_file_each(tmp_path):
-    with TensorBoard(tmp_path) as first, TensorBoard(tmp_path) as second:
-        first(episode(1))
-        second(episode(2))
-    assert sorted(scalars(tmp_path)["env_2/length"]) == [(10, 7), (20, 7)]
-    with pytest.raises(NotADirectoryError, match="give a folder"):
-        TensorBoard(first.path)
+def ending(number, total_steps, reward=0.0):
+    return fastenv.Episode(0, number, reward, 1, True, False, 0.5, total_steps)
+
+
+@pytest.mark.parametrize(
+    ("loggers", "steps"),
+    [
+        ([[(1, 8), (2, 8), (3, 8), (4, 16)]], [8, 9, 10, 16]),
+        ([[(1, 10), (2, 30), (1, 5), (2, 20), (3, 25)]], [10, 30, 35, 50, 55]),
+        ([[(1, 100), (1, 5), (2, 200), (2, 9)]], [100, 105, 205, 209]),
+        ([[(1, 10), (2, 30)], [], [(1, 5), (2, 20)]], [10, 30, 35, 50]),
+        ([[(1, 10), (2, 30)], [(3, 45), (4, 50)]], [10, 30, 45, 50]),
+        ([[(1, 10), (2, 30), (3, 45)], [(2, 30), (3, 45)]], [10, 30, 45, 46, 60]),
+    ],
+    ids=["ties", "two-batches", "taking-turns", "a-new-run", "resumed", "resumed-earlier"],
+)
+def test_steps_rise_and_count_the_steps_of_every_batch(loggers, steps, tmp_path):
+    for episodes in loggers:
+        with TensorBoard(tmp_path) as board:
+            for number, total_steps in episodes:
+                board(ending(number, total_steps))
+    assert [step for step, _ in scalars(tmp_path)["episode/reward"]] == steps
+
+
+def test_a_real_tensorboard_shows_every_episode(tmp_path):
+    episodes = []
+    for batches in (2, 1):
+        with TensorBoard(tmp_path) as board:
+            for _ in range(batches):
+                make = partial(gym.make, "Pendulum-v1", max_episode_steps=5)
+                hooks = [board, episodes.append]
+                with fastenv.VectorEnv([make] * 8, workers=0, on_episode_end=hooks) as envs:
+                    envs.reset()
+                    for _ in range(12):
+                        envs.step(envs.action_space.sample())
+        with board.path.open("ab") as file:
+            file.write(b"\x40" + bytes(15))  # Half a record, as a power cut leaves.
+    with TensorBoard(tmp_path / "both") as first, TensorBoard(tmp_path / "both") as second:
+        for number in (1, 2):
+            first(ending(number, number, 1.0))
+            second(ending(number, number, 2.0))
+    expected = {
+        ".": [float(np.float32(each.reward)) for each in episodes],
+        "both": [1, 1],
+        str(second.path.parent.relative_to(tmp_path)): [2, 2],
+    }
+    assert len(episodes) == 48
+    assert served(tmp_path, "episode/reward", expected) == expected
+
+
+def test_a_file_is_not_a_folder_to_log_in(tmp_path):
+    with TensorBoard(tmp_path) as board, pytest.raises(NotADirectoryError, match="give a folder"):
+        TensorBoard(board.path)
 
 
 def test_tensorboard_is_imported_late_and_without_torch_or_threads(tmp_path):

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from fastenv._common.episode import Episode
-from fastenv.loggers._base import LogFile, Logger, make_folder, total_and_parts
+from fastenv.loggers._base import Logger, total_and_parts
+from fastenv.loggers._log_file import LogFile, make_folder
 
 FORMAT_VERSION = 1
 _SUFFIX = "monitor.csv"  # load_results finds files by this.
@@ -31,7 +32,7 @@ _MISREAD_TEXT = re.compile(
 
 
 class MonitorCSV(Logger):
-    """Writes a row an episode. It never changes a file that exists.
+    """Writes one row per episode. It never changes a file that exists.
 
     Args:
         path: A folder, made if need be, or a file whose name ends in "monitor.csv".
@@ -61,12 +62,13 @@ class MonitorCSV(Logger):
                     f"the column name {name!r} is taken; give each key once, and none of "
                     f"{', '.join(_COLUMNS)} or r_0, r_1, ..."
                 )
-        self.path, self._file = _create(_file_path(path), resume)
         self._began_at = time.monotonic()
         self._last_time = 0.0
         self._part_count: int | None = None
         header = {"t_start": time.time(), "env_id": None, "fastenv_format": FORMAT_VERSION}
-        self._file.append(f"#{json.dumps(header)}\n".encode() + _line(columns))
+        first_lines = f"#{json.dumps(header)}\n".encode() + _line(columns)
+        self._file = _create(_file_path(path), first_lines, resume)
+        self.path = self._file.path
 
     def _log(self, episode: Episode) -> None:
         total, parts = total_and_parts(episode.reward)
@@ -89,11 +91,11 @@ class MonitorCSV(Logger):
         self._file.append(_line(row))
 
     def _fit_reward_columns(self, count: int) -> None:
-        """The first episode tells how many there are, while the names still end the file."""
+        """Adds the columns r_0, r_1, ... at the first episode, before any row is written."""
         if self._part_count is None:
             if count:
-                self._file.drop_last(len(b"\n"))
-                self._file.append(b"," + _line(f"r_{index}" for index in range(count)))
+                names = (f"r_{index}" for index in range(count))
+                self._file.extend_last_line(b"," + _line(names))
             self._part_count = count
         elif count != self._part_count:
             raise ValueError(
@@ -124,17 +126,17 @@ def _file_path(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _create(first_choice: Path, resume: bool) -> tuple[Path, LogFile]:
+def _create(first_choice: Path, header: bytes, resume: bool) -> LogFile:
     make_folder(first_choice.parent)
     path, numbers = first_choice, itertools.count(1)
     while True:
         try:
-            return path, LogFile(path)
-        except FileExistsError:
+            return LogFile(path, header)
+        except FileExistsError as error:
             if not resume:
                 raise FileExistsError(
-                    f"{path} exists; log somewhere else, delete it, or pass resume=True to "
-                    "go on in a new file beside it"
+                    f"{error.filename} exists; log somewhere else, delete it, or pass "
+                    "resume=True to go on in a new file beside it"
                 ) from None
         path = first_choice.with_name(f"{next(numbers)}.{first_choice.name}")
 
