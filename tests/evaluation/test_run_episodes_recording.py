@@ -11,9 +11,9 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from minari.dataset._storages import hdf5_storage
 
 from fastenv import run_episodes
+from fastenv._evaluation.dataset_writer import DatasetWriter
 from placements import in_caller_and_workers
 from rollout_envs import FORKED, Mixed, Pairs, Uneven, cartpole, idle, lean, played_by
 
@@ -108,8 +108,8 @@ def test_ctrl_c_waits_for_a_write(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGINT)
         return write(*arguments, **keywords)
 
-    write = hdf5_storage._add_episode_to_group
-    monkeypatch.setattr(hdf5_storage, "_add_episode_to_group", interrupted)
+    write = DatasetWriter.add
+    monkeypatch.setattr(DatasetWriter, "add", interrupted)
     run = run_episodes(Uneven, idle, seed=3, workers=0, record=tmp_path / "a-v0")
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

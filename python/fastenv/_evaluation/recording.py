@@ -17,13 +17,12 @@ from fastenv._evaluation.trajectory import Trajectory
 from fastenv._spaces.layout import Layout, spell, walk
 
 try:
-    import h5py  # noqa: F401
     import minari
     import PIL  # noqa: F401
-    from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_dataset import parse_dataset_id
-    from minari.dataset.minari_storage import MinariStorage
     from minari.serialization import serialize_space
+
+    from fastenv._evaluation.dataset_writer import DatasetWriter
 except ImportError as error:
     raise ImportError(
         f'record= needs the minari extra ({error}); run: pip install "minari[hdf5]" pillow'
@@ -31,11 +30,12 @@ except ImportError as error:
 
 
 class Recorder:
-    """Uses Minari's storage directly, as its other writers go to the user's home folder."""
+    """Records the episodes that ``keep`` accepts. Nothing is written before ``create``."""
 
     def __init__(self, folder: str | os.PathLike[str], keep: Callable[[Episode], Any] | None):
         self._folder = Path(os.path.abspath(folder))
         self._keep = keep
+        self._writer: DatasetWriter | None = None
         try:
             parse_dataset_id(self._folder.name)
         except (TypeError, ValueError):
@@ -57,14 +57,10 @@ class Recorder:
             _check_storable(name, space)
         self._layouts = [Layout(space) for space in played]
         metadata = {"dataset_id": self._folder.name, "minari_version": minari.__version__}
+        if env_spec:
+            metadata["env_spec"] = env_spec
         self._require_new()
-        # A write that is cut short would leave the whole dataset unreadable.
-        with interrupts_deferred():
-            (self._folder / "data").mkdir(parents=True)
-            # JPEG, Minari's default for images, would change the observations.
-            self._storage = MinariStorage.new(self._folder / "data", *played, jpeg_encoding=False)
-            self._storage.update_metadata(metadata | ({"env_spec": env_spec} if env_spec else {}))
-            self._storage.update_episodes([])
+        self._writer = DatasetWriter(self._folder / "data", played, metadata)
 
     def add(self, episode: Episode, trajectory: Trajectory) -> None:
         try:
@@ -74,16 +70,26 @@ class Recorder:
             mark(error, f"record_if, for the episode with seed {episode.seed}")
             raise
         is_last = np.arange(1, episode.length + 1) == episode.length
-        buffer = EpisodeBuffer(
-            seed=episode.seed,
-            observations=_stacked(self._layouts[0], trajectory.observations),
-            actions=_stacked(self._layouts[1], trajectory.actions),
-            rewards=np.array(trajectory.rewards, np.float64),
-            terminations=is_last & episode.terminated,
-            truncations=is_last & episode.truncated,
-        )
-        with interrupts_deferred():
-            self._storage.update_episodes([buffer])
+        columns = {
+            "observations": _stacked(self._layouts[0], trajectory.observations),
+            "actions": _stacked(self._layouts[1], trajectory.actions),
+            "rewards": np.array(trajectory.rewards, np.float64),
+            "terminations": is_last & episode.terminated,
+            "truncations": is_last & episode.truncated,
+        }
+        attributes = {
+            name: value
+            for name in ("seed", "task", "success")
+            if (value := getattr(episode, name, None)) is not None
+        }
+        assert self._writer is not None
+        with interrupts_deferred():  # Or Ctrl-C would lose a finished episode.
+            self._writer.add(columns, attributes)
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
 
 def _check_storable(name: str, space: Space[Any]) -> None:
