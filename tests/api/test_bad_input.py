@@ -128,6 +128,8 @@ def test_bounds_that_differ(where):
     refusal(RuntimeError, ["env 2", 'observation_mode="different"'], VectorEnv, factories, **where)
     with pytest.warns(UserWarning, match="env 2"), VecEnv(factories, **where) as envs:
         assert envs.observation_space == PAIR
+    factories = with_odd_last({"action_space": spaces.Box(-2, 2, (2,))}, action_space=PAIR)
+    refusal(ValueError, ["env 2", "action_space", "same space"], VecEnv, factories, **where)
 
 
 @pytest.mark.parametrize(
@@ -242,9 +244,18 @@ def integer_envs(pixels):
     return with_odd_last({"observation": {"pixels": np.array(pixels)}}, observation_space=space)
 
 
+@on_both_faces
+@in_caller_and_slowly_in_workers
+@pytest.mark.parametrize("pixels", [[300, 2], [-1, 2], [0.5, 256.0], [np.nan, 2]], ids=str)
+def test_values_that_an_integer_space_cannot_hold(face, where, pixels):
+    with face(integer_envs(pixels), **where) as envs:
+        envs.reset()
+        refusal(TypeError, ["env 2", "['pixels']", "uint8", "wider"], envs.step, ACTIONS)
+
+
 @in_caller_and_workers
-@pytest.mark.parametrize("pixels", [[1.5, 2.0], [300, 2], [-1, 2]], ids=str)
-def test_values_that_an_integer_space_cannot_hold(where, pixels):
+def test_only_the_sb3_class_drops_a_fraction(where):
+    pixels = [1.5, 255.9]
     with VectorEnv(integer_envs(pixels), **where) as envs:
         envs.reset()
         refusal(TypeError, ["env 2", "['pixels']", "uint8", "wider"], envs.step, ACTIONS)
@@ -253,7 +264,7 @@ def test_values_that_an_integer_space_cannot_hold(where, pixels):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             rows = [envs.step(ACTIONS)[0]["pixels"][2].tolist() for _ in range(2)]
-    assert rows == [np.array(pixels).astype(np.uint8).tolist()] * 2
+    assert rows == [[1, 255]] * 2
     (warning,) = caught
     assert "['pixels']" in str(warning.message)
     assert "env 2" in str(warning.message)

@@ -1,4 +1,4 @@
-"""A batch of actions as a checked list with one action an env. Nothing is ever cast."""
+"""A batch of actions as a checked list with one action per env. Nothing is ever cast."""
 
 from __future__ import annotations
 

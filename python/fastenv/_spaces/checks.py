@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 from fastenv._common.errors import SpaceMismatchError
 from fastenv._spaces.layout import Path, children_of, is_array_space, spell
 
-# "equal": as Gymnasium requires. "bounds": Box bounds may differ, with a warning, as SB3 allows.
+# "equal": as Gymnasium requires. "bounds": observations' Box bounds may differ, as SB3 allows.
 # "shapes": only structure, shapes and dtypes count.
 Strictness = Literal["equal", "bounds", "shapes"]
 
@@ -20,6 +20,8 @@ def check_spaces(
     name: str, own: Sequence[Space[Any]], expected: Space[Any], strictness: Strictness, count: int
 ) -> None:
     """``own`` has the spaces of ``count`` envs, and then those of any spares."""
+    if name == "action_space":
+        strictness = "equal"  # A learner clips and scales every env's actions to env 0's bounds.
     warned = False
     for number, space in enumerate(own):
         owner = f"env {number}" if number < count else f"the spare of env {number - count}"

@@ -1,4 +1,4 @@
-"""Gymnasium's info columns, where envs' values differ. The core makes the uniform ones."""
+"""Gymnasium's info columns, where envs' values differ. C++ builds the uniform ones."""
 
 from __future__ import annotations
 

@@ -76,7 +76,10 @@ class Leaf:
         return observation
 
     def cast(self, value: Any) -> tuple[NDArray[Any], bool]:
-        """Returns ``value`` in the leaf's dtype, and whether an integer dtype changed it."""
+        """Returns ``value`` in the leaf's dtype, and whether an integer dtype dropped a fraction.
+
+        Raises ``TypeError`` for a number outside an integer dtype's range.
+        """
         assert self.dtype is not None
         array = self._numbers(value)
         if array.shape != self.shape:
@@ -88,7 +91,16 @@ class Leaf:
             return array.astype(self.dtype, order="C"), False
         with np.errstate(invalid="ignore"):
             converted = array.astype(self.dtype, order="C")
-        return converted, not np.array_equal(converted, array)
+        if np.array_equal(converted, array):
+            return converted, False
+        out_of_range = converted != (np.trunc(array) if array.dtype.kind == "f" else array)
+        if out_of_range.any():
+            raise TypeError(
+                f"{self.name} has the value {array[out_of_range][0]}, which its space's "
+                f"{self.dtype} cannot hold; round or clip it in the env, or give the space a "
+                "wider dtype"
+            )
+        return converted, True
 
     def _numbers(self, value: Any) -> NDArray[Any]:
         advice = f"return numbers of shape {self.shape}, or correct observation_space"

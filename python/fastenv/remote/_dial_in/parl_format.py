@@ -44,10 +44,12 @@ class Flat:
             raise Refusal(f"{name} has {flat.size} numbers, but the space has {sum(self._sizes)}")
         columns, start = [], 0
         for leaf, size in zip(self._leaves, self._sizes, strict=True):
-            with np.errstate(over="ignore"):
-                column, is_changed = leaf.cast(
-                    flat.ravel()[start : start + size].reshape(leaf.shape)
-                )
+            part = flat.ravel()[start : start + size].reshape(leaf.shape)
+            try:
+                with np.errstate(over="ignore"):
+                    column, is_changed = leaf.cast(part)
+            except TypeError:
+                is_changed = True
             if is_changed:
                 raise Refusal(f"{name} has a number that its space's {leaf.dtype} cannot hold")
             columns.append(column[None])
