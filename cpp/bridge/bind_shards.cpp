@@ -127,6 +127,7 @@ void bind_stepper(py::module_& module) {
   py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
       .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
       .def("seat", &Stepper::seat)
+      .def("call_before_turns", &Stepper::call_before_turns)
       .def("seat_games", &Stepper::seat_games)
       .def("attach", &Stepper::attach)
       .def("last_leaves", &Stepper::last_leaves)

@@ -1,7 +1,6 @@
 #include "ipc/platform.hpp"
 
 #include <fcntl.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -34,14 +33,6 @@ int create_unlinked_file() {
   return descriptor;
 }
 
-ThreadUsage usage_of(int who) {
-  rusage usage{};
-  getrusage(who, &usage);
-  return {.cpu_time = std::chrono::seconds(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
-                      std::chrono::microseconds(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec),
-          .waits = usage.ru_nvcsw};
-}
-
 }  // namespace
 
 #ifdef FASTENV_LINUX
@@ -71,8 +62,6 @@ bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::ui
 void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits) {
   syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, waiters, nullptr, nullptr, bits);
 }
-
-ThreadUsage thread_usage() { return usage_of(RUSAGE_THREAD); }
 
 void HomeCpu::pin() {
   cpu_set_t mask;
@@ -115,7 +104,6 @@ bool wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*seen*/,
   return true;
 }
 void wake_on(const std::atomic<std::uint32_t>& /*word*/, int /*waiters*/, std::uint32_t /*bits*/) {}
-ThreadUsage thread_usage() { return usage_of(RUSAGE_SELF); }
 void HomeCpu::pin() { static_cast<void>(cpu_); }
 void HomeCpu::unpin() {}
 void HomeCpu::return_home() {}

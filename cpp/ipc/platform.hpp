@@ -24,13 +24,6 @@ bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::ui
              std::chrono::milliseconds timeout);
 void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits);
 
-struct ThreadUsage {
-  std::chrono::microseconds cpu_time{};
-  std::int64_t waits = 0;  // Times that the thread blocked, as opposed to being preempted.
-};
-
-ThreadUsage thread_usage();
-
 // Keeps a thread near one CPU without confining what it runs: the thread is pinned only while it
 // waits, so the threads and processes that an env starts inherit the whole affinity mask.
 // For use by one thread.

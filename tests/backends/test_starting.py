@@ -12,7 +12,7 @@ from jupyter_client.manager import start_new_kernel
 
 import fastenv
 from fastenv._backends import placement
-from rigs import Clock, clocks, logged, run_script, zeros
+from rigs import Clock, clocks, logged, run_script
 
 methods = pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
 
@@ -352,26 +352,6 @@ def test_auto_follows_the_cgroup_quota(tmp_path, monkeypatch, membership, files,
     monkeypatch.setattr(placement, "usable_cpus", partial(placement.usable_cpus, tmp_path))
     with fastenv.VectorEnv(clocks(9), context="fork") as envs:
         assert len(envs.worker_pids) == cpus
-
-
-def test_envs_that_wait_in_turn_are_warned_of_once():
-    class Client(Clock):
-        def step(self, action):
-            threading.Event().wait(0.03)
-            return super().step(action)
-
-    def run(workers):
-        with fastenv.VectorEnv(
-            [partial(Client, length=99)] * 4, workers=workers, context="fork"
-        ) as envs:
-            envs.reset()
-            for _ in range(22):
-                envs.step(zeros(envs))
-
-    with pytest.warns(RuntimeWarning, match="workers=<the number of envs>") as caught:
-        run(workers=2)
-    assert len(caught) == 1
-    run(workers=4)
 
 
 def test_importing_fastenv_loads_no_learner(tmp_path):

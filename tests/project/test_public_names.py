@@ -31,6 +31,8 @@ def members(kind):
     declared = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     for name in sorted(name for name in declared if not name.startswith("_")):
         member = getattr(kind, name, None)
+        if type(member).__name__ == "_Absent":
+            continue
         yield name + (parameters(member) if inspect.isroutine(member) else "")
 
 

@@ -2,7 +2,6 @@
 
 #include "bridge/messages.hpp"
 #include "ipc/platform.hpp"
-#include "ipc/wait_detector.hpp"
 
 namespace fastenv {
 
@@ -90,9 +89,8 @@ void TurnBoard::pause(std::uint32_t env_id) {
   channel_->progress().store(waiting_.empty() ? idle : waiting_.front());
 }
 
-bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& on_waiting) {
+bool serve(Stepper& stepper, Channel& channel, int home_cpu) {
   platform::HomeCpu home(home_cpu);
-  WaitDetector detector;
   const Stepper::Send send = [&](Bytes reply) {
     channel.send(reply);
     return !channel.is_hung_up();
@@ -111,15 +109,7 @@ bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& o
     if (channel.is_hung_up() && !has_whole_reply(kind_of(request))) {
       continue;  // A queue of such work would only delay the close.
     }
-    const bool is_watching = stepper.env_count() > 1 && detector.is_watching();
-    if (is_watching) {
-      detector.begin_step();
-    }
     stepper.serve(request, send);
-    const std::uint32_t steps = stepper.steps_in_last_request();
-    if (is_watching && steps > 1 && detector.end_step(steps)) {
-      on_waiting();
-    }
   }
   stepper.report_progress_to(nullptr);
   return !stepper.is_concurrent;

@@ -61,8 +61,7 @@ class TurnBoard {
 };
 
 // Answers requests until the caller hangs up, and then returns true; or until the stepper turns
-// concurrent. Calls `on_waiting` once if several envs turn out to spend their steps waiting.
-// A negative `home_cpu` leaves placement to the kernel.
-bool serve(Stepper& stepper, Channel& channel, int home_cpu, const py::object& on_waiting);
+// concurrent. A negative `home_cpu` leaves placement to the kernel.
+bool serve(Stepper& stepper, Channel& channel, int home_cpu);
 
 }  // namespace fastenv

@@ -59,6 +59,13 @@ void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_ob
                      .last_objects = {}};
 }
 
+void Stepper::call_before_turns(std::uint32_t env_id, py::object hook) {
+  if (!hook.is_none() || !turn_hooks_.empty()) {
+    turn_hooks_.resize(seats_.size(), py::none());
+    turn_hooks_.at(env_id - first_env_) = std::move(hook);
+  }
+}
+
 py::list Stepper::last_leaves(std::uint32_t env_id, std::uint32_t seat_index) {
   Writer encoded;
   codec_->encode_again(encoded, last_objects(seat_of(env_id), seat_index));
@@ -83,7 +90,6 @@ void Stepper::announce(std::uint32_t env_id, Activity activity) {
 void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
   // Python code that runs below may detach them.
   const std::shared_ptr<Observations> kept_observations = observations_;
-  steps_in_last_request_ = 0;
   Reader reader(request);
   const auto kind = reader.get<Request>();
   reply.rewind();
@@ -116,6 +122,10 @@ void Stepper::take_turn(Turn& turn, const Work& work) {
   turn.open_record(turn.env_id, has_games() ? flag::kGame : 0);
   turn.keep();
   try {
+    if (const std::size_t index = turn.env_id - first_env_;
+        index < turn_hooks_.size() && !turn_hooks_[index].is_none()) {
+      call_function(py::object(turn_hooks_[index]), py::tuple());
+    }
     work();
   } catch (py::error_already_set& error) {
     if (!error.matches(PyExc_Exception) && !runner_.attr("reports")(error.value()).cast<bool>()) {
@@ -181,7 +191,6 @@ inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const p
       }
       return;
     case Command::kStep:
-      ++steps_in_last_request_;
       if (write_step(turn, seat, modifiers, call_method(step_name_, py::object(seat.env), value))) {
         reset_at_once(turn, seat, modifiers);
       }

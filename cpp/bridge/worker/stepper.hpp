@@ -26,6 +26,8 @@ class Stepper {
   // A transform that is None is not applied. An env that is None frees its seat.
   void seat(std::uint32_t env_id, py::object env, py::object transform_obs,
             py::object transform_reward);
+  // `hook`, unless None, runs at the start of each of the env's turns, calls included.
+  void call_before_turns(std::uint32_t env_id, py::object hook);
   void attach(std::shared_ptr<Observations> observations);
   // Makes every env a game, as in Batch::seat_games. A game's `step(actions, is_last)` and `reset`
   // return a list with an entry for each row: five values for a seat that acted, (observation,
@@ -46,9 +48,6 @@ class Stepper {
   void serve(Bytes request, const Send& send) { serve(request, reply_, send); }
   // With a buffer of its own, a request can be served while another waits inside an env.
   void serve(Bytes request, Writer& reply, const Send& send);
-
-  [[nodiscard]] std::size_t env_count() const { return seats_.size(); }
-  [[nodiscard]] std::uint32_t steps_in_last_request() const { return steps_in_last_request_; }
 
   // Set by a runner whose envs must be awaited together. It ends the blocking serve().
   bool is_concurrent = false;
@@ -112,8 +111,8 @@ class Stepper {
   std::shared_ptr<Observations> observations_;
   std::uint32_t first_env_;
   std::vector<Seat> seats_;
+  std::vector<py::object> turn_hooks_;  // Empty until an env has one.
   std::vector<std::uint32_t> first_rows_;
-  std::uint32_t steps_in_last_request_ = 0;
   Writer reply_;
   Progress now_;
   std::atomic<Progress>* progress_ = nullptr;

@@ -44,7 +44,6 @@ void Stepper::obey_as_game(Turn& turn, Command order, unsigned modifiers, const 
       }
     });
   } else {
-    ++steps_in_last_request_;
     const py::tuple arguments = py::make_tuple(value, (modifiers & modifier::kTruncate) != 0);
     is_over =
         write_game_step(turn, seat, modifiers, call_function(seat.env.attr(step_name_), arguments));

@@ -18,7 +18,7 @@ from fastenv._adapters.pettingzoo.protocol import (
     is_game,
     is_turn_based,
 )
-from fastenv._common.private_generators import PrivateGenerators
+from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.signatures import Takes, has_env_methods, takes
 
 # Their wrappers are certain to expect today's protocol of the env beneath them.
@@ -47,8 +47,8 @@ def adapt(
             four values or five. Methods that are ``async def`` become ordinary ones.
         observation_space, action_space: Gymnasium's or gym's, in place of a missing or wrong one.
         reset_kwargs, step_kwargs: Keywords for every call of ``reset`` and of ``step``.
-        own_global_rng: Gives the env private state for ``random`` and ``np.random``, seeded by
-            ``reset(seed=)``. The process's own state is left as it was.
+        own_global_rng: Gives the env private state for ``random``, ``np.random`` and torch with
+            ``workers=0`` too, seeded by ``reset(seed=)``. In a worker every env has that.
         reset_returns_info: Whether ``reset`` returns ``(observation, info)``. Needed only where
             the observation space cannot tell.
         render_mode: For an env whose ``render`` takes a ``mode``.
@@ -73,7 +73,7 @@ def adapt(
         takes_options=takes(env, "reset", "options"),
         takes_mode=takes(env, "render", "mode") is not Takes.NO,
         render_mode=render_mode,
-        generators=PrivateGenerators() if own_global_rng else None,
+        generators=GlobalStreams() if own_global_rng else None,
     )
     config.check(env)
     return Adapter(

@@ -17,7 +17,7 @@ from gymnasium.utils import seeding
 
 from fastenv._adapters import conventions, old_spaces
 from fastenv._adapters.asyncio import resolved
-from fastenv._common.private_generators import PrivateGenerators
+from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.signatures import Takes, layers_of, mismatch, takes
 
 Env = gym.Env[Any, Any]
@@ -36,7 +36,7 @@ class AdapterConfig:
     takes_options: Takes
     takes_mode: bool
     render_mode: str | None
-    generators: PrivateGenerators | None
+    generators: GlobalStreams | None
     spec: EnvSpec | None = None
     has_warned_of_seed: bool = False
 

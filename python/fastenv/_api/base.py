@@ -23,6 +23,19 @@ if TYPE_CHECKING:
 Indices = SupportsIndex | Iterable[SupportsIndex] | None
 
 
+class _Absent:
+    """An attribute of the peers' classes that has no counterpart here."""
+
+    def __init__(self, advice: str) -> None:
+        self._advice = advice
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None:
+            return self
+        names = " or ".join(f".{name}" for name in dir(owner) if getattr(owner, name, None) is self)
+        raise AttributeError(f"a fastenv batch has no {names}; {self._advice}")
+
+
 class BatchBase:
     _engine: Engine
     close: Callable[..., None]
@@ -85,13 +98,22 @@ class BatchBase:
         return self._engine.backend.worker_pids()
 
     @property
+    def placement(self) -> list[dict[str, Any]]:
+        """For each env, ``"worker"`` (a number, or None for this process) and the ``"reason"``."""
+        return self._engine.backend.placement()
+
+    remotes = _Absent("use get_attr, set_attr, and env_method or call")
+    processes = _Absent("worker_pids lists the workers")
+    buf_obs = buf_rews = buf_dones = buf_infos = _Absent("keep what step() and reset() return")
+
+    @property
     def envs(self) -> list[gym.Env[Any, Any]]:
         """The envs themselves. They exist in this process only with ``workers=0``."""
         backend = self._engine.backend
         if not isinstance(backend, InlineBackend):
             raise AttributeError(
                 "the envs live in worker processes, so the batch has no .envs; "
-                "reach them with get_attr and set_attr, or pass workers=0"
+                "use get_attr and set_attr, or pass workers=0 (or set FASTENV_WORKERS=0)"
             )
         return [env for _, env in sorted(backend.runner.envs.items())]
 

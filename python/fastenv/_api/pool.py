@@ -19,7 +19,6 @@ from fastenv._api.gymnasium_base import (
 )
 from fastenv._common.batch import Batch
 from fastenv._common.errors import name_envs
-from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.options import SECONDS, Options, StartMethod, check_options, whole_number
 from fastenv._common.pickling import copy_if_possible
 from fastenv._core import Autoreset
@@ -42,7 +41,7 @@ class Pool(GymnasiumBase):
     Args:
         env_fns: One factory an env. Each is called in the process that steps its env.
         autoreset_mode: An ``AutoresetMode`` or its value.
-        start_method: How workers start: "forkserver" (the default), "spawn" or "fork".
+        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         options: See ``fastenv.Options``.
     """
 
@@ -135,6 +134,9 @@ class Pool(GymnasiumBase):
             raise ValueError(f"env_ids repeats {name_envs(repeated)}; give each id once")
         return chosen
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Closes each env once. Workers still running after ``timeout`` seconds are killed."""
+    def close(self, timeout: float | None = None) -> None:
+        """Closes each env once, and waits for as long as that takes.
+
+        With ``timeout``, workers that are still running after that many seconds are killed.
+        """
         self._engine.close(timeout)

@@ -19,7 +19,6 @@ from fastenv._api.gymnasium_base import (
     checked_autoreset_mode,
     seeds_by_env,
 )
-from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.options import Options, StartMethod, check_options, whole_number
 from fastenv._core import Autoreset
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP, Engine
@@ -44,7 +43,7 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
         env_fns: One factory an env. Each is called in the process that steps its env.
         copy, shared_memory, daemon: Accepted, and without effect. Results are always the
             caller's own, and envs may always start processes.
-        context: How workers start: "forkserver" (the default), "spawn" or "fork".
+        context: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         worker: Refused unless None, as there is no pipe protocol to speak.
         observation_mode: "same", "different", or a pair of the batched and the single space.
         autoreset_mode: An ``AutoresetMode`` or its value.
@@ -202,9 +201,10 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
         """The engine closes itself. Gymnasium 1.1 would also close a half-built or forked copy."""
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Takes ``close``'s keywords. Workers still running after ``timeout`` are killed."""
-        if timeout is None:
-            timeout = CLOSE_SECONDS
+        """Closes each env once, and waits for as long as that takes.
+
+        With ``timeout``, workers that are still running after that many seconds are killed.
+        """
         self._engine.close(0.0 if terminate else timeout)
 
 

@@ -17,6 +17,7 @@ from fastenv._common.errors import add_note, name_envs
 from fastenv._spaces.infos import merge_column
 from fastenv._spaces.layout import Layout
 from fastenv._worker.failure import Failure
+from fastenv._worker.recipe import Description
 
 Arguments = tuple[Any, ...] | list[tuple[Any, ...]]
 
@@ -87,7 +88,7 @@ class Backend(ABC):
     def _share_observations(self, layout: Layout) -> _core.Observations: ...
 
     @abstractmethod
-    def _close_shards(self, timeout: float) -> bool: ...
+    def _close_shards(self, timeout: float | None) -> bool: ...
 
     def worker_pids(self) -> list[int]:
         return []
@@ -96,8 +97,14 @@ class Backend(ABC):
         """A call to all envs, extended to their spares."""
         return call
 
-    def first_build_call(self) -> Call:
-        return self.build_call(range(self.count))
+    def build_all(self) -> list[Description]:
+        """Builds each env for the first time, and then each spare."""
+        return self.call(self.build_call(range(self.count)))
+
+    def placement(self) -> list[dict[str, Any]]:
+        """For each env, the number of its worker and why it is there."""
+        reason = "it runs in the main process"
+        return [{"worker": None, "reason": reason} for _ in range(self.count)]
 
     def _losses(self) -> list[Fault]:
         """The workers that this round has lost so far."""
@@ -175,7 +182,7 @@ class Backend(ABC):
         failures.sort(key=lambda failure: failure.env_id)
         return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
 
-    def close(self, timeout: float) -> bool:
+    def close(self, timeout: float | None) -> bool:
         """Returns whether every env had the time to close. It can be resumed after Ctrl-C."""
         if self.has_let_go:
             return True
@@ -183,6 +190,10 @@ class Backend(ABC):
         had_time = self._close_shards(timeout)
         self.has_let_go = True
         return had_time
+
+    def close_implicitly(self) -> None:
+        """For a batch that is dropped, or left open at exit. Ctrl-C has said not to wait again."""
+        self.close(0.0 if self.is_closed else None)
 
 
 def raise_first(faults: list[Fault]) -> None:

@@ -50,7 +50,7 @@ class InlineBackend(Backend):
             return []
         return [Fault(range(self.count), self._loop_shard.loss(range(self.count)))]
 
-    def _close_shards(self, timeout: float) -> bool:
+    def _close_shards(self, timeout: float | None) -> bool:
         self.driver.close()
         if self._loop_shard is not None:
             return self._loop_shard.close(timeout)

@@ -12,6 +12,7 @@ import fastenv._core as _core
 from fastenv._adapters import asyncio as awaiting
 from fastenv._adapters.asyncio import loop
 from fastenv._common.errors import WorkerError, summary_of
+from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._worker import async_envs
 
 if TYPE_CHECKING:
@@ -48,11 +49,14 @@ class LoopShard:
         why = f" after {summary_of(cause)}" if cause else ""
         return WorkerError(f"the envs' event loop stopped serving them{why}", env_ids=env_ids)
 
-    def close(self, timeout: float) -> bool:
+    def close(self, timeout: float | None) -> bool:
         """Envs that need longer go on closing, as there is no process to kill."""
         self.channel.hang_up()
         # The garbage collector may close a batch on any thread.
-        concurrent.futures.wait([self._served], 0 if loop.is_loops_thread() else timeout)
+        if not loop.is_loops_thread():
+            concurrent.futures.wait([self._served], CLOSE_SECONDS if timeout is None else timeout)
+            if timeout is None and self.channel.running()[2] is _core.Activity.IDLE:
+                concurrent.futures.wait([self._served])  # No step holds the loop: they are closing.
         if not self._served.done():
             self._served.add_done_callback(lambda _: self._runner.close())
             return False

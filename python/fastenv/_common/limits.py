@@ -5,6 +5,7 @@ from __future__ import annotations
 MAX_ENVS = 2**20
 MAX_SPACE_DEPTH = 32
 MAX_BATCH_BYTES = 2**35
+# How long a close waits for an env that is still in a step.
 CLOSE_SECONDS = 3.0
 
 # A batch is in shared memory, in the array being returned, and in the one the user still holds.

@@ -327,16 +327,19 @@ class Engine:
         except BaseException as error:
             # Workers that are still building would only delay the news.
             is_urgent = self.driver.is_busy() or not isinstance(error, Exception)
-            self.close(_URGENT_CLOSE_SECONDS if is_urgent else CLOSE_SECONDS, warns=False)
+            self.close(_URGENT_CLOSE_SECONDS if is_urgent else None, warns=False)
             raise
 
-    def close(self, timeout: float, *, warns: bool = True) -> None:
-        SECONDS.require("timeout", timeout)
+    def close(self, timeout: float | None, *, warns: bool = True) -> None:
+        SECONDS.check("timeout", timeout)
         self._steps_directly = False
-        if not self.backend.close(timeout) and warns and timeout > 0:
+        if not self.backend.close(timeout) and warns and timeout != 0:
             warnings.warn(
-                f"some envs had not closed after {timeout:g} s, so their workers were killed; "
-                "pass close(timeout=...) if they need longer",
+                f"some envs were still in a call {CLOSE_SECONDS:g} s after close(), so their "
+                "workers were killed; wait for the call first, or pass close(timeout=...)"
+                if timeout is None
+                else f"some envs had not closed after {timeout:g} s, so their workers were "
+                "killed; leave out timeout= to wait for them",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -344,7 +347,7 @@ class Engine:
     def close_if_owned(self) -> None:
         """A forked child's copy must not close what its parent is using."""
         if getattr(self, "_owner", None) == os.getpid():
-            self.backend.close(CLOSE_SECONDS)
+            self.backend.close_implicitly()
 
     def __del__(self) -> None:
         self.close_if_owned()

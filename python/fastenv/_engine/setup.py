@@ -104,7 +104,7 @@ def build_envs(backend: Backend, config: ApiConfig) -> Built:
             "out of file descriptors, of which each worker needs two; "
             "use fewer workers, or raise the limit with `ulimit -n`",
         ) from error
-    descriptions: list[Description] = backend.call(backend.first_build_call())
+    descriptions = backend.build_all()
     backend.rows = checked_rows([description.agents for description in descriptions], backend.count)
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]

@@ -7,6 +7,7 @@ import faulthandler
 import gc
 import os
 import pickle
+import secrets
 import signal
 import traceback
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from fastenv._adapters import asyncio as awaiting
 from fastenv._common.errors import summary_of
 from fastenv._common.pickling import dumps_for_caller
 from fastenv._worker import deadline
+from fastenv._worker.env_streams import EnvStreams, StreamSeeds
 from fastenv._worker.output import flush_output
 from fastenv._worker.randomness import seed_globals
 from fastenv._worker.recipe import FORK_ADVICE, Description, Recipe
@@ -29,11 +31,6 @@ from fastenv._worker.runner import EnvRunner
 STACK_SIGNAL = signal.SIGUSR2
 # Holds a worker's mark. The processes that its envs start inherit it.
 WORKER_VARIABLE = "FASTENV_WORKER"
-
-_WAITING_NOTICE = (
-    "the envs spend most of each step waiting rather than computing, and those that share a "
-    "worker wait in turn; pass workers=<the number of envs> so that they wait at the same time"
-)
 
 
 class Post(NamedTuple):
@@ -68,6 +65,9 @@ class _WorkerRunner(EnvRunner):
         recipe = self.preloaded.recipes[given] if isinstance(given, int) else _load(given)
         # Each time, as an import may have replaced what the caller registered.
         gym.registry.update(self.preloaded.specs)
+        seeds = StreamSeeds(*(secrets.randbits(63) for _ in range(3)))
+        self.streams[env_id] = EnvStreams(seeds, is_rebuilt=False)
+        self.stepper.call_before_turns(env_id, self.streams[env_id].activate)
         return self.build(env_id, recipe)
 
 
@@ -147,9 +147,7 @@ def _serve(post: Post, preloaded: Preloaded) -> None:
     )
     runner.preloaded = preloaded
     deadline.channel = channel
-    if not _core.serve(
-        runner.stepper, channel, post.home_cpu, lambda: runner.notices.append(_WAITING_NOTICE)
-    ):
+    if not _core.serve(runner.stepper, channel, post.home_cpu):
         _serve_async_envs(runner, channel)
     runner.close()
     gc.collect()  # Flushes the files that envs left open.

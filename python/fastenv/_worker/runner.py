@@ -22,8 +22,8 @@ from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._common.pickling import dumps_for_caller
 from fastenv._common.signatures import layers_of
 from fastenv._spaces.layout import Leaf
+from fastenv._worker.env_streams import EnvStreams
 from fastenv._worker.failure import Failure
-from fastenv._worker.randomness import seed_globals
 from fastenv._worker.recipe import Description, Recipe, transformed_space
 
 # Among a reset's keywords, it says whether the result of the last `prepare` will serve.
@@ -42,6 +42,7 @@ class EnvRunner:
         slots_file: int = -1,
     ) -> None:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
+        self.streams: dict[int, EnvStreams] = {}  # In a worker, of the envs that may draw.
         self.notices: list[str] = []
         self.is_off_thread = False  # In the caller's process, but not on its thread.
         self._in_worker = in_worker
@@ -183,9 +184,8 @@ class EnvRunner:
             if error is not None:
                 raise error
             return result
-        # The caller's own generators are not ours to seed.
-        if self._in_worker and keywords.get("seed") is not None:
-            seed_globals(keywords["seed"])
+        if env_id in self.streams and keywords.get("seed") is not None:
+            self.streams[env_id].seed_for_reset(keywords["seed"])
         return resolved(self.envs[env_id].reset(**keywords))
 
     def read_step_result(self, result: Any) -> conventions.StepResult:

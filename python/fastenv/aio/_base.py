@@ -77,7 +77,7 @@ class AsyncBase(Generic[Blocking]):
             try:
                 unpacked(await asyncio.shield(self._begin(partial(asyncio.sleep, 0))))
             except BaseException:
-                self._start_closing(CLOSE_SECONDS)  # Nobody will get it, to close it.
+                self._start_closing(None)  # Nobody will get it, to close it.
                 raise
         return self
 
@@ -228,7 +228,7 @@ class AsyncBase(Generic[Blocking]):
 
     # The end
 
-    async def close(self, timeout: float = CLOSE_SECONDS) -> None:
+    async def close(self, timeout: float | None = None) -> None:
         """Closes each env once, and ends other tasks' waits. Problems are logged, never raised."""
         if self._owner != os.getpid():
             return
@@ -236,11 +236,11 @@ class AsyncBase(Generic[Blocking]):
         if not closing.done() and closing.get_loop() is asyncio.get_running_loop():
             await asyncio.wait([closing])
 
-    def _start_closing(self, timeout: float) -> asyncio.Future[Outcome]:
+    def _start_closing(self, timeout: float | None) -> asyncio.Future[Outcome]:
         """It needs no task, which a program that is shutting down would cancel."""
-        if not SECONDS.accepts(timeout):
+        if timeout is not None and not SECONDS.accepts(timeout):
             logger.warning("close(timeout=%r) is not valid: give %s", timeout, SECONDS.wanted)
-            timeout = CLOSE_SECONDS
+            timeout = None
         if self._closing is not None:
             return self._closing
         self._watch.wake()
@@ -253,8 +253,10 @@ class AsyncBase(Generic[Blocking]):
         if self._closing is None:
             # It has to follow the construction, or the step, that the thread is in.
             self._closing = own.start(close)
-            timer = asyncio.get_running_loop().call_later(timeout, self._give_up, timeout)
-            self._closing.add_done_callback(lambda _: timer.cancel())
+            if timeout is not None or self._is_working:
+                limit = CLOSE_SECONDS if timeout is None else timeout
+                timer = asyncio.get_running_loop().call_later(limit, self._give_up, limit)
+                self._closing.add_done_callback(lambda _: timer.cancel())
         own.end()
         self._closing.add_done_callback(lambda _: own.end_waits())
         return self._closing
@@ -263,7 +265,7 @@ class AsyncBase(Generic[Blocking]):
         logger.warning("the envs were still busy after %g s, and will close later", timeout)
         self._blocking_thread.end_waits()
 
-    def _close(self, timeout: float) -> None:
+    def _close(self, timeout: float | None) -> None:
         try:
             if self._opened is not None:
                 self._opened.close(timeout=timeout)

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from fastenv._api.base import Indices, LockStepBase
 from fastenv._api.planning import Wrap, plan_batch
 from fastenv._backends.base import Call
-from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.options import Options, StartMethod, check_options
 from fastenv._core import Autoreset
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP, Engine
@@ -56,7 +55,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
 
     Args:
         env_fns: One factory an env. Each is called in the process that steps its env.
-        start_method: How workers start: "forkserver" (the default), "spawn" or "fork".
+        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         options: See ``fastenv.Options``.
     """
 
@@ -128,8 +127,11 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
                 result[-1][episode.env_id]["episode"] = summary
         return result
 
-    def close(self, timeout: float = CLOSE_SECONDS) -> None:
-        """Closes each env once. Workers still running after ``timeout`` seconds are killed."""
+    def close(self, timeout: float | None = None) -> None:
+        """Closes each env once, and waits for as long as that takes.
+
+        With ``timeout``, workers that are still running after that many seconds are killed.
+        """
         self._engine.close(timeout)
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:

@@ -21,7 +21,7 @@ from fastenv._backends.process.supervisor_client import Worker
 from fastenv._common.pickling import dumps_for_worker
 from fastenv._spaces.layout import Layout
 from fastenv._worker.deadline import UNTIMED_TICKET
-from fastenv._worker.recipe import Recipe
+from fastenv._worker.recipe import Description, Recipe
 
 # A longer gap between two looks means that the caller was away, or the job suspended.
 _LONGEST_COUNTED_GAP = 0.25
@@ -135,8 +135,10 @@ class ProcessBackend(Backend):
         lanes = [copies[twin].index for twin in (0, 1) for copies in self._twins]
         return call._replace(env_ids=[*call.env_ids] * 2, lanes=lanes)
 
-    def first_build_call(self) -> Call:
-        return self._with_recipes(self.for_every_copy(self.build_call(range(self.count))))
+    def build_all(self) -> list[Description]:
+        return self.call(
+            self._with_recipes(self.for_every_copy(self.build_call(range(self.count))))
+        )
 
     def build_call(self, env_ids: Sequence[int]) -> Call:
         return self._with_recipes(Call("load_and_build", env_ids, (), "construction"))
@@ -183,14 +185,14 @@ class ProcessBackend(Backend):
         """For workers whose progress takes time to be seen."""
         return True
 
-    def _close_shards(self, timeout: float) -> bool:
+    def _close_shards(self, timeout: float | None) -> bool:
         for lane in self.lanes.values():
             lane.worker.channel.hang_up()
         self._release()
         return self._end_workers(timeout)
 
-    def _end_workers(self, timeout: float) -> bool:
-        return self._launcher.supervisor_client.close(timeout)
+    def _end_workers(self, timeout: float | None) -> bool:
+        return self._launcher.supervisor_client.close(3.0 if timeout is None else timeout)
 
     def _release(self) -> None:
         self.driver.close()

@@ -225,7 +225,8 @@ class RayBackend(ProcessBackend):
 
     # The end
 
-    def _end_workers(self, timeout: float) -> bool:
+    def _end_workers(self, timeout: float | None) -> bool:
+        timeout = CLOSE_SECONDS if timeout is None else timeout
         # Without its head node, Ray takes a minute to refuse a kill.
         longest = timeout + 2 * _TRAVEL_SECONDS
         return self._relay.stop(partial(self._close_actors, timeout), longest)
