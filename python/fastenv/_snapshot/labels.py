@@ -64,13 +64,14 @@ def label_of(value: Any) -> str:
     Raises:
         SnapshotError: It has none, so no later release could be sure to find it.
     """
-    path = f"{value.__module__}:{value.__qualname__}"
+    name = value.__qualname__
+    path = f"{value.__module__}:{name}"
     if path in _LABELS:
         return _LABELS[path]
     for module in _PUBLIC_MODULES:
-        if module in sys.modules and getattr(sys.modules[module], value.__name__, None) is value:
-            return f"{module}:{value.__name__}"
-    raise SnapshotError(f"fastenv's {value.__qualname__} is not something that a snapshot stores")
+        if getattr(sys.modules.get(module), name, None) is value:
+            return f"{module}:{name}"
+    raise SnapshotError(f"fastenv's {name} is not something that a snapshot stores")
 
 
 def resolve(label: str) -> Any:
