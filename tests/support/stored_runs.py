@@ -10,6 +10,7 @@ import json
 import random
 import sys
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -89,6 +90,7 @@ class Counter:
 class Lists:
     """Pommerman's protocol."""
 
+    metadata: ClassVar = {"pays_after_death": False}
     observation_space, action_space = SEEN, MOVES
 
     def reset(self):

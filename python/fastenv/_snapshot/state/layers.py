@@ -12,6 +12,7 @@ import numpy as np
 
 from fastenv._adapters.adapter import Adapter
 from fastenv._adapters.pettingzoo.game_env import GameEnv
+from fastenv._adapters.pettingzoo.protocol import INDEX_HOOK
 from fastenv._common.errors import SnapshotError
 from fastenv._snapshot import labels
 from fastenv._snapshot.state import simulators
@@ -53,6 +54,8 @@ class Layer:
             return True
         if name in ("results_writer", "t_start"):
             return inherits(self.target, "stable_baselines3", "Monitor")
+        if name == "_env_index":  # Its place in the batch, which a fork must not copy.
+            return hasattr(type(self.target), INDEX_HOOK)
         if name == "_adapter_config":
             return self.is_adapter
         return _is_viewer(value)
