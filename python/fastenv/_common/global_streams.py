@@ -17,7 +17,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 # The objects behind the functions of the two modules.
 PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
-_NUMPY_GENERATOR: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+NUMPY_GENERATOR: Any = np.random.rand.__self__  # type: ignore[attr-defined]
 
 
 def torch_generator() -> Any:
@@ -41,7 +41,7 @@ def _state_memory() -> tuple[memoryview, memoryview]:
     probe, deviate = np.random.RandomState(0), 0.123456789
     probe.set_state(("MT19937", np.ones(624, np.uint32), 0, 1, deviate))
     at = bytes(_memory_of(probe, 0, type(probe).__basicsize__)).index(struct.pack("d", deviate))
-    return twister, _memory_of(_NUMPY_GENERATOR, at - 8, at + 8)  # The flag comes just before.
+    return twister, _memory_of(NUMPY_GENERATOR, at - 8, at + 8)  # The flag comes just before.
 
 
 class GlobalStreams:

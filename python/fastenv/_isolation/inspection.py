@@ -1,0 +1,216 @@
+"""Reading all the code that a factory, or an env that has been built, can reach."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import importlib
+import itertools
+import types
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from fastenv._common.errors import summary_of
+from fastenv._isolation import libraries
+from fastenv._isolation.calls import Calls
+from fastenv._isolation.program import Arguments, Findings, Program, Stop, functions_in
+from fastenv._isolation.references import NOTHING, module_of, refer
+from fastenv._isolation.walker import Walker
+
+_MAX_PASSES = 50
+_MAX_OBJECTS = 3000
+_ELEMENTS = 30  # Of a container's, so many are looked at.
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+
+
+def inspect_factory(functions: Sequence[Any], *, may_import: bool) -> Findings:
+    """Before anything is built. ``functions`` are the factory, and any transforms.
+
+    With ``may_import``, the modules that they would import are imported and read too.
+    """
+    return _inspect(functions, (), renders=False, may_import=may_import, is_exhaustive=False)
+
+
+def inspect_env(env: Any, functions: Sequence[Any] = (), *, exhaustive: bool = False) -> Findings:
+    """Also reads the classes that ``env`` turns out to hold. ``exhaustive`` finds every doubt."""
+    mode = getattr(env, "render_mode", None)
+    findings = _inspect(
+        functions,
+        _code_in(env),
+        renders=mode is not None,
+        may_import=True,
+        is_exhaustive=exhaustive,
+    )
+    if mode == "human":
+        findings.reasons.append("it renders to a window, of which a process has one")
+    return findings
+
+
+def inspection_key(functions: Sequence[Any], env: Any = None) -> Hashable:
+    """Equal for factories, and their envs, that differ only in numbers such as a seed."""
+    held = frozenset(map(_key, _code_in(env))) if env is not None else None
+    return tuple(map(_key, functions)), held, getattr(env, "render_mode", None)
+
+
+def _key(value: Any, depth: int = 0) -> Hashable:
+    if type(value) in (int, float, bool, type(None)):
+        return None
+    parts: Iterable[Any]
+    if isinstance(value, functools.partial) and depth < 3:
+        code, parts = tuple(value.keywords), (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, types.FunctionType) and depth < 3 and not value.__kwdefaults__:
+        code = (value.__code__, id(value.__globals__))  # type: ignore[assignment]
+        parts = (*map(_content, value.__closure__ or ()), *(value.__defaults__ or ()))
+    else:
+        return value if isinstance(value, (str, type)) else _Identity(value)
+    return code, tuple(_key(part, depth + 1) for part in parts)
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+class _Identity:
+    """Keeps its object alive, so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def _inspect(
+    functions: Sequence[Any],
+    held: Iterable[Any],
+    *,
+    renders: bool,
+    may_import: bool,
+    is_exhaustive: bool,
+) -> Findings:
+    program = Program(is_exhaustive=is_exhaustive, renders=renders)
+    calls = Calls(program)
+    try:
+        roots = [each for each in functions if each is not None]
+        _read(calls, roots, may_import)
+        # A function that was defined in code that has been read holds the env's own objects.
+        known = {(each.filename, each.node.lineno) for each in program.functions.values()}
+        program.place = "the env"
+        for each in held:
+            code = getattr(each, "__code__", None)
+            if isinstance(each, type):
+                calls.add_instance_of(each)
+            elif code is None or (code.co_filename, code.co_firstlineno) not in known:
+                roots.append(each)
+        _read(calls, roots, may_import)
+    except Stop:
+        pass
+    except Exception as error:
+        program.findings.reasons.append(f"its code could not be checked ({summary_of(error):.200})")
+    findings = program.findings
+    findings.draws |= bool(findings.reasons) and not is_exhaustive
+    return findings
+
+
+def _read(calls: Calls, roots: list[Any], may_import: bool) -> None:
+    """Imports come last: a factory that sets a variable first is a doubt by then."""
+    program, imported = calls.program, set[str]()
+    while True:
+        _settle(calls, roots)
+        if not (wanted := [name for name in program.imports if name not in imported]):
+            return
+        if not may_import:
+            program.findings.is_complete = False
+            return
+        for name in wanted:
+            imported.add(name)
+            _import(program, name)
+        program.imports.clear()
+
+
+def _import(program: Program, name: str) -> None:
+    program.place = "the env"
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError:
+        return  # The env will fail in the same way, or do without it.
+    except Exception as error:
+        program.doubt(f"imports {name}, which raised {summary_of(error):.200}")
+
+
+def _settle(calls: Calls, roots: list[Any]) -> None:
+    program = calls.program
+    for _ in range(_MAX_PASSES):
+        program.has_changed = program.is_optional = False
+        program.place = "the factory"
+        for root in roots:
+            calls.call(refer(root, "the factory"), Arguments())
+        for name, cls, member, is_optional in list(program.uncalled_methods()):
+            program.is_optional, program.place = is_optional, cls.__name__
+            first = refer(cls, cls.__name__) if isinstance(member, classmethod) else NOTHING
+            for function in functions_in(member):
+                calls.call(refer(function, name), Arguments((first,)))
+        for each in list(program.functions.values()):
+            program.is_optional = each.is_optional
+            Walker(calls, each).run()
+        if not program.has_changed:
+            return
+    program.doubt("has code whose effects could not be followed")
+
+
+def _code_in(env: Any) -> Iterator[Any]:
+    """The classes of the objects that an env holds, and the functions among them."""
+    pending, seen, classes = collections.deque([env]), {id(env)}, set()
+    while pending and len(seen) < _MAX_OBJECTS:
+        value = pending.popleft()
+        cls = type(value)
+        if isinstance(value, types.MethodType) and id(value.__self__) in seen:
+            continue
+        is_given = cls is types.FunctionType and libraries.is_library(module_of(value))
+        if isinstance(value, _FUNCTIONS) and not is_given:
+            yield value
+            continue
+        if cls not in classes:
+            classes.add(cls)
+            yield cls
+        for held in _held_by(value):
+            if type(held) not in (int, float, bool, str, type(None)) and id(held) not in seen:
+                seen.add(id(held))
+                if isinstance(held, gym.Env):  # Every layer is reached, whatever else is held.
+                    pending.appendleft(held)
+                else:
+                    pending.append(held)
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):
+        return map(_content, value.__closure__ or ())
+    if isinstance(value, dict):
+        return itertools.islice(dict.values(value), _ELEMENTS)
+    if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
+        return itertools.islice(value, _ELEMENTS)
+    module = module_of(type(value))
+    is_family = libraries.package_of(module) in libraries.FAMILIES
+    if isinstance(value, (type, types.ModuleType, gym.Space, gym.envs.registration.EnvSpec)):
+        return ()
+    if (
+        libraries.is_library(module)
+        and not is_family
+        and not isinstance(value, types.SimpleNamespace)
+    ):
+        return ()
+    try:
+        attributes: dict[str, Any] = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return ()
+    return [
+        held for name, held in attributes.items() if not name.startswith(("_saved_", "_ezpickle"))
+    ]

@@ -1,0 +1,119 @@
+"""What is known about libraries, whose code is not read. Anything else is a doubt."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Their envs and wrappers keep their state in the instance.
+FAMILIES = _names("gymnasium stable_baselines3 sb3_contrib ale_py minigrid mpe2 pettingzoo fastenv")
+# Their functions work on what they are given, and may write to it.
+SIMULATORS = _names("mujoco Box2D pygame cv2")
+# Their functions change no argument, except those listed below.
+_PURE = _names(
+    """numpy pandas scipy math cmath itertools functools operator collections copy dataclasses enum
+    typing typing_extensions abc re string json csv heapq bisect statistics fractions numbers struct
+    textwrap types array random time datetime builtins pathlib posixpath genericpath glob pickle io
+    contextlib warnings logging asyncio argparse hashlib pprint traceback weakref __future__"""
+)
+# They may have a process-wide current figure, which matters only to an env that draws.
+PLOTTING = _names("matplotlib mpl_toolkits seaborn pyglet PIL imageio")
+_KNOWN = FAMILIES | SIMULATORS | _PURE
+# Gymnasium and SB3's wrappers draw only from an env's own np_random.
+_DRAWING = _names("random scipy minigrid mpe2 pettingzoo")
+_UNSAFE = re.compile(
+    r"""gymnasium\.(envs\.(phys2d|tabular|functional_jax)|vector|(.*\.)?(register|make_vec)$)
+    | stable_baselines3\.common\.vec_env | fastenv\.(_api|remote|_backends\.ray)
+    | builtins\.(eval|exec|globals|locals|input|__import__)$ | time\.(sleep|tzset)$
+    | asyncio\..*(run|run_coroutine_threadsafe|event_loop)$ | contextlib\.(chdir|redirect)
+    | warnings\.(?!warn$|catch_warnings$)
+    | logging\.(?!(getLogger|debug|info|warning|error|exception|critical|log)$)
+    | (numpy|pandas|scipy|mujoco)\.(.*\.)?(seterr|set_(?!state$)) | pandas\.(.*\.)?options
+    | cv2\.(setRNGSeed|rand|VideoCapture|waitKey) | pygame\.time\.(wait|delay)""",
+    re.VERBOSE,
+)
+_SAFE_ELSEWHERE = re.compile(
+    r"""(os|posix)\.(path\b|getenv$|getcwd$|makedirs$|listdir$|fspath$|urandom$) | os$
+    | sys$ | sys\.(float_info|stdout|stderr|version_info)""",
+    re.VERBOSE,
+)
+_GLOBAL_DRAWS = re.compile(
+    r"""numpy\.random\.(mtrand\.)?(?!default_rng|_|[A-Z]|bit_generator|mtrand)\w+$
+    | stable_baselines3\..*set_random_seed$""",
+    re.VERBOSE,
+)
+
+# Functions and methods that write to an argument.
+WRITES_ARGUMENT = _names(
+    """shuffle copyto put place putmask put_along_axis fill_diagonal at heappush heappop heapify
+    heapreplace heappushpop insort insort_left insort_right setitem delitem iadd isub imul ior iand
+    itruediv iconcat pack_into readinto attrgetter methodcaller"""
+)
+# The number of arguments after which a NumPy function takes its output array.
+INPUT_COUNTS = {"clip": 3, "dot": 2, "round": 2, "around": 2, "cumsum": 3, "concatenate": 2}
+READING_METHODS = _names(
+    """get keys values items copy index count union intersection difference issubset issuperset
+    symmetric_difference isdisjoint most_common total __getitem__ __contains__ __len__"""
+)
+STORING_METHODS = _names(
+    "append appendleft add insert extend extendleft update setdefault put put_nowait __setitem__"
+)
+ARRAY_WRITES = _names(
+    """fill sort put resize itemset partition setflags setfield byteswap insert pop update
+    __setitem__ __iadd__ __isub__ __imul__"""
+)
+# NumPy's functions and array attributes that may give a view. All others give something new.
+ARRAY_VIEWS = _names(
+    """asarray asanyarray ascontiguousarray asfortranarray asmatrix require reshape ravel squeeze
+    transpose permute_dims swapaxes moveaxis rollaxis expand_dims atleast_1d atleast_2d atleast_3d
+    broadcast_to broadcast_arrays flip flipud fliplr rot90 split array_split hsplit vsplit dsplit
+    diag diagonal real imag frombuffer as_strided sliding_window_view nditer trim_zeros einsum
+    ndarray view T mT flat base data getfield"""
+)
+# The attributes of a pandas object that give something new. All others may give a view.
+FRAME_COPIES = _names(
+    """copy astype shape size ndim dtype dtypes columns index empty item tolist to_list to_dict sum
+    mean median std var min max abs round count any all pct_change diff rolling ewm cumsum sample
+    fillna dropna ffill bfill reset_index sort_values drop assign apply clip unique flatten"""
+)
+# Built-in and library functions whose result holds nothing of their arguments.
+RETURNS_NEW = _names(
+    """len int float complex str repr bool bytes bytearray abs round range isinstance issubclass
+    hasattr callable any all print format hash id ord chr divmod pow deepcopy asdict dumps"""
+)
+SHALLOW_COPIES = _names(
+    "list tuple set frozenset dict sorted reversed copy deque OrderedDict iter filter cycle islice"
+)
+PAIRINGS = _names("enumerate zip zip_longest product permutations combinations")
+PICKS = _names("next min max choice")
+
+
+def package_of(name: str) -> str:
+    """The C modules behind the standard library count as the modules that show them."""
+    package = name.partition(".")[0]
+    return package.lstrip("_") if package.lstrip("_") in sys.stdlib_module_names else package
+
+
+def is_library(module: str) -> bool:
+    """Whether it is judged by name. Other modules have their code read."""
+    package = package_of(module)
+    return package in _KNOWN or package in PLOTTING or package in sys.stdlib_module_names
+
+
+def is_safe(name: str) -> bool:
+    """Whether using this dotted name neither waits nor touches process-wide state."""
+    package = package_of(name)
+    name = package + name[len(name.partition(".")[0]) :]
+    if package in _KNOWN:
+        return not _UNSAFE.match(name)
+    return bool(_SAFE_ELSEWHERE.match(name))
+
+
+def draws(name: str) -> bool:
+    """Whether it may use a global random generator."""
+    return package_of(name) in _DRAWING or bool(_GLOBAL_DRAWS.match(name))
