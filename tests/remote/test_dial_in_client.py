@@ -186,25 +186,37 @@ class Trap:
     def __deepcopy__(self, _):
         return self
 
-    def __repr__(self):
-        return "a trap"
+
+class Telling(Traced):
+    def __init__(self, info):
+        super().__init__()
+        self.info = info
+
+    def reset(self, **keywords):
+        return super().reset(**keywords)[0], self.info
 
 
-@pytest.mark.filterwarnings("ignore:in an info")
-def test_an_info_that_is_not_plain_data_arrives_as_text():
-    class Odd(Traced):
-        def reset(self, **keywords):
-            loop = []
-            loop += [loop, loop]
-            odd = {"trap": Trap(), "result": Result.WIN, "huge": [2**70], "loop": loop}
-            return super().reset(**keywords)[0], odd
-
-    with serve() as server:
-        client = connecting(server.address, [Odd])
+@pytest.mark.parametrize("parl", [False, True])
+def test_a_set_or_an_enum_in_an_info_arrives_as_data(parl):
+    info = {"alive": {11}, "none": set(), "pairs": [frozenset({2})], "result": Result.WIN}
+    with serve(parl=parl) as server:
+        client = connecting(server.address, [partial(Telling, info)], parl=parl)
         infos = server.recv(1, SECONDS).infos
         finish(server, client)
-    found = [infos[key][0] for key in ("trap", "result", "huge", "loop")]
-    assert found == ["a trap", 1, [str(2**70)], ["[[...], [...]]"] * 2]
+    alive, none, (pair,), result = (infos[key][0] for key in info)
+    assert [alive, none, pair, result] == ([[11], [], [2], 1] if parl else [{11}, set(), {2}, 1])
+    assert parl or (type(alive), type(pair)) == (set, frozenset)
+
+
+@pytest.mark.parametrize("parl", [False, True])
+def test_an_info_that_is_not_plain_data_is_refused_by_its_key(parl):
+    loop = []
+    loop += [loop, loop]
+    for value in (Trap(), {"inner": loop}, [b"" if parl else 2**70]):
+        with serve(parl=parl) as server:
+            client = connecting(server.address, [partial(Telling, {"odd": value})], parl=parl)
+            with pytest.raises(TypeError, match=r"in info\['odd'\], .* with a wrapper"):
+                client.result(SECONDS)
 
 
 def test_an_info_key_may_have_a_masks_name():
@@ -284,8 +296,11 @@ def certify(folder, name):
     return cert, key
 
 
-def test_tls(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_tls(tmp_path, encoding):
     (cert, key), (other, _) = certify(tmp_path, "learner"), certify(tmp_path, "other")
+    for path in (cert, key):
+        path.write_text(path.read_text(), encoding)
     with serve("localhost:0", tls_cert=cert, tls_key=key, token="t") as server:
         by_number = server.address.replace("localhost", "127.0.0.1")
         for address, trusted in (

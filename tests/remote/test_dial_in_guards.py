@@ -2,6 +2,8 @@
 
 import codecs
 import logging
+import os
+import socket
 import sys
 
 import grpc
@@ -16,13 +18,17 @@ from dial_in_rigs import (
     SECONDS,
     Auditor,
     Puppet,
+    Traced,
     array,
+    connecting,
     hello,
     info,
     open_channel,
     results,
+    running,
     serve,
 )
+from fastenv.remote._dial_in import peer_user
 from fastenv.remote._dial_in.access import Address, find_token
 from rigs import eventually
 
@@ -48,6 +54,72 @@ def test_any_other_address_needs_a_token(address, monkeypatch):
     monkeypatch.delattr(grpc, "server")  # So that even a broken guard opens no port.
     with pytest.raises(ValueError, match="allow_anonymous=True"):
         serve(address)
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:1", "[::]:1", "node-1:1"])
+def test_a_token_does_not_leave_the_machine_in_clear_unasked(address, monkeypatch):
+    for name in ("server", "insecure_channel"):  # So that even a broken guard opens nothing.
+        monkeypatch.delattr(grpc, name)
+    monkeypatch.setenv("FASTENV_TOKEN", TOKEN)
+    with pytest.raises(ValueError, match=r"tls_cert=.*allow_plaintext=True"):
+        serve(address, allow_anonymous=True)
+    with pytest.raises(ValueError, match=r"tls_ca=.*allow_plaintext=True"):
+        fastenv.remote.connect(address, [Traced], workers=0)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "[::1]"])
+@pytest.mark.parametrize("has_netlink", [True, False])
+@pytest.mark.parametrize("parl", [False, True])
+def test_by_default_only_the_servers_own_user_gets_in(host, has_netlink, parl, monkeypatch):
+    if has_netlink:
+        monkeypatch.delattr(peer_user.OwnUserCheck, "_is_own_process")
+    else:
+        monkeypatch.setattr(peer_user, "_NETLINK_SOCK_DIAG", 31)
+    with serve(f"{host}:0", parl=True) as server:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "geteuid", lambda: 54321)
+            refused = connecting(server.address, [Traced], parl=parl, retry_for=None)
+            pytest.raises(ConnectionRefusedError, refused.result, SECONDS).match("its own user")
+        assert server.num_envs == 0
+        client = connecting(server.address, [Traced], parl=parl)
+        Auditor().play_steps(server, 3)
+        server.shutdown_clients()
+        client.result(SECONDS)
+
+
+@pytest.mark.slow
+def test_a_real_other_user_needs_a_token_or_allow_anonymous():
+    """Needs root, to become another user."""
+    script = """if True:
+        import os, sys, grpc
+        os.setuid(54321)
+        for address in sys.argv[1:]:
+            options = [("grpc.enable_http_proxy", 0)]
+            with grpc.insecure_channel(f"ipv4:{address}", options) as channel:
+                call = channel.unary_unary("/simulator.Simulator/Send")
+                reply = call.future(b"", metadata=[("authorization", "Bearer t")])
+                print(reply.code().name, file=sys.stderr)
+    """
+    with (
+        serve(parl=True) as default,
+        serve(parl=True, token="t") as with_token,
+        serve(parl=True, allow_anonymous=True) as anonymous,
+        running(
+            sys.executable, "-c", script, default.address, with_token.address, anonymous.address
+        ) as client,
+    ):
+        codes = client.communicate(timeout=SECONDS)[1].split()
+    # An empty request that is let in is read, and found to be wrong.
+    assert codes == ["PERMISSION_DENIED", "INVALID_ARGUMENT", "INVALID_ARGUMENT"]
+
+
+def test_a_closed_connection_is_nobodys():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        check = peer_user.OwnUserCheck(Address(*listener.getsockname()))
+        with socket.create_connection(listener.getsockname()) as client:
+            peer = "ipv4:{}:{}".format(*client.getsockname())
+            assert check.admits(peer)
+        assert not check.admits(peer)
 
 
 def test_two_servers_cannot_share_a_port():

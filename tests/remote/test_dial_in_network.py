@@ -27,7 +27,8 @@ from dial_in_rigs import Auditor, serve
 
 address, log, link_timeout, token = sys.argv[1:]
 stop = pathlib.Path(log).with_name("stop")
-keywords = {"token": token} if token else {"allow_anonymous": True, "parl": True}
+keywords = {"token": token, "allow_plaintext": True} if token else {"allow_anonymous": True}
+keywords["parl"] = not token
 
 class Scribe(Auditor):
     actions = itertools.count(1)
@@ -89,7 +90,7 @@ class Network:
 
     def start_client(self, host, identity, *words, token="secret"):
         words += ("-n", "2", "-k", "length=1000000", "-k", "seconds=0.005")
-        words += ("--identity", identity, "--link-timeout", str(LINK_TIMEOUT))
+        words += ("--allow-plaintext", "--identity", identity, "--link-timeout", str(LINK_TIMEOUT))
         variables = {"FASTENV_TOKEN": token} if token else {}
         started = command(f"10.0.{host}.1:{PORT}", *words, prefix=self._on(host), **variables)
         return self.stack.enter_context(started)

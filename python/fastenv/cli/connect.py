@@ -63,6 +63,9 @@ def connect(
         Path | None,
         typer.Option(metavar="FILE", help="Use TLS, and trust this PEM certificate."),
     ] = None,
+    allow_plaintext: Annotated[
+        bool, typer.Option("--allow-plaintext", help="Send the token over a network without TLS.")
+    ] = False,
     parl: Annotated[bool, typer.Option("--parl", help="Speak PARL's Simulator.Send.")] = False,
     retry_for: Annotated[
         float,
@@ -103,6 +106,7 @@ def connect(
                 wrappers=[_load_wrapper(name) for name in wrapper or []],
                 token_file=token_file,
                 tls_ca=tls_ca,
+                allow_plaintext=allow_plaintext,
                 parl=parl,
                 retry_for=None if retry_for == float("inf") else retry_for,
                 link_timeout=link_timeout,

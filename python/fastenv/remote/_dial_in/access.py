@@ -115,6 +115,15 @@ def _read_token_file(path: Path) -> str:
     return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
+def require_loopback(address: Address, tls_option: str, opt_out: str) -> None:
+    """For a side that has a token and no TLS."""
+    if not address.is_loopback:
+        raise ValueError(
+            f"the token (from token=, token_file= or ${TOKEN_VARIABLE}) would cross the network in "
+            f"clear at {address}; give {tls_option} or, on a network that you trust, {opt_out}"
+        )
+
+
 def token_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
     return () if token is None else (("authorization", f"Bearer {token}"),)
 
@@ -134,14 +143,14 @@ def server_credentials(cert: File | None, key: File | None) -> grpc.ServerCreden
         return None
     if cert is None or key is None:
         raise ValueError("TLS needs both tls_cert= and tls_key=; give both or neither")
-    pair = Path(key).read_bytes(), Path(cert).read_bytes()
+    pair = _read_pem(key), _read_pem(cert)
     try:
         # gRPC would only say that it cannot bind.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except ssl.SSLError as error:
         raise ValueError(
-            f"{cert} and {key} are not a certificate and its key ({error}); give PEM files, "
-            "with no passphrase"
+            f"{cert} and {key} are not a certificate and its key ({error}); give PEM files "
+            "saved as UTF-8, with no passphrase"
         ) from None
     return grpc.ssl_server_credentials([pair])
 
@@ -149,14 +158,20 @@ def server_credentials(cert: File | None, key: File | None) -> grpc.ServerCreden
 def client_credentials(authority: File | None) -> grpc.ChannelCredentials | None:
     if authority is None:
         return None
-    certificates = Path(authority).read_bytes()
+    certificates = _read_pem(authority)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(authority)
     except ssl.SSLError:
         raise ValueError(
-            f"{authority} holds no certificate; give the server's, or its signer's, as PEM"
+            f"{authority} holds no certificate; give the server's, or its signer's, as a PEM file "
+            "saved as UTF-8"
         ) from None
     return grpc.ssl_channel_credentials(certificates)
+
+
+def _read_pem(path: File) -> bytes:
+    """gRPC stumbles on a BOM, which a file joined from several may have before each part."""
+    return Path(path).read_bytes().replace(codecs.BOM_UTF8, b"")
 
 
 def milliseconds(seconds: float) -> int:

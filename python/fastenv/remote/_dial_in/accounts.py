@@ -10,7 +10,7 @@ from fastenv._common.episode import Episode
 from fastenv._common.options import Hook
 from fastenv._engine.episodes import FAILURE_KEY, listed_hooks, run_hooks
 from fastenv.remote._dial_in import infos
-from fastenv.remote._dial_in.roster import Seat
+from fastenv.remote._dial_in.registry import RemoteEnv
 
 
 class Accounts:
@@ -21,41 +21,41 @@ class Accounts:
         self._total_episodes = 0
         self.unannounced: deque[Episode] = deque()
 
-    def count(self, env_ids: list[int], seats: list[Seat]) -> None:
-        """Counts each seat's row once, and keeps the episodes that hooks must hear of."""
+    def count(self, env_ids: list[int], remotes: list[RemoteEnv]) -> None:
+        """Counts each env's row once, and keeps the episodes that hooks must hear of."""
         ended = []
-        for env_id, seat in zip(env_ids, seats, strict=True):
-            if seat.is_counted:
+        for env_id, remote in zip(env_ids, remotes, strict=True):
+            if remote.is_counted:
                 continue
-            assert seat.source is not None
-            results, row = seat.source
-            seat.is_counted = True
-            if not seat.is_in_episode:
-                seat.is_in_episode = True
-                seat.reward, seat.length, seat.began_at = 0.0, 0, results.made_at
+            assert remote.source is not None
+            results, row = remote.source
+            remote.is_counted = True
+            if not remote.is_in_episode:
+                remote.is_in_episode = True
+                remote.reward, remote.length, remote.began_at = 0.0, 0, results.made_at
                 continue
-            seat.reward += results.rewards[row]
-            seat.length += 1
+            remote.reward += results.rewards[row]
+            remote.length += 1
             self.total_steps += 1
             if results.terminated[row] or results.truncated[row]:
-                seat.is_in_episode = False
-                ended.append((env_id, seat))
+                remote.is_in_episode = False
+                ended.append((env_id, remote))
         if self._hooks:
             self.unannounced += [self._episode(*each) for each in ended]
 
-    def _episode(self, env_id: int, seat: Seat) -> Episode:
-        assert seat.source is not None
-        results, row = seat.source
+    def _episode(self, env_id: int, remote: RemoteEnv) -> Episode:
+        assert remote.source is not None
+        results, row = remote.source
         info = infos.row_of(results.entries, row)
         self._total_episodes += 1
         return Episode(
             env_id,
             self._total_episodes,
-            seat.reward,
-            seat.length,
+            remote.reward,
+            remote.length,
             results.terminated[row],
             results.truncated[row],
-            results.made_at - seat.began_at,
+            results.made_at - remote.began_at,
             self.total_steps,
             info,
             failure=str(info[FAILURE_KEY]) if FAILURE_KEY in info else None,

@@ -41,6 +41,7 @@ def connect(
     token: str | None = None,
     token_file: access.File | None = None,
     tls_ca: access.File | None = None,
+    allow_plaintext: bool = False,
     parl: bool = False,
     retry_for: float | None = 600.0,
     link_timeout: float = 60.0,
@@ -55,12 +56,13 @@ def connect(
 
     Args:
         address: "HOST:PORT", or a port alone for this machine.
-        env_fns: One factory an env.
+        env_fns: One factory per env.
         identity: Its name at the server. The default is the host's name and a random part.
         seed: Mixed with the identity to give the envs' seeds.
         wrappers: Applied to each env, in order.
         token, token_file: The server's token. The default is ``$FASTENV_TOKEN``.
         tls_ca: A PEM file with the server's certificate or its signer's, which turns TLS on.
+        allow_plaintext: Lets a token go beyond loopback without TLS.
         parl: Speaks PARL's ``Simulator.Send``.
         retry_for: Seconds without a link until it gives up; None for never.
         link_timeout: Seconds until a server whose machine no longer answers is lost.
@@ -80,6 +82,10 @@ def connect(
     if place.port == 0:
         raise ValueError(f"{place} has no port; give the one in the server's address")
     token, credentials = access.find_token(token, token_file), access.client_credentials(tls_ca)
+    if token is not None and credentials is None and allow_plaintext is not True:
+        access.require_loopback(
+            place, "tls_ca= (--tls-ca)", "allow_plaintext=True (--allow-plaintext)"
+        )
     dialer = Dialer(place, token, credentials, retry_for, link_timeout)
     if wrappers:
         env_fns = [partial(_wrapped, env_fn, tuple(wrappers)) for env_fn in env_fns]

@@ -122,17 +122,24 @@ def _cells(entry: Entry) -> list[Any]:
     return list(dicts.values())
 
 
-def write(messages: Any, entries: Entries, parents: tuple[int, ...] = ()) -> None:
+def write(messages: Any, entries: Entries) -> None:
     for key, entry in entries.items():
-        message = messages.add(rows=entry.rows.tolist())
-        values.write_value(message.key, key, is_info=True, parents=parents)
-        if not isinstance(entry.content, dict):
-            values.write_column(message.column, entry.content, is_info=True, parents=parents)
-        elif len(parents) < values.MAX_DEPTH:
-            write(message.nested, entry.content, (*parents, id(entry)))
-        else:
-            cells = values.objects(_cells(entry))
-            values.write_column(message.column, cells, is_info=True, parents=parents)
+        try:
+            _write_entry(messages, key, entry, ())
+        except TypeError as error:
+            raise values.unsendable_info(key, error) from None
+
+
+def _write_entry(messages: Any, key: Any, entry: Entry, parents: tuple[int, ...]) -> None:
+    message = messages.add(rows=entry.rows.tolist())
+    values.write_value(message.key, key, parents)
+    if not isinstance(entry.content, dict):
+        values.write_column(message.column, entry.content, parents)
+    elif len(parents) < values.MAX_DEPTH:
+        for inner_key, inner in entry.content.items():
+            _write_entry(message.nested, inner_key, inner, (*parents, id(entry)))
+    else:
+        raise TypeError(f"a value nests deeper than the limit of {values.MAX_DEPTH}")
 
 
 def read(messages: Any, count: int) -> Entries:

@@ -16,15 +16,20 @@ from fastenv.remote._dial_in import messages
 from fastenv.remote._dial_in.access import TOKEN_VARIABLE, Address, has_token, keepalive_options
 from fastenv.remote._dial_in.messages import Refusal
 from fastenv.remote._dial_in.parl_service import ParlService
-from fastenv.remote._dial_in.roster import Roster, logger
+from fastenv.remote._dial_in.peer_user import OwnUserCheck
+from fastenv.remote._dial_in.registry import Registry, logger
 from fastenv.remote._dial_in.streams import StreamService
 
 _CLOSE_SECONDS = 5.0
 # Beyond the clients' own calls: room to tell a newcomer why it is refused.
 _SPARE_CALLS = 64
+_ANOTHER_USER = (
+    "this server admits only its own user's processes; give both sides a token, or the server "
+    "allow_anonymous=True"
+)
 
 
-class _Threads:
+class _DaemonExecutor:
     """A thread for each call. Python would wait at exit for those of a ``ThreadPoolExecutor``."""
 
     def __init__(self) -> None:
@@ -59,9 +64,13 @@ class _Router(grpc.GenericRpcHandler):
 
     def __init__(self, token: str | None, streams: StreamService, parl: ParlService | None) -> None:
         self._token = token
+        self.own_user: OwnUserCheck | None = None
+        play = partial(self._if_admitted, streams.play)
         self._handlers: dict[str, Any] = {
-            messages.PLAY: grpc.stream_stream_rpc_method_handler(streams.play),
-            messages.PARL_SEND: grpc.stream_unary_rpc_method_handler(parl.send)
+            messages.PLAY: grpc.stream_stream_rpc_method_handler(play),
+            messages.PARL_SEND: grpc.stream_unary_rpc_method_handler(
+                partial(self._if_admitted, parl.send)
+            )
             if parl
             else _refusing("this server needs parl=True for PARL's protocol", "UNIMPLEMENTED"),
         }
@@ -77,40 +86,49 @@ class _Router(grpc.GenericRpcHandler):
             return self._unauthenticated
         return self._handlers.get(handler_call_details.method, self._unknown)
 
+    def _if_admitted(self, serve: Callable[..., Any], requests: Any, context: Any) -> Any:
+        if self.own_user is not None and not self.own_user.admits(context.peer()):
+            _refuse(_ANOTHER_USER, "PERMISSION_DENIED", requests, context)
+        return serve(requests, context)
+
 
 def _refusing(reason: str, code: str) -> Any:
-    def refuse(_: object, context: grpc.ServicerContext) -> None:
-        logger.warning("client %r was refused: %s", context.peer(), reason)
-        context.abort(grpc.StatusCode[code], reason)
+    return grpc.stream_unary_rpc_method_handler(partial(_refuse, reason, code))
 
-    return grpc.stream_unary_rpc_method_handler(refuse)
+
+def _refuse(reason: str, code: str, _: object, context: grpc.ServicerContext) -> None:
+    logger.warning("client %r was refused: %s", context.peer(), reason)
+    context.abort(grpc.StatusCode[code], reason)
 
 
 class Listener:
     def __init__(
         self,
         address: Address,
-        roster: Roster,
+        registry: Registry,
         streams: StreamService,
         parl: ParlService | None,
         token: str | None,
         credentials: grpc.ServerCredentials | None,
         link_timeout: float,
+        *,
+        own_user_only: bool,
     ) -> None:
-        self._roster, self._parl, self._pid = roster, parl, os.getpid()
-        self._threads = _Threads()
+        self._registry, self._parl, self._pid = registry, parl, os.getpid()
+        self._threads = _DaemonExecutor()
+        router = _Router(token, streams, parl)
         options = [
             # Or two servers could share a port, and each get some of the clients.
             ("grpc.so_reuseport", 0),
-            ("grpc.max_receive_message_length", roster.limits.max_message_bytes),
+            ("grpc.max_receive_message_length", registry.limits.max_message_bytes),
             ("grpc.http2.max_ping_strikes", 0),
             *keepalive_options(link_timeout),
         ]
         self._server = grpc.server(
             self._threads,  # type: ignore[arg-type]
-            [_Router(token, streams, parl)],
+            [router],
             options=options,
-            maximum_concurrent_rpcs=2 * roster.limits.max_clients + _SPARE_CALLS,
+            maximum_concurrent_rpcs=2 * registry.limits.max_clients + _SPARE_CALLS,
         )
         try:
             if credentials is None:
@@ -123,20 +141,24 @@ class Listener:
                 "machine's; give another, or port 0 for any that is free"
             ) from None
         self.address = address._replace(port=port)
+        if own_user_only:
+            router.own_user = OwnUserCheck(self.address)
         self._server.start()
         if parl:
-            threading.Thread(target=parl.patrol, name="fastenv-patrol", daemon=True).start()
+            threading.Thread(
+                target=parl.drop_silent_clients, name="fastenv-parl-timeouts", daemon=True
+            ).start()
 
     def close(self) -> None:
         if os.getpid() != self._pid:
             return  # A forked copy has none of the threads.
-        roster = self._roster
-        with roster.changed:
-            roster.is_closed = True
+        registry = self._registry
+        with registry.changed:
+            registry.is_closed = True
             closed = Refusal("the server has closed", grpc.StatusCode.UNAVAILABLE)
-            for link in list(roster.links.values()):
-                roster.drop(link, "was let go, as the server closed", closed)
-            roster.changed.notify_all()
+            for link in list(registry.links.values()):
+                registry.drop(link, "was let go, as the server closed", closed)
+            registry.changed.notify_all()
         try:
             if self._parl:
                 self._parl.stop(_CLOSE_SECONDS)

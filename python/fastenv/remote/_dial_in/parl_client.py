@@ -11,18 +11,17 @@ import numpy as np
 
 from fastenv._common.batch import Batch
 from fastenv.remote._dial_in import infos, messages
+from fastenv.remote._dial_in.client_rows import ClientRows
 from fastenv.remote._dial_in.dialer import Dialer, LinkLost
 from fastenv.remote._dial_in.local_envs import LocalEnvs
 from fastenv.remote._dial_in.parl_format import (
     FIRST,
     LAST_OBS,
-    OWN_KEYS,
     TIMEOUT,
     Flat,
-    as_json,
+    info_as_json,
     read_json,
 )
-from fastenv.remote._dial_in.results import Results
 
 # A plain gRPC server hangs up on a client that pings it more often than every five minutes.
 _LEAST_PING_TIMEOUT = 3 * 310.0
@@ -49,22 +48,21 @@ class ParlClient:
             send: Any = channel.unary_unary(messages.PARL_SEND)
             for event in self._envs.events(inbox):
                 if not isinstance(event, Batch):
-                    self._obey(*event)
+                    self._apply_reply(*event)
                     if not self._running:
                         return
                     continue
-                results = Results.of_batch(event, self._envs.observations)
+                results = ClientRows.of_batch(event, self._envs.observations)
                 for row, env in enumerate(results.envs):
                     request = self._request(results, row, env in new)
                     new.discard(env)
                     calls[env] = send.future(request, metadata=self._dialer.metadata)
                     calls[env].add_done_callback(partial(self._post, inbox, env))
 
-    def _request(self, results: Results, row: int, is_first: bool) -> bytes:
+    def _request(self, results: ClientRows, row: int, is_first: bool) -> bytes:
         is_done = results.terminated[row] or results.truncated[row]
         own = infos.row_of(results.entries, row)
-        info = as_json(own.get("final_info", {}) if is_done else own)
-        info = {key: value for key, value in info.items() if key not in OWN_KEYS}
+        info = info_as_json(own.get("final_info", {}) if is_done else own)
         if is_first:
             info[FIRST] = True
         if is_done:
@@ -80,7 +78,7 @@ class ParlClient:
         )
         return request.SerializeToString()  # type: ignore[no-any-return]
 
-    def _obey(self, env: int, call: Any) -> None:
+    def _apply_reply(self, env: int, call: Any) -> None:
         if call.exception() is not None:
             raise LinkLost(call.code(), call.details())
         self._dialer.succeeded()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import enum
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from fastenv.remote._dial_in.messages import Refusal
 from fastenv.remote._dial_in.spaces import Leaves
-from fastenv.remote._dial_in.values import MAX_DEPTH, Array
+from fastenv.remote._dial_in.values import MAX_DEPTH, Array, unsendable_info
 
 FIRST, LAST_OBS, TIMEOUT = OWN_KEYS = ("first", "last_obs", "timeout")
 
@@ -67,18 +68,31 @@ def read_json(text: str, name: str) -> dict[str, Any]:
     return value
 
 
-def as_json(value: Any, parents: tuple[int, ...] = ()) -> Any:
-    """What JSON cannot hold becomes its ``repr``."""
+def info_as_json(info: Mapping[Any, Any]) -> dict[str, Any]:
+    """Without the keys that the protocol uses itself."""
+    converted = {}
+    for key, value in info.items():
+        try:
+            if key not in OWN_KEYS:
+                converted[str(key)] = _as_json(value, 0)
+        except TypeError as error:
+            raise unsendable_info(key, error) from None
+    return converted
+
+
+def _as_json(value: Any, depth: int) -> Any:
+    if isinstance(value, enum.Enum):
+        value = value.value
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind in "biuf" and value.dtype.itemsize <= 8:
             return value.tolist()
         value = value.tolist()
     if value is None or isinstance(value, (int, float, str)):
         return value
-    if len(parents) < MAX_DEPTH and id(value) not in parents:
-        parents = (*parents, id(value))
-        if isinstance(value, Mapping):
-            return {str(key): as_json(item, parents) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return [as_json(item, parents) for item in value]
-    return repr(value)
+    if depth >= MAX_DEPTH:
+        raise TypeError(f"a value nests deeper than the limit of {MAX_DEPTH}")
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, (list, tuple, Set)):
+        return [_as_json(item, depth + 1) for item in value]
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")

@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import grpc
 
 from fastenv.remote._dial_in import messages
+from fastenv.remote._dial_in.client_rows import ClientRows
 from fastenv.remote._dial_in.messages import Refusal
 from fastenv.remote._dial_in.parl_format import FIRST, LAST_OBS, TIMEOUT, Flat, read_json
-from fastenv.remote._dial_in.results import Results
-from fastenv.remote._dial_in.roster import Link, ResetOrder, Roster, logger
+from fastenv.remote._dial_in.registry import Link, Registry, ResetCommand, logger
 from fastenv.remote._dial_in.spaces import Leaves
 from fastenv.remote._dial_in.streams import as_refusal
 from fastenv.remote._dial_in.values import Array
 
 _RESET = messages.ParlReply(extra=json.dumps({"reset": True})).SerializeToString()
 _SHUTDOWN = messages.ParlReply(extra=json.dumps({"shutdown": True})).SerializeToString()
-_LONGEST_PATROL_SECONDS = 1.0
+_LONGEST_CHECK_SECONDS = 1.0
 
 Answer = queue.SimpleQueue[bytes | Refusal]
 
@@ -30,31 +30,31 @@ class _Request(NamedTuple):
     """With ``done``, a request is two rows: ``row`` ends an episode, and ``start`` is the next."""
 
     is_first: bool
-    row: Results
-    start: Results
+    row: ClientRows
+    start: ClientRows
 
 
-class _Caller(Link):
+class _ParlLink(Link):
     """The calls with one id. ``call`` is the one whose reply is being held, if any."""
 
     takes_seeds = False
 
-    def __init__(self, number: int, peer: str, roster: Roster, actions: Flat) -> None:
+    def __init__(self, number: int, peer: str, registry: Registry, actions: Flat) -> None:
         super().__init__(f"parl-{number}")
         self.peer = peer
         self.call: Answer | None = None
-        self.silent_patrols = 0
+        self.silent_checks = 0
         self.is_resetting = False
         self.owes_shutdown = False
-        self._roster = roster
+        self._registry = registry
         self._actions = actions
-        self._next_start: Results | None = None
+        self._next_start: ClientRows | None = None
 
     def take(self, request: _Request) -> None:
         is_start, self.is_resetting = self.is_resetting or request.is_first, False
         has_ended = request.row.terminated[0] or request.row.truncated[0]
         self._next_start = request.start if has_ended and not is_start else None
-        self._roster.accept(self, request.start if is_start else request.row)
+        self._registry.accept(self, request.start if is_start else request.row)
 
     def step(self, envs: list[int], actions: list[Array]) -> None:
         if self._next_start is None:
@@ -62,9 +62,9 @@ class _Caller(Link):
             self.reply(reply.SerializeToString())
         else:
             start, self._next_start = self._next_start, None
-            self._roster.accept(self, start)
+            self._registry.accept(self, start)
 
-    def reset(self, orders: dict[int, ResetOrder]) -> None:
+    def reset(self, commands: dict[int, ResetCommand]) -> None:
         self.is_resetting = True
         self.reply(_RESET)
 
@@ -75,18 +75,18 @@ class _Caller(Link):
     def reply(self, answer: bytes | Refusal) -> None:
         if self.call is not None:
             self.call.put(answer)
-            self.call, self.silent_patrols = None, 0
+            self.call, self.silent_checks = None, 0
 
 
 class ParlService:
     def __init__(
-        self, roster: Roster, observations: Leaves, actions: Leaves, patience: float
+        self, registry: Registry, observations: Leaves, actions: Leaves, timeout: float
     ) -> None:
-        self._roster = roster
+        self._registry = registry
         self._observations = Flat(observations)
         self._actions = Flat(actions)
-        self._patience = patience
-        self._callers: dict[int, _Caller] = {}
+        self._timeout = timeout
+        self._links_by_id: dict[int, _ParlLink] = {}
         self._has_stopped = threading.Event()
 
     def send(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
@@ -103,20 +103,20 @@ class ParlService:
         peer, link = context.peer(), None
         try:
             message = messages.parse(messages.ParlRequest, next(requests, b""))
-            link = self._callers.get(message.id)
+            link = self._links_by_id.get(message.id)
             link = self._take(message.id, peer, self._read(message), call)
         except grpc.RpcError:
             return gone
         except Exception as error:
             refusal = as_refusal(error)
             if link and link.peer == peer:
-                self._roster.drop(link, f"was refused: {refusal}", refusal)
+                self._registry.drop(link, f"was refused: {refusal}", refusal)
             else:
                 logger.warning("client %r was refused: %s", peer, refusal)
             return refusal
         answer = call.get()
         if answer is gone:
-            self._roster.drop(link, "was lost", gone)
+            self._registry.drop(link, "was lost", gone)
         return answer
 
     def _read(self, message: Any) -> _Request:
@@ -124,22 +124,22 @@ class ParlService:
         is_first, last, is_late = (info.pop(key, None) for key in (FIRST, LAST_OBS, TIMEOUT))
         observation = self._observations.columns(list(message.observation), "the observation")
         if not message.done:
-            row = Results.of_one(observation, info, message.reward)
-            return _Request(bool(is_first), row, Results.of_one(observation, info))
+            row = ClientRows.of_one(observation, info, message.reward)
+            return _Request(bool(is_first), row, ClientRows.of_one(observation, info))
         if last is None:
             raise Refusal(f'the request has done, but its info has no "{LAST_OBS}"')
         last = self._observations.columns(last, f'info["{LAST_OBS}"]')
-        row = Results.of_one(last, info, message.reward, not is_late, bool(is_late))
-        return _Request(bool(is_first), row, Results.of_one(observation, {}))
+        row = ClientRows.of_one(last, info, message.reward, not is_late, bool(is_late))
+        return _Request(bool(is_first), row, ClientRows.of_one(observation, {}))
 
-    def _take(self, number: int, peer: str, request: _Request, call: Answer) -> _Caller:
-        roster = self._roster
-        with roster.changed:
-            link = self._callers.get(number)
+    def _take(self, number: int, peer: str, request: _Request, call: Answer) -> _ParlLink:
+        registry = self._registry
+        with registry.changed:
+            link = self._links_by_id.get(number)
             if link and link.owes_shutdown and not request.is_first:
-                del self._callers[number]
+                del self._links_by_id[number]
                 call.put(_SHUTDOWN)
-                roster.changed.notify_all()
+                registry.changed.notify_all()
                 return link
             # Calls carry no count, so one on another connection may repeat a step or skip one.
             if link and not (link.loss or link.call or request.is_first) and link.peer == peer:
@@ -148,38 +148,38 @@ class ParlService:
                 return link
             if link:
                 replaced = Refusal("a later call has the same id", grpc.StatusCode.ABORTED)
-                roster.drop(link, "was lost, and has connected again", replaced)
-            link = _Caller(number, peer, roster, self._actions)
-            roster.join(link, 1)
-            self._callers[number], link.call = link, call
+                registry.drop(link, "was lost, and has connected again", replaced)
+            link = _ParlLink(number, peer, registry, self._actions)
+            registry.join(link, 1)
+            self._links_by_id[number], link.call = link, call
             if request.is_first:
                 link.take(request)
             else:
                 link.reset({})  # The learner has not seen this episode begin.
             return link
 
-    def patrol(self) -> None:
+    def drop_silent_clients(self) -> None:
         """Between its calls, only time can tell a dead client from a busy one.
 
-        Patrols are counted, not seconds: no call gets in while the learner holds the GIL.
+        Checks are counted, not seconds: no call gets in while the learner holds the GIL.
         """
-        pause = min(self._patience / 4, _LONGEST_PATROL_SECONDS)
+        pause = min(self._timeout / 4, _LONGEST_CHECK_SECONDS)
         while not self._has_stopped.wait(pause):
-            with self._roster.changed:
-                for number, link in list(self._callers.items()):
-                    is_late = not link.call and link.silent_patrols * pause >= self._patience
-                    link.silent_patrols += 1
+            with self._registry.changed:
+                for number, link in list(self._links_by_id.items()):
+                    is_late = not link.call and link.silent_checks * pause >= self._timeout
+                    link.silent_checks += 1
                     if is_late:
-                        silent = f"sent nothing for parl_timeout={self._patience:g} s"
-                        self._roster.drop(link, silent, Refusal(silent))
+                        silent = f"sent nothing for parl_timeout={self._timeout:g} s"
+                        self._registry.drop(link, silent, Refusal(silent))
                     if is_late or (link.loss and not link.owes_shutdown):
-                        del self._callers[number]
+                        del self._links_by_id[number]
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """Waits for clients that were in a step when they were told to shut down."""
-        with self._roster.changed:
-            callers = self._callers.values()
-            self._roster.changed.wait_for(
-                lambda: not any(link.owes_shutdown for link in callers), patience
+        with self._registry.changed:
+            links_by_id = self._links_by_id.values()
+            self._registry.changed.wait_for(
+                lambda: not any(link.owes_shutdown for link in links_by_id), timeout
             )
         self._has_stopped.set()

@@ -23,10 +23,17 @@ from fastenv._common.limits import check_env_count
 from fastenv._common.options import SECONDS, Hook, check_options, whole_number
 from fastenv.remote._dial_in import access, messages
 from fastenv.remote._dial_in.accounts import Accounts
+from fastenv.remote._dial_in.client_rows import gather
 from fastenv.remote._dial_in.listener import Listener
 from fastenv.remote._dial_in.parl_service import ParlService
-from fastenv.remote._dial_in.results import gather
-from fastenv.remote._dial_in.roster import Limits, ResetOrder, Roster, Seat, Turn, logger
+from fastenv.remote._dial_in.registry import (
+    EnvStatus,
+    Limits,
+    Registry,
+    RemoteEnv,
+    ResetCommand,
+    logger,
+)
 from fastenv.remote._dial_in.spaces import Leaves
 from fastenv.remote._dial_in.streams import StreamService, written_options
 
@@ -48,7 +55,9 @@ class Server:
         address: "HOST:PORT", or a port alone for loopback. Port 0 takes any that is free.
         observation_space, action_space: Of one env. A client with others is refused.
         token, token_file: What clients must present. The default is ``$FASTENV_TOKEN``.
-        allow_anonymous: Lets a server with no token listen beyond loopback.
+            With none, the server admits only its own user's processes, on loopback.
+        allow_anonymous: With no token, admits anyone who can reach the address.
+        allow_plaintext: Lets a server with a token listen beyond loopback without TLS.
         tls_cert, tls_key: PEM files, which turn TLS on.
         parl: Also serves PARL's ``Simulator.Send``.
         on_episode_end: A function of an ``Episode``, or a list of them. They run in ``recv``.
@@ -68,6 +77,7 @@ class Server:
         token: str | None = None,
         token_file: access.File | None = None,
         allow_anonymous: bool = False,
+        allow_plaintext: bool = False,
         tls_cert: access.File | None = None,
         tls_key: access.File | None = None,
         parl: bool = False,
@@ -89,22 +99,27 @@ class Server:
         access.TIMEOUT.require("parl_timeout", parl_timeout)
         check_options({"on_episode_end": on_episode_end}, None)
         place, token = access.Address.parse(address), access.find_token(token, token_file)
-        if not (place.is_loopback or token is not None or allow_anonymous is True):
+        own_user_only = token is None and allow_anonymous is not True
+        if own_user_only and not place.is_loopback:
             raise ValueError(
                 f"anyone who can reach {place} could feed the learner; set "
                 f"${access.TOKEN_VARIABLE} or token_file=, or else pass allow_anonymous=True"
             )
-        self._roster = roster = Roster(limits)
+        credentials = access.server_credentials(tls_cert, tls_key)
+        if token is not None and credentials is None and allow_plaintext is not True:
+            access.require_loopback(place, "tls_cert= and tls_key=", "allow_plaintext=True")
+        self._registry = registry = Registry(limits)
         self._accounts = Accounts(on_episode_end)
         self._losses_reported = 0
         listener = Listener(
             place,
-            roster,
-            StreamService(roster, observations, actions, link_timeout),
-            ParlService(roster, observations, actions, parl_timeout) if parl else None,
+            registry,
+            StreamService(registry, observations, actions, link_timeout),
+            ParlService(registry, observations, actions, parl_timeout) if parl else None,
             token,
-            access.server_credentials(tls_cert, tls_key),
+            credentials,
             link_timeout,
+            own_user_only=own_user_only,
         )
         self.address = str(listener.address)
         self._close = weakref.finalize(self, listener.close)
@@ -112,15 +127,15 @@ class Server:
     @property
     def num_envs(self) -> int:
         """How many envs are connected now."""
-        return self._roster.num_envs
+        return self._registry.num_envs
 
     @property
     def clients(self) -> dict[str, list[int]]:
         """The env ids of each connected client, by its identity."""
-        with self._roster.lock:
+        with self._registry.lock:
             return {
-                identity: [seat.env_id for seat in link.seats if seat.env_id is not None]
-                for identity, link in self._roster.links.items()
+                identity: [remote.env_id for remote in link.remotes if remote.env_id is not None]
+                for identity, link in self._registry.links.items()
             }
 
     @property
@@ -145,50 +160,50 @@ class Server:
 
     def _take(self, n: int | None, deadline: float | None) -> Batch | None:
         """None if hooks must run first."""
-        roster = self._roster
-        taken: dict[int, Seat] = {}
+        registry = self._registry
+        taken: dict[int, RemoteEnv] = {}
         try:
-            with roster.lock:
+            with registry.lock:
                 self._wait(n or 1, deadline)
                 with interrupts_deferred():
-                    first = dict(itertools.islice(roster.ready.items(), n))
-                    env_ids, seats = list(first), list(first.values())
-                    self._accounts.count(env_ids, seats)
+                    first = dict(itertools.islice(registry.ready.items(), n))
+                    env_ids, remotes = list(first), list(first.values())
+                    self._accounts.count(env_ids, remotes)
                     if self._accounts.unannounced:
                         return None
-                    sources: Any = [seat.source for seat in seats]
+                    sources: Any = [remote.source for remote in remotes]
                     batch = gather(env_ids, sources, self._observations)
-                    roster.hand_out(env_ids)
+                    registry.hand_out(env_ids)
                     taken = first
                     return batch
         except BaseException:
-            with roster.lock:
-                roster.take_back(taken)
+            with registry.lock:
+                registry.take_back(taken)
             raise
 
     def _wait(self, count: int, deadline: float | None) -> None:
-        roster = self._roster
+        registry = self._registry
         self._check_open()
-        if count > self.max_envs - roster.num_held:
+        if count > self.max_envs - registry.num_held:
             raise ValueError(
-                f"recv asks for {count} rows, but max_envs={self.max_envs}, and {roster.num_held} "
-                "envs await their actions; send those first, or ask for fewer"
+                f"recv asks for {count} rows, but max_envs={self.max_envs}, and "
+                f"{registry.num_held} envs await their actions; send those first, or ask for fewer"
             )
-        while len(roster.ready) < count:
+        while len(registry.ready) < count:
             left = threading.TIMEOUT_MAX if deadline is None else deadline - time.monotonic()
             if left <= 0:
                 raise WaitTimeoutError(f"recv timed out: {self._shortage(count)}")
-            if roster.num_envs < count and roster.losses > self._losses_reported:
-                self._losses_reported = roster.losses
+            if registry.num_envs < count and registry.losses > self._losses_reported:
+                self._losses_reported = registry.losses
                 logger.warning("recv waits for clients to join: %s", self._shortage(count))
-            roster.await_change(min(left, threading.TIMEOUT_MAX))
+            registry.await_change(min(left, threading.TIMEOUT_MAX))
             self._check_open()
 
     def _shortage(self, count: int) -> str:
-        roster = self._roster
+        registry = self._registry
         return (
-            f"{len(roster.ready)} of {count} rows are ready; {len(roster.links)} clients are "
-            f"connected with {roster.num_envs} envs, and {roster.num_held} await their actions"
+            f"{len(registry.ready)} of {count} rows are ready; {len(registry.links)} clients are "
+            f"connected with {registry.num_envs} envs, and {registry.num_held} await their actions"
         )
 
     def send(self, actions: Any, env_ids: Indices) -> None:
@@ -201,16 +216,16 @@ class Server:
         if any(column.dtype == object for column in columns):
             # Tried first, so that no client gets its share of a batch that then fails.
             self._actions.write(messages.FromServer().step.actions, columns)
-        with self._roster.lock, interrupts_deferred():
+        with self._registry.lock, interrupts_deferred():
             self._check_open()
-            self._roster.step([self._held(env_id) for env_id in ids], columns)
+            self._registry.step([self._held(env_id) for env_id in ids], columns)
 
-    def _held(self, env_id: int) -> Seat:
-        seat = self._roster.seats.get(env_id)
-        if seat is None or seat.turn is not Turn.LEARNER:
-            state = seat.turn.value if seat else "is unknown"
+    def _held(self, env_id: int) -> RemoteEnv:
+        remote = self._registry.remotes.get(env_id)
+        if remote is None or remote.status is not EnvStatus.HELD:
+            state = remote.status.value if remote else "is unknown"
             raise ValueError(f"env {env_id} {state}; send one action for each row that recv gives")
-        return seat
+        return remote
 
     def reset(
         self, env_ids: Indices = None, seed: Seed = None, options: dict[str, Any] | None = None
@@ -219,39 +234,39 @@ class Server:
 
         A step that ``recv`` has not yet given is dropped. Envs that have left are passed over.
         """
-        written, roster = written_options(options), self._roster
-        with roster.lock:
+        written, registry = written_options(options), self._registry
+        with registry.lock:
             self._check_open()
-            chosen = sorted(roster.seats) if env_ids is None else _listed(env_ids)
-            orders = []
+            chosen = sorted(registry.remotes) if env_ids is None else _listed(env_ids)
+            commands = []
             for env_id, own in zip(chosen, seeds_for(seed, chosen), strict=True):
-                if not 0 <= env_id < roster.ids_used:
+                if not 0 <= env_id < registry.ids_used:
                     raise ValueError(f"env {env_id} is unknown; give ids that recv has given")
                 if own is not None and own > _LARGEST_SEED:
                     raise ValueError(f"the seed {own} is too large to send; give one below 2**64")
-                if seat := roster.seats.get(env_id):
-                    if not (seat.link.takes_seeds or (own is None and options is None)):
+                if remote := registry.remotes.get(env_id):
+                    if not (remote.link.takes_seeds or (own is None and options is None)):
                         raise ValueError(
                             f"env {env_id} speaks PARL's protocol, which carries no seed and no "
                             "options; leave them out"
                         )
-                    orders.append((seat, ResetOrder(own, written)))
+                    commands.append((remote, ResetCommand(own, written)))
             with interrupts_deferred():
-                roster.reset(orders)
+                registry.reset(commands)
 
     def shutdown_clients(self, identities: str | Iterable[str] | None = None) -> None:
         """Tells some connected clients, or all, to end. Their episodes end as failures."""
-        roster = self._roster
-        with roster.lock:
+        registry = self._registry
+        with registry.lock:
             self._check_open()
             chosen = [identities] if isinstance(identities, str) else identities
-            chosen = list(roster.links if chosen is None else chosen)
+            chosen = list(registry.links if chosen is None else chosen)
             if not all(isinstance(identity, str) for identity in chosen):
                 raise TypeError(f"{identities!r:.80} are not identities; give keys of clients")
             with interrupts_deferred():
                 for identity in chosen:
-                    if link := roster.links.get(identity):
-                        roster.drop(link, "was told to shut down", None)
+                    if link := registry.links.get(identity):
+                        registry.drop(link, "was told to shut down", None)
 
     def close(self) -> None:
         """Stops listening. Clients that were not shut down try to connect again."""
@@ -265,7 +280,7 @@ class Server:
         self.close()
 
     def _check_open(self) -> None:
-        if self._roster.is_closed:
+        if self._registry.is_closed:
             raise ClosedEnvironmentError("the server has been closed; create a new one")
 
 

@@ -14,12 +14,12 @@ import grpc
 from fastenv._common.batch import Batch
 from fastenv._common.errors import summary_of
 from fastenv.remote._dial_in import messages, values
+from fastenv.remote._dial_in.client_rows import ClientRows
 from fastenv.remote._dial_in.dialer import Dialer, LinkLost, logger
 from fastenv.remote._dial_in.local_envs import LocalEnvs
 from fastenv.remote._dial_in.messages import Refusal
-from fastenv.remote._dial_in.results import Results
 
-_FAREWELL_SECONDS = 2.0
+_FAILURE_REPORT_SECONDS = 2.0
 
 Inbox = queue.SimpleQueue[bytes | LinkLost]
 
@@ -56,7 +56,7 @@ class StreamClient:
             except Exception as error:
                 failure = messages.printable(summary_of(error))
                 outbox.put(messages.FromClient(failure=failure).SerializeToString())
-                reader.join(_FAREWELL_SECONDS)
+                reader.join(_FAILURE_REPORT_SECONDS)
                 raise
             finally:
                 outbox.put(None)
@@ -70,18 +70,18 @@ class StreamClient:
         envs.begin(list(range(envs.count)))
         for event in envs.events(inbox):
             if isinstance(event, Batch):
-                results = Results.of_batch(event, envs.observations)
+                results = ClientRows.of_batch(event, envs.observations)
                 yield from results.written(envs.observations, max_bytes)
                 continue
-            kind, order = _parsed(event, "step", "reset", "shutdown")
+            kind, command = _parsed(event, "step", "reset", "shutdown")
             if kind == "shutdown":
                 return
-            chosen = list(order.envs)
+            chosen = list(command.envs)
             if kind == "step":
-                columns = envs.actions.read(order.actions, len(chosen))
+                columns = envs.actions.read(command.actions, len(chosen))
                 envs.step(chosen, envs.actions.join([column.copy() for column in columns]))
             else:
-                envs.reset(chosen, list(order.seeds) or None, values.read_value(order.options))
+                envs.reset(chosen, list(command.seeds) or None, values.read_value(command.options))
 
 
 def _parsed(item: bytes | LinkLost, *expected: str) -> tuple[str, Any]:

@@ -11,15 +11,15 @@ import grpc
 
 from fastenv._common.errors import summary_of
 from fastenv.remote._dial_in import messages, values
+from fastenv.remote._dial_in.client_rows import ClientRows
 from fastenv.remote._dial_in.messages import Refusal
-from fastenv.remote._dial_in.results import Results
-from fastenv.remote._dial_in.roster import Link, ResetOrder, Roster, logger
+from fastenv.remote._dial_in.registry import Link, Registry, ResetCommand, logger
 from fastenv.remote._dial_in.spaces import Leaves
 from fastenv.remote._dial_in.values import Array
 
 
 class _Stream(Link):
-    """``outbox`` ends with a refusal or None. It never holds more than one order an env."""
+    """``outbox`` ends with a refusal or None. It never holds more than one command per env."""
 
     def __init__(self, peer: str, actions: Leaves) -> None:
         super().__init__(peer)
@@ -33,10 +33,10 @@ class _Stream(Link):
         self._actions.write(message.step.actions, actions)
         self.post(message)
 
-    def reset(self, orders: dict[int, ResetOrder]) -> None:
+    def reset(self, commands: dict[int, ResetCommand]) -> None:
         # Commands that had to wait may come from different calls.
         alike: dict[tuple[int, bool], Any] = {}
-        for env, (seed, options) in orders.items():
+        for env, (seed, options) in commands.items():
             key = id(options), seed is None
             if key not in alike:
                 alike[key] = messages.FromServer(reset={"options": options})
@@ -55,7 +55,7 @@ class _Stream(Link):
 
 
 def written_options(options: Any) -> Any:
-    """As a ``ResetOrder`` holds them, which is also a copy that the learner cannot change."""
+    """As a ``ResetCommand`` holds them, which is also a copy that the learner cannot change."""
     message = messages.Value()
     try:
         values.write_value(message, options)
@@ -66,9 +66,9 @@ def written_options(options: Any) -> Any:
 
 class StreamService:
     def __init__(
-        self, roster: Roster, observations: Leaves, actions: Leaves, link_timeout: float
+        self, registry: Registry, observations: Leaves, actions: Leaves, link_timeout: float
     ) -> None:
-        self._roster = roster
+        self._registry = registry
         self._observations = observations
         self._actions = actions
         self._link_timeout = min(link_timeout, threading.TIMEOUT_MAX)
@@ -84,7 +84,7 @@ class StreamService:
             item = link.outbox.get(timeout=self._link_timeout)
         except queue.Empty:
             late = Refusal("no Hello came in time", grpc.StatusCode.DEADLINE_EXCEEDED)
-            self._roster.drop(link, "was late", late)
+            self._registry.drop(link, "was late", late)
             item = late
         while isinstance(item, bytes):
             yield item
@@ -102,22 +102,24 @@ class StreamService:
                 if kind == "failure":
                     what_happened = f"failed: {messages.printable(message.failure)}"
                     break
-                if kind != (due := "results" if link.seats else "hello"):
+                if kind != (due := "results" if link.remotes else "hello"):
                     raise Refusal(f"the message holds {kind or 'nothing'}, where {due} is due")
                 if kind == "hello":
-                    self._greet(link, message.hello)
+                    self._accept_hello(link, message.hello)
                 else:
-                    self._roster.accept(link, Results.read(message.results, self._observations))
+                    self._registry.accept(
+                        link, ClientRows.read(message.results, self._observations)
+                    )
         except grpc.RpcError:
             pass
         except Exception as error:
             refusal = as_refusal(error)
             what_happened = f"was refused: {refusal}"
-            if not link.seats:
+            if not link.remotes:
                 logger.warning("client %r %s", link.identity, what_happened)
-        self._roster.drop(link, what_happened, refusal)
+        self._registry.drop(link, what_happened, refusal)
 
-    def _greet(self, link: _Stream, hello: Any) -> None:
+    def _accept_hello(self, link: _Stream, hello: Any) -> None:
         if hello.version != messages.VERSION:
             raise Refusal(
                 f"the client speaks version {hello.version} of the protocol, and the server "
@@ -128,16 +130,16 @@ class StreamService:
         link.identity, link.instance = hello.identity, hello.instance
         self._observations.check(hello.observation_space)
         self._actions.check(hello.action_space)
-        roster = self._roster
-        with roster.changed:
+        registry = self._registry
+        with registry.changed:
             if link.loss is not None:
                 return
-            old = roster.links.get(link.identity)
+            old = registry.links.get(link.identity)
             if isinstance(old, _Stream) and link.instance and old.instance == link.instance:
                 replaced = Refusal("the client has connected again", grpc.StatusCode.ABORTED)
-                roster.drop(old, "was lost, and has connected again", replaced)
-            roster.join(link, hello.num_envs)
-            welcome = {"max_message_bytes": roster.limits.max_message_bytes}
+                registry.drop(old, "was lost, and has connected again", replaced)
+            registry.join(link, hello.num_envs)
+            welcome = {"max_message_bytes": registry.limits.max_message_bytes}
             link.post(messages.FromServer(welcome=welcome))
 
 

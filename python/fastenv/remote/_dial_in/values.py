@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -35,6 +34,10 @@ def objects(values: Iterable[Any]) -> Array:
     return np.fromiter(values, object)
 
 
+def unsendable_info(key: Any, error: TypeError) -> TypeError:
+    return TypeError(f"in info[{key!r:.60}], {error}; convert it or remove it with a wrapper")
+
+
 def write_array(message: Any, array: Array | np.generic) -> None:
     message.dtype = _NAMES.get(array.dtype) or array.dtype.name
     message.shape.extend(array.shape)
@@ -55,21 +58,11 @@ def read_array(message: Any) -> Array:
     return np.frombuffer(data, dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
 
 
-def write_value(
-    message: Any, value: Any, *, is_info: bool = False, parents: tuple[int, ...] = ()
-) -> None:
-    """What is not plain data raises TypeError or, in an info, is sent as its ``repr``."""
+def write_value(message: Any, value: Any, parents: tuple[int, ...] = ()) -> None:
+    """Raises ``TypeError`` for what is not plain data."""
     message.SetInParent()
-    try:
-        _write_plain(message, value, is_info, parents)
-    except TypeError as error:
-        if not is_info:
-            raise
-        warnings.warn(f"in an info, {error}; its repr is sent instead", stacklevel=1)
-        message.text = ascii(value)
-
-
-def _write_plain(message: Any, value: Any, is_info: bool, parents: tuple[int, ...]) -> None:
+    if type(value) is complex:
+        value = np.complex128(value)
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, (np.ndarray, np.generic)):
@@ -77,19 +70,22 @@ def _write_plain(message: Any, value: Any, is_info: bool, parents: tuple[int, ..
             write_array(message.array if isinstance(value, np.ndarray) else message.scalar, value)
             return
         value = value.tolist()
-    if isinstance(value, (Mapping, list, tuple)):
+    if isinstance(value, (Mapping, Set, list, tuple)):
         if len(parents) >= MAX_DEPTH or id(value) in parents:
             raise TypeError(f"a value nests deeper than the limit of {MAX_DEPTH}")
         parents = (*parents, id(value))
         if isinstance(value, Mapping):
             holder, value = message.dict, [each for pair in value.items() for each in pair]
+        elif isinstance(value, Set):
+            holder = message.list
+            holder.is_set, holder.is_frozen = True, isinstance(value, frozenset)
         elif isinstance(value, GraphInstance):
             holder = message.graph
         else:
             holder = message.tuple if isinstance(value, tuple) else message.list
         holder.SetInParent()
         for item in value:
-            write_value(holder.items.add(), item, is_info=is_info, parents=parents)
+            write_value(holder.items.add(), item, parents)
     elif value is not None:
         _write_scalar(message, value)
 
@@ -105,7 +101,7 @@ def _write_scalar(message: Any, value: Any) -> None:
             return
     raise TypeError(
         f"a {type(value).__name__} cannot be sent, as only numbers, text, bytes, arrays, lists, "
-        "tuples and dicts can"
+        "tuples, sets and dicts can"
     )
 
 
@@ -131,6 +127,8 @@ def read_value(message: Any) -> Any:
         if len(items) != len(GraphInstance._fields):
             raise Refusal("a graph needs three items: nodes, edges and edge links")
         return GraphInstance(*items)
+    if content.is_set:
+        return (frozenset if content.is_frozen else set)(map(checked_key, items))
     return tuple(items) if kind == "tuple" else items
 
 
@@ -138,19 +136,17 @@ def checked_key(key: Any) -> Any:
     try:
         hash(key)
     except TypeError:
-        raise Refusal("a key is, or holds, an array, a list or a dict") from None
+        raise Refusal("a key or a set's item is, or holds, an array, list, set or dict") from None
     return key
 
 
-def write_column(
-    message: Any, column: Array, *, is_info: bool = False, parents: tuple[int, ...] = ()
-) -> None:
+def write_column(message: Any, column: Array, parents: tuple[int, ...] = ()) -> None:
     if is_raw(column):
         write_array(message.array, column)
         return
     message.values.SetInParent()
     for value in column:
-        write_value(message.values.items.add(), value, is_info=is_info, parents=parents)
+        write_value(message.values.items.add(), value, parents)
 
 
 def read_column(message: Any, count: int, name: str) -> Array:

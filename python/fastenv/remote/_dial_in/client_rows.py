@@ -19,7 +19,7 @@ from fastenv.remote._dial_in.values import Array
 
 
 @dataclass(slots=True)
-class Results:
+class ClientRows:
     """``envs`` are the client's own numbers. Nothing here is changed once it is made."""
 
     envs: list[int]
@@ -38,11 +38,11 @@ class Results:
         reward: float = 0.0,
         terminated: bool = False,
         truncated: bool = False,
-    ) -> Results:
+    ) -> ClientRows:
         return cls([0], observation, [reward], [terminated], [truncated], infos.from_row(info))
 
     @classmethod
-    def of_batch(cls, batch: Batch, leaves: Leaves) -> Results:
+    def of_batch(cls, batch: Batch, leaves: Leaves) -> ClientRows:
         count = len(batch.env_ids)
         if batch.rewards.ndim != 1:
             raise ValueError(
@@ -59,7 +59,7 @@ class Results:
         )
 
     @classmethod
-    def read(cls, message: Any, leaves: Leaves) -> Results:
+    def read(cls, message: Any, leaves: Leaves) -> ClientRows:
         count = len(message.envs)
         if not count:
             raise Refusal("the results name no env")
@@ -102,8 +102,8 @@ class Results:
         infos.write(results.infos, self.entries)
         return message.SerializeToString()  # type: ignore[no-any-return]
 
-    def _sliced(self, rows: slice) -> Results:
-        return Results(
+    def _sliced(self, rows: slice) -> ClientRows:
+        return ClientRows(
             self.envs[rows],
             [column[rows] for column in self.observations],
             self.rewards[rows],
@@ -117,15 +117,15 @@ class Results:
         places[rows] = np.arange(first_place, first_place + len(rows))
         return infos.moved(self.entries, places)
 
-    def cut_short(self, row: int, cause: str) -> Results:
+    def cut_short(self, row: int, cause: str) -> ClientRows:
         """The row that ends a lost episode, as a restart does."""
         observation = [column[row : row + 1] for column in self.observations]
-        return Results.of_one(observation, {FAILURE_KEY: cause}, truncated=True)
+        return ClientRows.of_one(observation, {FAILURE_KEY: cause}, truncated=True)
 
 
-def gather(env_ids: list[int], sources: list[tuple[Results, int]], leaves: Leaves) -> Batch:
+def gather(env_ids: list[int], sources: list[tuple[ClientRows, int]], leaves: Leaves) -> Batch:
     """A batch of new arrays, with a row from each source."""
-    runs: list[tuple[Results, list[int]]] = []
+    runs: list[tuple[ClientRows, list[int]]] = []
     for results, row in sources:
         if runs and runs[-1][0] is results:
             runs[-1][1].append(row)
