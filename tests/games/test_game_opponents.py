@@ -1,9 +1,9 @@
-"""with_opponents, from_lists and frozen."""
+"""with_opponents and frozen."""
 
 import copy
 import functools
-import pickle
 import random
+import threading
 import warnings
 
 import numpy as np
@@ -17,21 +17,22 @@ from stable_baselines3.common.vec_env import VecNormalize
 import fastenv
 import fastenv.sb3
 import toy_games as toys
+from blast import Blast, Placeholder, Wanderer
 from compare import assert_same, error_text
 from fastenv import games
 from fastenv.games import with_opponents
 from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
-from toy_games import Blast, Shifts, blast, connect_four, first_legal, last_legal
+from toy_games import Shifts, blast, connect_four, first_legal, last_legal
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # It imports games in the old way.
     from pettingzoo.test import api_test, parallel_api_test, parallel_seed_test, seed_test
 
 TEAMS = [[0, 2], [1, 3]]
-HOSTED = {
+WRAPPED = {
     "lists": blast,
     "built-in": lambda: with_opponents(blast(), "builtin", "random"),
-    "team": lambda: with_opponents(blast(teams=True), toys.Wanderer, [0, 2]),
+    "team": lambda: with_opponents(blast(teams=True), Wanderer, [0, 2]),
     "padded": lambda: with_opponents(toys.adversary(), "random", "random"),
     "deaths": lambda: with_opponents(toys.zombies(), "random", ["archer_0", "knight_1"]),
     "turns": lambda: with_opponents(connect_four(), "random", "random"),
@@ -44,9 +45,9 @@ HOSTED = {
 @pytest.mark.filterwarnings(
     "ignore:(Observation|Agent's m..imum|Action mask numpy array is all zeros)"
 )
-@pytest.mark.parametrize("name", HOSTED)
+@pytest.mark.parametrize("name", WRAPPED)
 def test_pettingzoos_own_tests_pass(name):
-    make = HOSTED[name]
+    make = WRAPPED[name]
     if name.startswith("turns"):
         api_test(make(), 30)
         seed_test(make, 30)
@@ -87,17 +88,17 @@ def test_a_parallel_team_sees_what_a_plain_loop_shows_its_seats():
     def chase(observation):
         return int(observation.argmax()) % 5
 
-    plain, hosted = toys.adversary(), with_opponents(toys.adversary(), {"adversary_0": chase})
-    assert hosted.possible_agents == ["agent_0", "agent_1"]
+    plain, wrapped = toys.adversary(), with_opponents(toys.adversary(), {"adversary_0": chase})
+    assert wrapped.possible_agents == ["agent_0", "agent_1"]
     observations, _ = plain.reset(seed=3)
-    hosted.reset(seed=3)
+    wrapped.reset(seed=3)
     while plain.agents:
         own = {"agent_0": 1, "agent_1": 3}
         expected = plain.step({"adversary_0": chase(observations["adversary_0"]), **own})
         observations = expected[0]
-        for found, whole in zip(hosted.step(own)[:4], expected, strict=False):
+        for found, whole in zip(wrapped.step(own)[:4], expected, strict=False):
             assert_same(found, {seat: whole[seat] for seat in own})
-    assert not hosted.agents
+    assert not wrapped.agents
 
 
 @in_caller_and_workers
@@ -130,7 +131,7 @@ class Counter:
 
 def test_placement_does_not_change_what_opponents_do():
     def game():
-        opponents = {1: Counter(), 2: "builtin", 3: [Counter, "random", toys.Wanderer]}
+        opponents = {1: Counter(), 2: "builtin", 3: [Counter, "random", Wanderer]}
         return with_opponents(blast(), opponents)
 
     before = random.getstate()
@@ -207,6 +208,12 @@ def test_opponents_play_on_until_a_late_learner_joins(kind):
         with_opponents(kind(Shifts((0, 1), (3, 5))), "random", 1).reset()
 
 
+class Locked(Wanderer):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
 def raises(observation):
     raise KeyError("board")
 
@@ -229,10 +236,15 @@ def raises(observation):
         (connect_four, lambda _: None, {}, ["'player_1'", "action None"]),
         (toys.tictactoe, lambda _: 0, {}, ["tictactoe", "'player_2'", "<lambda>", "mask"]),
         (blast, {1: raises}, {"learners": 0}, ["Blast", "'player_2'", "no agent"]),
-        (blast, toys.Wanderer(), {}, ["Blast", "'player_1'", "Wanderer", "give its class"]),
+        (blast, Locked(), {}, ["Blast", "'player_1'", "Locked", "give its class"]),
         (blast, "random", {"teams": TEAMS}, ['"rotate"']),
         (blast, "random", {"teams": [[0], [1, 2]], "learners": "rotate"}, ["differ in size"]),
-        (lambda: blast(agents=[toys.Placeholder()] * 2), "builtin", {}, ["Blast", "'player_1'"]),
+        (
+            lambda: blast(agents=[Placeholder(), Placeholder()]),
+            "builtin",
+            {},
+            ["Blast", "'player_1'"],
+        ),
         (Blast, "random", {}, ["not a PettingZoo game", "from_lists"]),
     ],
 )
@@ -240,65 +252,6 @@ def test_errors_name_the_game_the_seat_and_the_agent(game, opponents, keywords, 
     with pytest.raises((ValueError, TypeError, KeyError, NotImplementedError)) as caught:
         rollout(lambda: with_opponents(game(), opponents, **keywords), 1, 1, **IN_CALLER)
     assert [word for word in words if word not in error_text(caught.value)] == []
-
-
-# from_lists
-
-
-def test_the_stand_in_has_pommermans_quirks():
-    env = Blast()
-    for unloadable in (env, toys.Wanderer()):
-        pytest.raises(RecursionError, pickle.loads, pickle.dumps(unloadable))
-    env.set_training_agent(2)
-    assert len(env.act(env.reset())) == 3
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_list_game_equals_its_own_loop(seed):
-    random.seed(seed)
-    env, expected, done = Blast(), [], False
-    raw = env.reset()
-    while not done and 11 in raw[1]["alive"]:
-        env.set_training_agent(1)
-        actions = env.act(raw)
-        env.set_training_agent(None)
-        actions.insert(1, 2)
-        raw, rewards, done, info = env.step(actions)
-        expected.append((env.featurize(raw[1]), rewards[1], info["result"]))
-
-    agents = [toys.Wanderer(), toys.Placeholder(), toys.Wanderer(), toys.Wanderer()]
-    adapted = fastenv.adapt(with_opponents(blast(agents=agents), "builtin", 1))
-    adapted.reset(seed=seed)
-    steps = [adapted.step(np.int64(2)) for _ in expected]
-    assert_same([(step[0], step[1], step[4]["result"]) for step in steps], expected)
-    assert [step[2] for step in steps] == [False] * (len(steps) - 1) + [True]
-
-
-def test_the_dead_of_a_list_game_are_paid_once():
-    game, saw_an_early_death = blast(), False
-    for seed in range(5):
-        game.reset(seed=seed)
-        paid = {seat: [] for seat in game.agents}
-        while game.agents:
-            for seat, reward in game.step(dict.fromkeys(game.agents, 0))[1].items():
-                paid[seat].append(reward)
-        saw_an_early_death |= len({len(each) for each in paid.values()}) > 1
-        assert all(not any(each[:-1]) and each[-1] for each in paid.values())
-    assert saw_an_early_death
-
-
-@pytest.mark.parametrize(
-    ("keywords", "message"),
-    [
-        ({"seats": 3}, "one item for each of 3 seats"),
-        ({"is_alive": lambda observation, number: number < 2}, "'player_2' of Blast seems dead"),
-        ({"featurize": 3}, "featurize=3"),
-        ({"action_space": 6}, "action_space="),
-    ],
-)
-def test_from_lists_refuses(keywords, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        games.from_lists(Blast(), **keywords).reset()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from pettingzoo.utils import parallel_to_aec
 from scipy.stats import binomtest
 
 import toy_games as toys
@@ -117,7 +118,8 @@ def test_teams_win_together_and_a_tie_is_a_tie_for_their_dead_too():
     assert set(kinds) == {("tie",) * 4, ("win", "loss") * 2, ("loss", "win") * 2}
     assert results.standings["random"].ties == kinds[("tie",) * 4]
     ties = [match for match in results.matches if "tie" in match.outcomes.values()]
-    assert any(len(set(match.returns.values())) > 1 for match in ties)
+    assert any(match.eliminations for match in ties)
+    assert all(set(match.returns.values()) == {-1} for match in ties)
 
 
 def test_a_game_that_is_cut_short_is_a_tie_for_those_left():
@@ -125,6 +127,16 @@ def test_a_game_that_is_cut_short_is_a_tie_for_those_left():
     assert list(results.matches[0].outcomes.values()) == ["loss", "tie", "tie"]
     assert results.matches[0].length == 4
     assert tournament(connect_four, ["random"] * 2, episodes=2, max_steps=3).matches[0].length == 3
+
+
+@pytest.mark.parametrize("kind", [lambda game: game, parallel_to_aec], ids=["parallel", "turns"])
+@pytest.mark.parametrize("winners", [None, lambda returns, infos: [max(returns, key=returns.get)]])
+def test_a_nan_return_does_not_decide_a_tournament(kind, winners):
+    def game_fn():
+        return kind(Shifts((0, 1), (0, 1), bonus=float("nan")))
+
+    with pytest.raises(ValueError, match=r"'worker_0' of shifts has a return of NaN"):
+        tournament(game_fn, ["random"] * 2, winners=winners)
 
 
 def test_demonstrations_replay_to_a_win():
@@ -158,7 +170,7 @@ def test_a_video_is_refused_rather_than_wrong(tmp_path):
     with pytest.raises(ValueError, match='render_mode="rgb_array"'):
         tournament(connect_four, ["random"] * 2, episodes=2).save_video(path)
     results = tournament(lambda: blast(max_steps=1 + next(turns)), ["builtin"] * 4, episodes=4)
-    pytest.raises(RuntimeError, results.save_video, path).match("went otherwise")
+    pytest.raises(RuntimeError, results.save_video, path).match("went differently")
     assert not path.exists()
 
 

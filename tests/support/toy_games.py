@@ -1,14 +1,11 @@
 """Small games for the tests, and the real ones by short names."""
 
-import enum
-import json
-import random
-
 import numpy as np
 import pettingzoo
 from gymnasium import spaces
 from mpe2 import simple_adversary_v3, simple_speaker_listener_v4, simple_spread_v4
 
+from blast import Blast
 from fastenv import games
 
 
@@ -95,155 +92,6 @@ class Shifts(pettingzoo.ParallelEnv):
 def shifts():
     """One stays throughout, one dies early, and one joins late and leaves early."""
     return Shifts((0, 5), (0, 2), (1, 4))
-
-
-# A grid game with every quirk of Pommerman's protocol.
-
-
-class Result(enum.Enum):
-    WIN, TIE, INCOMPLETE = range(3)
-
-
-class Item(enum.Enum):
-    NOBODY = 9
-
-
-class Unloadable:
-    """Pickles, but recurses without end when it is loaded or copied."""
-
-    def __getattr__(self, name):
-        return getattr(self._character, name)
-
-
-class Wanderer(Unloadable):
-    def __init__(self):
-        self._character = object()
-
-    def act(self, observation, action_space):
-        assert len(observation) == 15
-        return random.randrange(action_space.n)
-
-
-class Placeholder(Wanderer):
-    def act(self, observation, action_space):
-        raise NotImplementedError("a learner was meant to sit here")
-
-
-class Blast(Unloadable):
-    """Action 5 blasts the cells beside a player, and each step lightning strikes one cell."""
-
-    SIZE = 4
-    MOVES = ((0, 0), (-1, 0), (1, 0), (0, -1), (0, 1), (0, 0))
-
-    def __init__(self, agents=None, max_steps=20, teams=False):
-        self._character = object()
-        self._agents = agents or [Wanderer() for _ in range(4)]
-        self._max_steps, self._teams = max_steps, teams
-        self._init_game_state = self.training_agent = None
-        self.observation_space = spaces.Box(0, 99, (372,), np.float32)
-        self.action_space = spaces.Discrete(6)
-
-    def seed(self, seed=None):
-        return [seed]
-
-    def set_training_agent(self, agent_id):
-        self.training_agent = agent_id
-
-    def act(self, observations):
-        pairs = enumerate(zip(self._agents, observations, strict=True))
-        return [
-            agent.act(observation, self.action_space) if self._alive[seat] else 0
-            for seat, (agent, observation) in pairs
-            if seat != self.training_agent
-        ]
-
-    def reset(self):
-        if self._init_game_state is not None:
-            self.set_json_info()
-        else:
-            cells = random.sample(range(self.SIZE**2), len(self._agents))
-            self._places = [list(divmod(cell, self.SIZE)) for cell in cells]
-            self._alive, self._step_count = [True] * len(cells), 0
-        return self._observations()
-
-    def step(self, actions):
-        assert [type(action) for action in actions] == [int] * len(self._agents)
-        living = [seat for seat, alive in enumerate(self._alive) if alive]
-        for seat in living:
-            moved = np.add(self._places[seat], self.MOVES[actions[seat]])
-            self._places[seat] = moved.clip(0, self.SIZE - 1).tolist()
-        lightning = list(divmod(random.randrange(self.SIZE**2), self.SIZE))
-        blasts = [self._places[seat] for seat in living if actions[seat] == 5]
-        for seat in living:
-            place = self._places[seat]
-            if place == lightning or any(abs(np.subtract(place, b)).sum() == 1 for b in blasts):
-                self._alive[seat] = False
-        self._step_count += 1
-        return self._observations(), *self._verdict()
-
-    def _verdict(self):
-        seats = range(len(self._agents))
-        sides = [seat % 2 if self._teams else seat for seat in seats]
-        left = {side for side, alive in zip(sides, self._alive, strict=True) if alive}
-        if len(left) == 1:
-            winners = [seat for seat in seats if sides[seat] in left]
-            rewards = [1 if seat in winners else -1 for seat in seats]
-            return rewards, True, {"result": Result.WIN, "winners": winners}
-        lost_learner = self.training_agent is not None and not self._alive[self.training_agent]
-        if not left or lost_learner or self._step_count >= self._max_steps:
-            return [-1 for _ in seats], True, {"result": Result.TIE}
-        rewards = [0 if alive or self._teams else -1 for alive in self._alive]
-        return rewards, False, {"result": Result.INCOMPLETE}
-
-    def _board(self):
-        board = np.zeros((self.SIZE, self.SIZE), np.uint8)
-        for seat, place in enumerate(self._places):
-            if self._alive[seat]:
-                board[tuple(place)] = 10 + seat
-        return board
-
-    def _observations(self):
-        board = self._board()
-        arrays = ("bomb_blast_strength", "bomb_life", "bomb_moving_direction", "flame_life")
-        return [
-            {
-                "alive": [10 + seat for seat, alive in enumerate(self._alive) if alive],
-                "board": board,
-                **dict.fromkeys(arrays, np.zeros(board.shape)),
-                "game_type": 1,
-                "game_env": "blast",
-                "position": tuple(place),
-                "blast_strength": 2,
-                "can_kick": False,
-                "teammate": Item.NOBODY,
-                "ammo": 1,
-                "enemies": [Item.NOBODY],
-                "step_count": self._step_count,
-            }
-            for place in self._places
-        ]
-
-    @staticmethod
-    def featurize(observation):
-        known = [*observation["board"].flat, *observation["position"], observation["step_count"]]
-        return np.float32(known + [0] * (372 - len(known)))
-
-    def get_json_info(self):
-        names = "_places", "_alive", "_step_count"
-        return {name: json.dumps(getattr(self, name)) for name in names}
-
-    def set_json_info(self):
-        for name, text in self._init_game_state.items():
-            setattr(self, name, json.loads(text))
-
-    def render(self, mode=None):
-        assert mode == "rgb_array"
-        random.random()  # Drawing must not change the game.
-        cells = np.maximum(self._board() * 19, self._step_count)
-        return cells.repeat(4, 0).repeat(4, 1)[:15, :, None].repeat(3, 2)
-
-    def close(self):
-        pass
 
 
 def blast(**keywords):

@@ -89,8 +89,19 @@ class GlobalStreams:
             self._seed = state["torch"]
         self.run(_write_globals, state)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GlobalStreams, (), self.get_state(), None, None, GlobalStreams.set_state
+    def __getstate__(self) -> dict[str, Any]:
+        return self.get_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        GlobalStreams.__init__(self)
+        self.set_state(state)
+
+    @staticmethod
+    def upgrade_stored(stored: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 of snapshots held a tuple, with no state for torch."""
+        if old := stored.get("_state"):
+            return {"random": old.python, "numpy": old.numpy, "torch": 0}
+        return stored
 
     def _save(self) -> None:
         twister, spare_normal = _state_memory()

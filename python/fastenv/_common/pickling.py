@@ -57,6 +57,24 @@ def _fill_class(cls: type, filling: tuple[Callable[[type, Any], object], Any]) -
         _unfilled.discard(cls)
 
 
+def forwards_attributes(value: object) -> bool:
+    """Whether it has ``__getattr__`` and default pickling, as Pommerman's agents do.
+
+    Loading or copying such an object looks for ``__setstate__`` before it has any attributes,
+    which makes most ``__getattr__`` methods recurse without end.
+    """
+    cls = type(value)
+    return (
+        hasattr(cls, "__getattr__")
+        and not hasattr(cls, "__setstate__")
+        and (cls.__reduce_ex__, cls.__reduce__) == (object.__reduce_ex__, object.__reduce__)
+    )
+
+
+def _set_attributes(value: object, attributes: dict[str, Any]) -> None:
+    vars(value).update(attributes)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *, to_worker: bool) -> None:
         self._file = io.BytesIO()
@@ -72,6 +90,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Pickle would keep the flag, and what arrives belongs to its receiver.
             return value.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         is_class = isinstance(value, type)
+        if not is_class and forwards_attributes(value):
+            parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return (*parts, _set_attributes) if isinstance(parts[2], dict) else parts
         if is_class and not self._to_worker and value in _callers_classes:
             return _known_class, (_tokens[value],)
         reduced = super().reducer_override(value)

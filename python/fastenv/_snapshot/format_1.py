@@ -1,5 +1,16 @@
 """Format 1 named fastenv's classes and functions by private paths. This gives their labels."""
 
+from typing import Any, NamedTuple
+
+
+class GeneratorsState(NamedTuple):
+    """What a game's global generators were stored as."""
+
+    python: tuple[Any, ...]
+    bit_generator: Any
+    numpy: dict[str, Any]
+
+
 LABELS = {
     "fastenv.adapter.Adapter": "adapter",
     "fastenv.adapter.Habits": "adapter settings",

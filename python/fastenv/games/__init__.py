@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from fastenv.games._frozen import frozen
 from fastenv.games._lists import from_lists
 from fastenv.games._match import Demonstration, Match
 from fastenv.games._opponents import with_opponents
-from fastenv.games._policies import frozen
 from fastenv.games._results import Results, Standing
 from fastenv.games._tournaments import tournament
 

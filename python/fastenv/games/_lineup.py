@@ -1,4 +1,4 @@
-"""Who sits where: seats by name, teams, and pools of opponents."""
+"""Checks the seats, teams and pools of opponents that a user names."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def team_of(game: Any, seats: Any, meant_for: str) -> Team:
 
 
 def teams_of(game: Any, teams: Any) -> list[Team]:
-    """By default each seat plays for itself."""
+    """With None, each seat is a team of one."""
     if teams is None:
         return [[seat] for seat in seats_of(game)]
     if not isinstance(teams, (list, tuple)) or not teams:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 
 from fastenv._adapters import old_spaces
+from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
 from fastenv._adapters.pettingzoo.padding import blank
+from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD
+from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.options import whole_number
-from fastenv._common.private_generators import PrivateGenerators
 from fastenv._common.signatures import Takes, has_env_methods, takes
+from fastenv.games import _pommerman
+from fastenv.games._builtin import BuiltinAgents
 
 Info = dict[str, Any]
-
-_FIRST_ID = 10  # Pommerman's id for the agent in seat 0.
 
 
 def from_lists(
@@ -36,13 +39,17 @@ def from_lists(
     it has ``act``, its agents can play as "builtin"; if it has ``get_json_info`` and
     ``set_json_info``, snapshots use them.
 
+    A dead seat stays in play until the game ends, so that it gets any later reward. It ends at its
+    death in Pommerman's free-for-all, or if ``env.metadata["pays_after_death"]`` is False.
+
     Args:
         env: Its ``reset()`` returns a list of observations. Its ``step`` takes a list of actions,
             and returns a list of observations, a list of rewards, one done and one info.
         seats: How many there are. By default the env is reset once to count them.
         featurize: Makes what a learner sees of one raw observation. By default, the env's own
             ``featurize`` if it has one.
-        observation_space, action_space: Of one seat, after ``featurize``. By default the env's.
+        observation_space, action_space: Of one seat, after ``featurize``. By default the env's,
+            with a ``Box`` resized if it does not fit what ``featurize`` returns.
         is_alive: A function of a seat's raw observation and its number. By default, whether the
             observation's "alive" list holds ``10 + number``; without that list, always.
     """
@@ -54,18 +61,8 @@ def from_lists(
             raise TypeError(f"{name}={function!r:.80} is not valid: give a function")
     has_json = hasattr(env, "get_json_info") and hasattr(env, "set_json_info")
     return (JsonListGame if has_json else ListGame)(
-        env,
-        seats,
-        featurize or getattr(env, "featurize", None),
-        _space(env, "observation_space", observation_space),
-        _space(env, "action_space", action_space),
-        is_alive or _is_listed_alive,
+        env, seats, featurize, observation_space, action_space, is_alive
     )
-
-
-def _is_listed_alive(observation: Any, number: int) -> bool:
-    is_listed = isinstance(observation, Mapping) and "alive" in observation
-    return not is_listed or _FIRST_ID + number in observation["alive"]
 
 
 def _space(env: Any, name: str, given: Any) -> Space[Any]:
@@ -78,30 +75,60 @@ def _space(env: Any, name: str, given: Any) -> Space[Any]:
 
 
 class ListGame(ParallelEnv):  # type: ignore[misc]
+    """What ``from_lists`` returns. Its attributes are stored in snapshots."""
+
     def __init__(
         self,
         env: Any,
         seats: int | None,
         featurize: Callable[[Any], Any] | None,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        is_alive: Callable[[Any, int], bool],
+        observation_space: Any,
+        action_space: Any,
+        is_alive: Callable[[Any, int], bool] | None,
     ) -> None:
         self.env = env
-        self._featurize, self._is_alive = featurize, is_alive
-        self._generators = PrivateGenerators()
+        self._featurize = featurize or getattr(env, "featurize", None)
+        self._is_alive = is_alive or _pommerman.is_listed_alive
+        self._generators = GlobalStreams()
+        self._builtin = BuiltinAgents(env)
         self._takes_mode = takes(env, "render", "mode") is not Takes.NO
         self.render_mode = "rgb_array" if self._takes_mode else getattr(env, "render_mode", None)
         self.metadata = {"name": type(env).__name__, "render_modes": [self.render_mode]}
+        seen = _space(env, "observation_space", observation_space)
+        actions = _space(env, "action_space", action_space)
         if hasattr(env, "set_training_agent"):
             env.set_training_agent(None)  # Its death would end the game for everyone.
-        count = seats or len(self._listed("reset", self._generators.run(env.reset), None))
-        self.possible_agents = [f"player_{number}" for number in range(count)]
+        if seats is None or _pommerman.game_type(env) is not None:
+            raw = self._listed("reset", self._call(env.reset), seats)
+            seats = len(raw)
+            if self._featurize is not None and observation_space is None:
+                seen = self._fitted(seen, raw[0], is_envs_featurize=featurize is None)
+        self.possible_agents = [f"player_{number}" for number in range(seats)]
         self.agents: list[str] = []
         self._numbers = {seat: number for number, seat in enumerate(self.possible_agents)}
-        self._spaces = {s: copy.deepcopy((observation_space, action_space)) for s in self._numbers}
-        self._idle_action = blank(action_space)
+        self._spaces = {seat: copy.deepcopy((seen, actions)) for seat in self._numbers}
+        self._idle_action = blank(actions)
         self._raw: Sequence[Any] = []
+        # The dead seats still in play, each with the penalty that the env is repeating to it.
+        self._dead: dict[str, Any] = {}
+
+    @staticmethod
+    def upgrade_stored(attributes: Info) -> Info:
+        return {"_builtin": BuiltinAgents(None), "_dead": {}} | attributes
+
+    def _fitted(self, space: Space[Any], raw: Any, *, is_envs_featurize: bool) -> Space[Any]:
+        """Pommerman declares the wrong size for its radio and one-against-one games."""
+        try:
+            features = self._call(self._features, raw)
+        except TypeError:
+            if not (is_envs_featurize and isinstance(raw, Mapping) and "message" in raw):
+                raise
+            self._featurize = _pommerman.RadioFeatures(self.env)
+            features = self._call(self._features, raw)
+        is_array = isinstance(space, spaces.Box) and isinstance(features, np.ndarray)
+        if is_array and features.shape != space.shape:
+            return spaces.Box(-np.inf, np.inf, features.shape, np.float32)
+        return space
 
     def observation_space(self, agent: str) -> Space[Any]:
         return self._spaces[agent][0]
@@ -112,10 +139,9 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
     def reset(self, seed: int | None = None, options: Info | None = None) -> tuple[Info, Info]:
         if seed is not None:
             self._generators.seed(int(seed))
-            if callable(getattr(self.env, "seed", None)):
-                self._generators.run(self.env.seed, int(seed))
-        self._raw = self._listed("reset", self._generators.run(self.env.reset), len(self._numbers))
-        self.agents = list(self.possible_agents)
+            self._call(self._seed, int(seed))
+        self._raw = self._listed("reset", self._call(self.env.reset), len(self._numbers))
+        self.agents, self._dead = list(self.possible_agents), {}
         for seat, number in self._numbers.items():
             if not self._is_alive(self._raw[number], number):
                 raise ValueError(
@@ -124,25 +150,67 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
                 )
         return self._observations(self.agents), {seat: {} for seat in self.agents}
 
+    def _seed(self, seed: int) -> None:
+        self._builtin.seed(self.env, seed)
+        _pommerman.clear_radio(self.env)
+        if callable(getattr(self.env, "seed", None)):
+            self.env.seed(seed)
+
     def step(self, actions: Mapping[str, Any]) -> tuple[Info, Info, Info, Info, Info]:
-        acted = self.agents
-        listed = [actions[seat] if seat in acted else self._idle_action for seat in self._numbers]
-        plain = [each.item() if isinstance(each, np.generic) else each for each in listed]
-        raw, rewards, done, info = self._generators.run(self.env.step, plain)
+        seats, numbers = self.agents, self._numbers
+        acting = [seat for seat in seats if seat not in self._dead]
+        listed = [self._plain(actions[s] if s in acting else self._idle_action) for s in numbers]
+        raw, paid, done, info = self._call(self.env.step, listed)
         self._raw = self._listed("step", raw, len(listed))
-        rewards = self._listed("step", rewards, len(listed))
+        paid = self._listed("step", paid, len(listed))
         if done and "result" in info:
             info = {"winners": [], **info}  # Rewards alone cannot tell a tie.
         is_cut = bool(done and info.get("TimeLimit.truncated"))
-        is_alive = {s: self._is_alive(raw[self._numbers[s]], self._numbers[s]) for s in acted}
-        self.agents = [] if done else [seat for seat in acted if is_alive[seat]]
+        alive = [seat for seat in seats if self._is_alive(raw[numbers[seat]], numbers[seat])]
+        rewards = self._settle({seat: paid[numbers[seat]] for seat in seats}, alive)
+        self.agents = [] if done else [s for s in seats if s in alive or s in self._dead]
+        waiting = {seat: {AWAITS_REWARD: True} for seat in self.agents if seat in self._dead}
         return (
-            self._observations(acted),
-            {seat: rewards[self._numbers[seat]] for seat in acted},
-            {seat: not is_alive[seat] or bool(done and not is_cut) for seat in acted},
-            {seat: bool(is_alive[seat] and is_cut) for seat in acted},
-            {seat: dict(info) for seat in acted},
+            self._observations(seats),
+            rewards,
+            {seat: seat not in self.agents and not (is_cut and seat in alive) for seat in seats},
+            {seat: is_cut and seat in alive for seat in seats},
+            {seat: {**info, **waiting.get(seat, {})} for seat in seats},
         )
+
+    def _settle(self, paid: Info, alive: list[str]) -> Info:
+        """Updates the dead seats, and returns the rewards with each death's penalty counted once.
+
+        Some games repeat it on every later step, as a sign that the seat is out. A negative reward
+        is not that penalty if a living seat gets it too, or if a seat that dies now gets another.
+        """
+        rewards, dead = dict(paid), {}
+        dying = [seat for seat in paid if seat not in alive and seat not in self._dead]
+        for seat, reward in paid.items():
+            if seat in dying and self._may_pay_later(seat, reward):
+                is_penalty = reward < 0 and all(paid[other] != reward for other in alive)
+                dead[seat] = reward if is_penalty else None
+            elif seat in self._dead and seat not in alive:
+                is_repeat = all(paid[other] == self._dead[seat] for other in [seat, *dying])
+                dead[seat], rewards[seat] = (reward, 0) if is_repeat else (None, reward)
+        self._dead = dead
+        return rewards
+
+    def _may_pay_later(self, seat: str, reward: Any) -> bool:
+        if (declared := pays_after_death(self.env)) is not None:
+            return declared
+        return not _pommerman.has_lost(self.raw_observation(seat), reward)
+
+    def _plain(self, action: Any) -> Any:
+        """With Python's own types, which Pommerman tests for."""
+        is_tuple = type(getattr(self.env, "action_space", None)).__name__ == "Tuple"
+        if is_tuple and isinstance(action, (tuple, np.ndarray)):
+            return tuple(part.item() if isinstance(part, np.generic) else part for part in action)
+        return action.item() if isinstance(action, np.generic) else action
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self._builtin.tracking(self.env):
+            return self._generators.run(function, *args)
 
     def _listed(self, call: str, values: Any, count: int | None) -> Sequence[Any]:
         if not isinstance(values, (list, tuple, np.ndarray)) or count not in (None, len(values)):
@@ -152,17 +220,31 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
             )
         return values  # type: ignore[return-value]
 
-    def _observations(self, seats: list[str]) -> Info:
-        def featurized() -> Info:
-            featurize = self._featurize or (lambda observation: observation)
-            return {seat: featurize(self.raw_observation(seat)) for seat in seats}
+    def _features(self, raw: Any) -> Any:
+        return raw if self._featurize is None else self._featurize(raw)
 
-        observations: Info = self._generators.run(featurized)
-        return observations
+    def _observations(self, seats: list[str]) -> Info:
+        features = self._generators.run(list, map(self._features, map(self.raw_observation, seats)))
+        return dict(zip(seats, features, strict=True))
+
+    # For the agents that play it
 
     def raw_observation(self, seat: str) -> Any:
         """What the env last gave the seat, before ``featurize``."""
         return self._raw[self._numbers[seat]]
+
+    def whole_action(self, seat: str, action: Any) -> Any:
+        """A bare move, which a radio game accepts, as an action with an empty message."""
+        space = self.action_space(seat)
+        if isinstance(action, Integral) and isinstance(space, (spaces.Tuple, spaces.MultiDiscrete)):
+            return action, *self._idle_action[1:]
+        return action
+
+    def prepare_agent(self, seat: str, agent: Any, *, is_new: bool) -> None:
+        """Lets a Pommerman agent from outside the env see its seat's character as its own."""
+        if is_new:
+            _pommerman.initialize_agent(self.env, self._numbers[seat], agent)
+        _pommerman.update_character(self.env, self._numbers[seat], agent)
 
     @property
     def builtin_actions(self) -> Callable[[Sequence[str]], Info]:
@@ -172,18 +254,14 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
         return self._builtin_actions
 
     def _builtin_actions(self, seats: Sequence[str]) -> Info:
-        env, actors = self.env, list(self._numbers)
-        others = [seat for seat in self.agents if seat not in seats]
-        # The env can spare one seat's agent, which saves its time and lets it be a placeholder.
-        if spares := bool(others) and hasattr(env, "set_training_agent"):
-            env.set_training_agent(self._numbers[others[0]])
-            actors.remove(others[0])
-        try:
-            actions = self._listed("act", self._generators.run(env.act, self._raw), len(actors))
-        finally:
-            if spares:
-                env.set_training_agent(None)
-        return {seat: actions[actors.index(seat)] for seat in seats}
+        wanted = [self._numbers[seat] for seat in seats]
+        others = [self._numbers[s] for s in self.agents if s not in seats and s not in self._dead]
+        # The env can leave out one seat's agent, which saves its time.
+        spared = others[0] if others and hasattr(self.env, "set_training_agent") else None
+        actors = [number for number in self._numbers.values() if number != spared]
+        actions = self._call(self._builtin.act, self.env, self._raw, wanted, spared)
+        by_number = dict(zip(actors, self._listed("act", actions, len(actors)), strict=True))
+        return {seat: by_number[self._numbers[seat]] for seat in seats}
 
     def render(self) -> Any:
         return self.env.render(mode=self.render_mode) if self._takes_mode else self.env.render()
@@ -194,26 +272,31 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
 
 
 class JsonListGame(ListGame):
-    """The env cannot be unpickled, so snapshots take its JSON."""
+    """For an env that cannot be unpickled: snapshots take its JSON."""
 
     def get_snapshot_state(self) -> Info:
         return {
-            "json": self.env.get_json_info() if len(self._raw) else None,
+            "json": self._call(self.env.get_json_info) if len(self._raw) else None,
             "raw": self._raw,
             "agents": self.agents,
+            "dead": self._dead,
             "generators": self._generators,
+            "builtin": self._builtin.get_state(self.env),
         }
 
     def set_snapshot_state(self, state: Info) -> None:
         env = self.env
         if state["json"] is not None:
             if not len(self._raw):
-                self._generators.run(env.reset)
+                self._call(env.reset)
             # If it stayed, every later reset would begin from this state.
             start, env._init_game_state = getattr(env, "_init_game_state", None), state["json"]
             try:
-                self._generators.run(env.set_json_info)
+                self._call(env.set_json_info)
             finally:
                 env._init_game_state = start
-        self._raw, self.agents = state["raw"], state["agents"]
+        # Format 1 has neither "builtin" nor "dead".
+        if "builtin" in state:
+            self._builtin.set_state(env, state["builtin"])
+        self._raw, self.agents, self._dead = state["raw"], state["agents"], state.get("dead", {})
         self._generators = state["generators"]

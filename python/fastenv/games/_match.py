@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+import math
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,14 +13,15 @@ import numpy as np
 from gymnasium.vector.utils import concatenate, create_empty_array
 from numpy.typing import NDArray
 
-from fastenv._adapters.pettingzoo.protocol import in_play, is_turn_based, retire
-from fastenv._common.private_generators import PrivateGenerators
+from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
+from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD, in_play, is_turn_based, retire
+from fastenv._common.global_streams import GlobalStreams
 from fastenv.games._lineup import Team, seat_named
 from fastenv.games._players import Player, moves_of
 
 WIN, TIE, LOSS = "win", "tie", "loss"
 
-Judge = Callable[[dict[Any, float], dict[Any, Any]], Collection[Any]]
+WinnersFn = Callable[[dict[Any, float], dict[Any, Any]], Collection[Any]]
 
 
 @dataclass(frozen=True)
@@ -66,74 +67,64 @@ class Demonstration:
     rewards: NDArray[np.float64]
 
 
-class Fixture(NamedTuple):
+class MatchSetup(NamedTuple):
     number: int
     seed: int
     agents: dict[Any, str]
 
 
-class Rules(NamedTuple):
+class TournamentConfig(NamedTuple):
     """All that is the same for every game of a tournament."""
 
     game_fn: Callable[[], Any]
     agents: dict[str, Any]
     teams: list[Team]
-    judge: Judge | None
+    winners_fn: WinnersFn | None
     max_steps: int | None
     demonstrators: frozenset[str]
 
 
 def play(
-    rules: Rules, fixture: Fixture, watch: Callable[[Any], None] = lambda game: None
+    config: TournamentConfig, setup: MatchSetup, watch: Callable[[Any], None] = lambda game: None
 ) -> tuple[Match, list[Demonstration]]:
     """Builds the game and its agents afresh, so that no earlier game can change this one."""
 
     def run() -> tuple[Match, list[Demonstration]]:
-        with contextlib.closing(rules.game_fn()) as game:
-            return _Play(rules, fixture, game, watch).run()
+        with contextlib.closing(config.game_fn()) as game:
+            return _MatchRunner(config, setup, game, watch).run()
 
-    generators = PrivateGenerators()
-    generators.seed(fixture.seed + 1)  # Not the game's own seed, or they would draw alike.
-    with _seeded_torch(fixture.seed):
-        played: tuple[Match, list[Demonstration]] = generators.run(run)
+    streams = GlobalStreams(setup.seed + 1)  # The game gets `seed`, and must draw otherwise.
+    streams.set_state(streams.get_state() | {"torch": setup.seed})
+    played: tuple[Match, list[Demonstration]] = streams.run(run)
     return played
 
 
-@contextlib.contextmanager
-def _seeded_torch(seed: int) -> Iterator[None]:
-    torch = sys.modules.get("torch")
-    with torch.random.fork_rng(devices=[]) if torch else contextlib.nullcontext():
-        if torch:
-            torch.default_generator.manual_seed(seed)
-        yield
-
-
-class _Play:
+class _MatchRunner:
     def __init__(
-        self, rules: Rules, fixture: Fixture, game: Any, watch: Callable[[Any], None]
+        self, config: TournamentConfig, setup: MatchSetup, game: Any, watch: Callable[[Any], None]
     ) -> None:
-        self.rules, self.fixture, self.game, self.watch = rules, fixture, game, watch
-        seeds = np.random.SeedSequence(fixture.seed, spawn_key=(0,))
+        self.config, self.setup, self.game, self.watch = config, setup, game, watch
+        seeds = np.random.SeedSequence(setup.seed, spawn_key=(0,))
         self.players = {
-            seat: Player(game, seat, rules.agents[name], name, int(seed))
+            seat: Player(game, seat, config.agents[name], name, int(seed))
             for (seat, name), seed in zip(
-                fixture.agents.items(), seeds.generate_state(len(fixture.agents)), strict=True
+                setup.agents.items(), seeds.generate_state(len(setup.agents)), strict=True
             )
         }
         self.length = 0
         self.returns = dict.fromkeys(self.players, 0.0)
         self.last_infos: dict[Any, Any] = {}
-        self.left: list[Any] = []
-        self.ends: dict[Any, int] = {}
+        self.in_play: list[Any] = []
+        self.ends: dict[Any, int] = {}  # The step at which each seat died or finished.
         # For each move of a demonstrator: the observation, the action and the return before it.
         self.records: dict[Any, list[tuple[Any, Any, float]]] = {
-            seat: [] for seat, name in fixture.agents.items() if name in rules.demonstrators
+            seat: [] for seat, name in setup.agents.items() if name in config.demonstrators
         }
 
     def run(self) -> tuple[Match, list[Demonstration]]:
         for player in self.players.values():
             player.begin(self.game)
-        start = self.game.reset(seed=self.fixture.seed)
+        start = self.game.reset(seed=self.setup.seed)
         self.watch(self.game)
         if is_turn_based(self.game):
             self._take_turns()
@@ -143,7 +134,7 @@ class _Play:
         lost = {seat: self.length for seat, outcome in outcomes.items() if outcome == LOSS}
         early = {seat: end for seat, end in self.ends.items() if end < self.length}
         match = Match(
-            *self.fixture,
+            *self.setup,
             outcomes=outcomes,
             returns=self.returns,
             length=self.length,
@@ -156,17 +147,19 @@ class _Play:
 
     def _move_together(self, observations: dict[Any, Any], infos: dict[Any, Any]) -> None:
         game = self.game
-        self.left = list(game.agents)
-        while (acting := self.left) and self.length != self.rules.max_steps:
+        self.in_play = list(game.agents)
+        while (acting := self.in_play) and self.length != self.config.max_steps:
             actions = self._moves(acting, observations, infos)
             observations, rewards, *ends, infos = game.step({s: actions[s] for s in acting})
-            self.left = in_play(game, observations, *ends)
-            self._count_step({s: rewards.get(s, 0) for s in dict.fromkeys(acting + self.left)})
-            for seat in self.left:
-                self.ends.pop(seat, None)  # It has come back.
-            for seat in acting:
-                if seat not in self.left:
-                    self._note_end(seat, infos.get(seat, {}))
+            self.in_play = in_play(game, observations, *ends)
+            paid = acting + self.in_play if pays_after_death(game) is False else self.returns
+            self._count_step({seat: rewards.get(seat, 0) for seat in paid})
+            for seat in dict.fromkeys(acting + self.in_play):
+                info = infos.get(seat, {})
+                if seat not in self.in_play or info.get(AWAITS_REWARD):
+                    self._note_end(seat, info)
+                else:
+                    self.ends.pop(seat, None)  # It may have come back.
 
     def _take_turns(self) -> None:
         game = self.game
@@ -177,17 +170,20 @@ class _Play:
                 self._note_end(seat, info)
                 retire(game, seat)
                 self._add(game.rewards)
-            elif self.length == self.rules.max_steps:
-                self.left = list(game.agents)
+            elif self.length == self.config.max_steps:
+                self.in_play = list(game.agents)
+                self.ends = {s: end for s, end in self.ends.items() if s not in self.in_play}
                 return
             else:
+                self.ends.pop(seat, None)  # It may have come back.
                 game.step(self._moves([seat], {seat: observation}, {seat: info})[seat])
                 self._count_step(game.rewards)
 
     def _moves(
         self, seats: list[Any], observations: dict[Any, Any], infos: dict[Any, Any]
     ) -> dict[Any, Any]:
-        seen = {seat: copy.deepcopy(observations[seat]) for seat in seats if seat in self.records}
+        recorded = [seat for seat in seats if seat in self.records and seat not in self.ends]
+        seen = {seat: copy.deepcopy(observations[seat]) for seat in recorded}
         actions = moves_of([self.players[seat] for seat in seats], self.game, observations, infos)
         for seat, observation in seen.items():
             self.records[seat].append((observation, copy.copy(actions[seat]), self.returns[seat]))
@@ -203,11 +199,11 @@ class _Play:
             self.returns[seat] += np.asarray(reward).item()
 
     def _note_end(self, seat: Any, info: dict[str, Any]) -> None:
-        self.ends[seat] = self.length
+        self.ends.setdefault(seat, self.length)
         self.last_infos[seat] = info
 
     def _outcomes(self) -> dict[Any, str]:
-        teams = self.rules.teams
+        teams = self.config.teams
         winners = self._winners()
         best = [team for team in teams if any(seat in winners for seat in team)] or teams
         top = WIN if len(best) == 1 and winners else TIE
@@ -215,24 +211,33 @@ class _Play:
         return {seat: by_seat[seat] for seat in self.players}
 
     def _winners(self) -> list[Any]:
-        if self.left:
-            return self.left  # Cut short: whoever is left shares the result.
-        infos = list(self.last_infos.values())
-        if self.rules.judge is not None:
-            named = self.rules.judge(dict(self.returns), self.last_infos)
-        elif infos and "winners" in infos[-1]:
+        if self.in_play:  # Cut short: the living share the result.
+            return [seat for seat in self.in_play if seat not in self.ends]
+        infos, winners_fn = list(self.last_infos.values()), self.config.winners_fn
+        if winners_fn is None and infos and "winners" in infos[-1]:
             named = infos[-1]["winners"]
         else:
-            teams = self.rules.teams
-            means = [sum(self.returns[seat] for seat in team) / len(team) for team in teams]
-            return [team[0] for team, mean in zip(teams, means, strict=True) if mean == max(means)]
+            teams = self.config.teams
+            means = [self._mean_return(team) for team in teams]
+            named = [team[0] for team, mean in zip(teams, means, strict=True) if mean == max(means)]
+            if winners_fn is not None:
+                named = winners_fn(dict(self.returns), self.last_infos)
         return [seat_named(self.game, seat, "a winner") for seat in named]
+
+    def _mean_return(self, team: Team) -> float:
+        mean = sum(self.returns[seat] for seat in team) / len(team)
+        if math.isnan(mean):
+            raise ValueError(
+                f"{self.players[team[0]].where} has a return of NaN, so returns cannot decide who "
+                f"won (they are {self.returns}); correct the game's rewards"
+            )
+        return mean
 
     def _demonstration(self, seat: Any) -> Demonstration:
         observations, actions, before = zip(*self.records[seat], strict=True)
         return Demonstration(
-            self.fixture.number,
-            self.fixture.agents[seat],
+            self.setup.number,
+            self.setup.agents[seat],
             seat,
             _stacked(self.game.observation_space(seat), observations),
             _stacked(self.game.action_space(seat), actions),

@@ -1,4 +1,4 @@
-"""A game of the learning seats alone, with the other seats played inside it."""
+"""``with_opponents``: wrappers that show the learners' seats and play the others."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 
+from fastenv._adapters.pettingzoo.late_rewards import refuse_lost_rewards
 from fastenv._adapters.pettingzoo.protocol import (
     game_name,
     in_play,
@@ -15,9 +16,9 @@ from fastenv._adapters.pettingzoo.protocol import (
     retire,
     seats_of,
 )
-from fastenv.games._hosting import DRAWN, ROTATE, Hosted, Info
 from fastenv.games._lineup import check_game, seat_named, team_of, teams_of
 from fastenv.games._players import name_of
+from fastenv.games._seating import DRAWN, ROTATE, Info, WithOpponents
 
 
 def with_opponents(
@@ -45,7 +46,7 @@ def with_opponents(
     """
     check_game(game, "with_opponents got")
     seats = seats_of(game)
-    hosted = HostedTurns if is_turn_based(game) else HostedParallel
+    wrapper = AECWithOpponents if is_turn_based(game) else ParallelWithOpponents
     if isinstance(learners, str) and learners in (ROTATE, DRAWN) and learners not in seats:
         choices = teams_of(game, teams)
         if len({len(team) for team in choices}) > 1:
@@ -53,17 +54,17 @@ def with_opponents(
                 f"the learners of {game_name(game)} cannot move between the teams {choices}, "
                 "which differ in size; list only teams of one size"
             )
-        return hosted(game, opponents, choices, learners)
+        return wrapper(game, opponents, choices, learners)
     if teams is not None:
         raise ValueError('teams= needs learners="rotate" or "random"; or list the learners\' seats')
     if learners is None and isinstance(opponents, Mapping):
         taken = [seat_named(game, k, f"the agent {name_of(v)!r}") for k, v in opponents.items()]
         learners = [seat for seat in seats if seat not in taken]
     team = team_of(game, seats[0] if learners is None else learners, "the learners")
-    return hosted(game, opponents, [team], None)
+    return wrapper(game, opponents, [team], None)
 
 
-class HostedParallel(Hosted, ParallelEnv):  # type: ignore[misc]
+class ParallelWithOpponents(WithOpponents, ParallelEnv):  # type: ignore[misc]
     def _begin(self, seed: int | None, options: Info | None) -> None:
         self._observations, self._infos = self.env.reset(seed=seed, options=options)
         self._note_present(self.env.agents)
@@ -91,6 +92,7 @@ class HostedParallel(Hosted, ParallelEnv):  # type: ignore[misc]
         ordered = {seat: actions[seat] for seat in self._present}
         self._observations, rewards, terminations, truncations, self._infos = self.env.step(ordered)
         self._note_present(in_play(self.env, self._observations, terminations, truncations))
+        refuse_lost_rewards(self.env, rewards, ordered, self._present)
         return rewards, terminations, truncations
 
     def _wait_for_a_learner(self) -> tuple[Info, Info, Info] | None:
@@ -118,7 +120,7 @@ class HostedParallel(Hosted, ParallelEnv):  # type: ignore[misc]
         return seat.observation(observation), info
 
 
-class HostedTurns(Hosted, AECEnv):  # type: ignore[misc]
+class AECWithOpponents(WithOpponents, AECEnv):  # type: ignore[misc]
     def _begin(self, seed: int | None, options: Info | None) -> None:
         self.env.reset(seed=seed, options=options)
         self._earned = dict.fromkeys(self._seats, 0.0)
@@ -166,7 +168,7 @@ class HostedTurns(Hosted, AECEnv):  # type: ignore[misc]
             self._earned[learner] += rewards.get(own.name, 0.0)
 
     def _play_opponents(self) -> None:
-        """Until it is a learner's turn, or the game is over for all of them."""
+        """Plays until it is a learner's turn, or the game is over for all of them."""
         game = self.env
         self._note_present(game.agents)
         while self.agents or self._awaits_a_learner():

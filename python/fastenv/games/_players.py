@@ -1,12 +1,10 @@
-"""The kinds of agent that can fill a seat, behind one call."""
+"""An agent as it plays one seat for one episode."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import os
-import random
-import sys
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,10 +13,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastenv._adapters.pettingzoo import padding
-from fastenv._adapters.pettingzoo.protocol import game_name, layers_of_game, mask_in
+from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD, game_name, layers_of_game, mask_in
+from fastenv._agents import Agent, is_agent
 from fastenv._common.errors import mark, summary_of
-from fastenv._common.signatures import Takes, mismatch, takes
-from fastenv.games._policies import Frozen, SeatedPolicy, frozen, is_model
+from fastenv.games._copying import deep_copy, reseed, sharing
+from fastenv.games._frozen import Frozen, FrozenInSeat, frozen, is_model
 
 RANDOM, BUILTIN = "random", "builtin"
 
@@ -41,7 +40,7 @@ def checked_agent(agent: Any, game: Any, place: str) -> Any:
     is_path = isinstance(agent, (str, os.PathLike))
     if is_model(agent) or (is_path and any(os.path.isfile(f"{agent}{x}") for x in ("", ".zip"))):
         return frozen(agent)
-    if not (isinstance(agent, Frozen) or callable(agent) or callable(getattr(agent, "act", None))):
+    if not (isinstance(agent, Frozen) or is_agent(agent)):
         error = ValueError if is_path else TypeError
         raise error(f"the agent {agent!r:.80} {where} is unknown; {_KINDS}")
     return agent
@@ -52,75 +51,87 @@ def name_of(agent: Any) -> str:
         return agent
     agent = agent.func if isinstance(agent, functools.partial) else agent
     name = getattr(agent, "name", None)
-    return name if isinstance(name, str) else getattr(agent, "__name__", type(agent).__name__)
-
-
-def _is_class(agent: Any) -> bool:
-    return isinstance(agent.func if isinstance(agent, functools.partial) else agent, type)
+    if isinstance(name, str):
+        return name
+    # A Pommerman agent would forward `__name__` to its character's class.
+    return str(getattr(agent if callable(agent) else None, "__name__", type(agent).__name__))
 
 
 class Player:
-    """An agent in a seat for one episode, with a copy of the agent that is all its own."""
+    """Plays a fresh copy of an agent, checks its actions, and counts its moves and time."""
 
     def __init__(self, game: Any, seat: Any, agent: Any, name: str, seed: int) -> None:
         self.seat, self.name = seat, name
         self.moves, self.seconds = 0, 0.0
         self.where = f"the agent {name!r} in seat {seat!r} of {game_name(game)}"
         self.is_builtin = isinstance(agent, str) and agent == BUILTIN
-        # What draws from its own generator or from its space needs no seeded global ones.
-        self.uses_global_rng = not (isinstance(agent, str) or _is_deterministic(agent))
-        self._observation_space = game.observation_space(seat)
+        is_deterministic = isinstance(agent, Frozen) and agent.deterministic
+        self.uses_global_rng = not (isinstance(agent, str) or is_deterministic)
         self._action_space = _seeded_copy(game.action_space(seat), seed)
-        self._agent, self._seed = agent, seed
-        self._takes_space = False
+        self._agent = agent  # From `begin` on: a string, a FrozenInSeat or an Agent.
+        self._object: Any = None  # The object with act() inside that Agent, in a list game.
+        self._seed = seed
+
+    @staticmethod
+    def upgrade_stored(attributes: dict[str, Any]) -> dict[str, Any]:
+        """Format 1 held the agent's function, with no ``Agent`` around it."""
+        agent = attributes["_agent"]
+        if not isinstance(agent, (str, FrozenInSeat, Agent)):
+            agent = Agent(agent, attributes["_action_space"])
+        return {"_object": None} | attributes | {"_agent": agent}
 
     def begin(self, game: Any) -> None:
-        if isinstance(self._agent, str):
-            return
+        """Builds or copies the agent, and resets it. It comes before the game's reset."""
         try:
             if isinstance(self._agent, Frozen):
-                self._agent = SeatedPolicy(self._agent, self._observation_space, self._action_space)
-                return
-            agent, parts = _fresh(self._agent, game)
-            _reseed(parts, self._seed)
-            if callable(getattr(agent, "reset", None)):
-                takes_seed = takes(agent, "reset", "seed") in (Takes.YES, Takes.ALWAYS)
-                agent.reset(**({"seed": self._seed} if takes_seed else {}))
+                observation_space = game.observation_space(self.seat)
+                self._agent = FrozenInSeat(self._agent, observation_space, self._action_space)
+            elif not isinstance(self._agent, str):
+                agent, parts = _fresh(self._agent, game)
+                reseed(parts, self._seed)
+                if hasattr(game, "prepare_agent") and hasattr(type(agent), "init_agent"):
+                    self._object = agent
+                    game.prepare_agent(self.seat, agent, is_new=True)
+                self._agent = Agent(agent, self._action_space)
+                self._agent.reset(self._seed)
         except Exception as error:
             mark(error, f"starting {self.where}")
             raise
-        self._agent = getattr(agent, "act", agent)
-        self._takes_space = mismatch(self._agent, 1, {}) is not None
 
     def move(self, game: Any, observation: Any, info: Mapping[str, Any]) -> Any:
         mask = mask_in(observation, info)
         began = time.perf_counter()
         try:
-            action = self._choose(game, observation, mask)
+            action = self._choose(game, observation, info, mask)
         except Exception as error:
             mark(error, self.where)
             raise
-        return self.checked(action, mask, time.perf_counter() - began)
+        return self.checked(game, action, mask, time.perf_counter() - began)
 
-    def _choose(self, game: Any, observation: Any, mask: Any) -> Any:
+    def _choose(self, game: Any, observation: Any, info: Mapping[str, Any], mask: Any) -> Any:
         agent, space = self._agent, self._action_space
         if isinstance(agent, str):
             if isinstance(space, spaces.Discrete) and mask is not None:
                 mask = np.asarray(mask, np.bool_).astype(np.int8)
             return space.sample(mask=mask)
-        if isinstance(agent, SeatedPolicy):
+        if isinstance(agent, FrozenInSeat):
             return agent.act(observation, mask)
+        if self._object is not None:
+            game.prepare_agent(self.seat, self._object, is_new=False)
         if hasattr(game, "raw_observation"):
             observation = game.raw_observation(self.seat)
         else:
             observation = copy.deepcopy(observation)  # Another seat may hold the same arrays.
-        return agent(observation, space) if self._takes_space else agent(observation)
+        return agent.act(observation, info)
 
-    def checked(self, action: Any, mask: Any, seconds: float) -> Any:
+    def checked(self, game: Any, action: Any, mask: Any, seconds: float) -> Any:
+        """Counts a move, and returns it in its space's type. Raises if it is illegal."""
         self.moves += 1
         self.seconds += seconds
         space = self._action_space
         fitted = _fitted(action, space)
+        if fitted is None and hasattr(game, "whole_action"):
+            fitted = _fitted(game.whole_action(self.seat, action), space)
         if fitted is None:
             problem = f"which is not in {space}"
         elif mask is not None and padding.has_choices(space) and not _allows(mask, space, fitted):
@@ -133,13 +144,17 @@ class Player:
 def moves_of(
     players: list[Player], game: Any, observations: Mapping[Any, Any], infos: Mapping[Any, Any]
 ) -> dict[Any, Any]:
-    """The action of each player, by seat. A game runs its own agents all at once."""
-    actions = {
-        each.seat: each.move(game, observations[each.seat], infos.get(each.seat, {}))
-        for each in players
-        if not each.is_builtin
-    }
-    if builtin := [each for each in players if each.is_builtin]:
+    """The action of each player, by seat. The dead are not asked, and built-in agents together."""
+    actions, builtin = {}, []
+    for player in players:
+        seat, info = player.seat, infos.get(player.seat, {})
+        if info.get(AWAITS_REWARD):
+            actions[seat] = padding.blank(game.action_space(seat))
+        elif player.is_builtin:
+            builtin.append(player)
+        else:
+            actions[seat] = player.move(game, observations[seat], info)
+    if builtin:
         began = time.perf_counter()
         try:
             chosen = game.builtin_actions([each.seat for each in builtin])
@@ -149,12 +164,8 @@ def moves_of(
         seconds = (time.perf_counter() - began) / len(builtin)
         for each in builtin:
             mask = mask_in(observations[each.seat], infos.get(each.seat, {}))
-            actions[each.seat] = each.checked(chosen[each.seat], mask, seconds)
+            actions[each.seat] = each.checked(game, chosen[each.seat], mask, seconds)
     return actions
-
-
-def _is_deterministic(agent: Any) -> bool:
-    return isinstance(agent, Frozen) and agent.deterministic
 
 
 def _seeded_copy(space: Space[Any], seed: int) -> Space[Any]:
@@ -166,31 +177,17 @@ def _seeded_copy(space: Space[Any], seed: int) -> Space[Any]:
 
 def _fresh(agent: Any, game: Any) -> tuple[Any, Iterable[Any]]:
     """A new agent, and the objects in it among which to look for generators."""
-    if _is_class(agent):
+    if isinstance(agent.func if isinstance(agent, functools.partial) else agent, type):
         made = agent()
         return made, getattr(made, "__dict__", {}).values()
-    # An agent that looks at the game must go on seeing the live one.
-    copies: dict[int, Any] = {id(layer): layer for layer in layers_of_game(game)}
+    memo = sharing(layers_of_game(game))  # An agent that holds the game must see the live one.
     try:
-        return copy.deepcopy(agent, copies), copies.values()
+        return deep_copy(agent, memo), memo.values()
     except Exception as error:
         raise TypeError(
             "each episode plays a fresh copy of an agent, and this one cannot be copied "
             f"({summary_of(error):.200}); give its class, or functools.partial(its class, ...)"
         ) from None
-
-
-def _reseed(parts: Iterable[Any], seed: int) -> None:
-    """Or every copy of an agent with a generator of its own would make the same draws."""
-    torchs = getattr(sys.modules.get("torch"), "Generator", ())
-    kinds = np.random.Generator, np.random.RandomState, random.Random, Space, torchs
-    generators: list[Any] = [part for part in parts if isinstance(part, kinds)]
-    for number, generator in enumerate(generators):
-        own = int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(own).state
-        else:
-            (getattr(generator, "manual_seed", None) or generator.seed)(own)
 
 
 def _fitted(action: Any, space: Space[Any]) -> Any:
@@ -200,6 +197,8 @@ def _fitted(action: Any, space: Space[Any]) -> Any:
             action = np.asarray(action, space.dtype)
         elif isinstance(action, np.ndarray) and isinstance(space, spaces.Discrete):
             action = action[()]
+        elif isinstance(action, tuple) and isinstance(space, spaces.MultiDiscrete):
+            action = np.asarray(action)
         return action if space.contains(action) else None
     except (TypeError, ValueError, OverflowError):
         return None

@@ -1,4 +1,4 @@
-"""A tournament's games, summed up."""
+"""A tournament's results: standings, the printed table and videos."""
 
 from __future__ import annotations
 
@@ -18,8 +18,17 @@ from rich.table import Table
 from rich.text import Text
 
 from fastenv._adapters.pettingzoo.protocol import game_name
-from fastenv._common.private_generators import PrivateGenerators
-from fastenv.games._match import LOSS, TIE, WIN, Demonstration, Fixture, Match, Rules, play
+from fastenv._common.global_streams import GlobalStreams
+from fastenv.games._match import (
+    LOSS,
+    TIE,
+    WIN,
+    Demonstration,
+    Match,
+    MatchSetup,
+    TournamentConfig,
+    play,
+)
 
 Interval = tuple[float, float]
 
@@ -67,7 +76,7 @@ class Results:
     by_seat: dict[str, dict[Any, Standing]]
     matches: list[Match] = field(repr=False)
     demonstrations: list[Demonstration] = field(repr=False, compare=False)
-    _rules: Rules = field(repr=False, compare=False)
+    _rules: TournamentConfig = field(repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """All but the demonstrations, as plain data for ``json.dump`` or pandas."""
@@ -102,7 +111,17 @@ class Results:
     def save_video(
         self, path: str | os.PathLike[str], match: Match | int = 0, *, fps: float | None = None
     ) -> None:
-        """Plays a match again in this process, and writes it as the path's suffix says."""
+        """Plays a match again in this process, and writes a video in the path's format.
+
+        Args:
+            path: Ends in .gif, .mp4 or another suffix that ffmpeg knows.
+            match: One of ``matches``, or its number.
+            fps: By default the game's ``render_fps``, or 4.
+
+        Raises:
+            ValueError: The game does not render "rgb_array".
+            RuntimeError: The match did not repeat. No file is written.
+        """
         try:
             import imageio.v3 as iio
         except ModuleNotFoundError as error:
@@ -111,15 +130,15 @@ class Results:
                 name=error.name,
             ) from error
         match = match if isinstance(match, Match) else self.matches[match]
-        frames, rates, generators = [], [], PrivateGenerators()
+        frames, rates, streams = [], [], GlobalStreams()
 
         def watch(game: Any) -> None:
-            frames.append(generators.run(_frame, game))
+            frames.append(streams.run(_frame, game))
             rates.append(game.metadata.get("render_fps", 4))
 
-        if play(self._rules, Fixture(match.number, match.seed, match.agents), watch)[0] != match:
+        if play(self._rules, MatchSetup(match.number, match.seed, match.agents), watch)[0] != match:
             raise RuntimeError(
-                f"game {match.number} of {self.game} went otherwise when played again, so there "
+                f"game {match.number} of {self.game} went differently when played again, so there "
                 "is no video of it; have the game and its agents draw only on their seeds"
             )
         path, fps = os.fspath(path), fps or rates[0]
@@ -144,20 +163,20 @@ def _frame(game: Any) -> Any:
     return np.array(frame, np.uint8)
 
 
-def summed_up(
-    game: str, rules: Rules, matches: list[Match], demonstrations: list[Demonstration]
+def summarize(
+    game: str, config: TournamentConfig, matches: list[Match], demonstrations: list[Demonstration]
 ) -> Results:
     def standing(agent: str, teams: Sequence[Sequence[Any]]) -> Standing:
         return _standing(
             [(m, team) for m in matches for team in teams if m.agents[team[0]] == agent]
         )
 
-    standings = {agent: standing(agent, rules.teams) for agent in rules.agents}
+    standings = {agent: standing(agent, config.teams) for agent in config.agents}
     by_seat = {
         agent: {seat: standing(agent, [[seat]]) for seat in matches[0].agents}
-        for agent in rules.agents
+        for agent in config.agents
     }
-    return Results(game, standings, by_seat, matches, demonstrations, rules)
+    return Results(game, standings, by_seat, matches, demonstrations, config)
 
 
 def _standing(entries: list[tuple[Match, Sequence[Any]]]) -> Standing:

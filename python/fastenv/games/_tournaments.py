@@ -16,13 +16,13 @@ from fastenv._adapters.pettingzoo.protocol import game_name, seats_of
 from fastenv._api.vector_env import VectorEnv
 from fastenv._backends.placement import place_workers
 from fastenv._common.errors import mark
+from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.options import Cluster, Options, StartMethod, check_options, whole_number
-from fastenv._common.private_generators import PrivateGenerators
 from fastenv._engine.episodes import check_seed
 from fastenv.games._lineup import Team, check_game, teams_of
-from fastenv.games._match import Demonstration, Fixture, Judge, Match, Rules, play
+from fastenv.games._match import Demonstration, Match, MatchSetup, TournamentConfig, WinnersFn, play
 from fastenv.games._players import checked_agent, name_of
-from fastenv.games._results import Results, summed_up
+from fastenv.games._results import Results, summarize
 
 # Enough to even out long and short games, and few enough for their demonstrations to fit a reply.
 _GAMES_A_CALL = 32
@@ -35,7 +35,7 @@ def tournament(
     episodes: int = 100,
     seed: int | None = None,
     teams: Sequence[Sequence[Any]] | None = None,
-    winners: Judge | None = None,
+    winners: WinnersFn | None = None,
     max_steps: int | None = None,
     demonstrations: bool | str | Collection[str] = False,
     workers: int | Literal["auto"] = "auto",
@@ -58,6 +58,9 @@ def tournament(
         max_steps: Cuts a game short, as a tie between those who are left.
         demonstrations: The agent or agents whose won games are kept; True for all.
         workers, start_method, cluster: As for a batch.
+
+    Raises:
+        ValueError: An agent chose an illegal action, or a NaN return would decide a game.
     """
     if not callable(game_fn):
         raise TypeError(f"game_fn is {game_fn!r:.80}; give a function that makes the game")
@@ -69,18 +72,20 @@ def tournament(
     whole_number(1).check("max_steps", max_steps)
     options = check_options({"workers": workers, "cluster": cluster}, start_method)
     seed = check_seed(seed)
-    game = PrivateGenerators().run(game_fn)
+    game = GlobalStreams().run(game_fn)
     check_game(game, "game_fn returned")
     with contextlib.closing(game):
         name, seats, sides = game_name(game), seats_of(game), teams_of(game, teams)
         entrants, named = _entrants(game, agents)
         _check_seating(game, sides, entrants)
-    rules = Rules(game_fn, named, sides, winners, max_steps, _chosen(demonstrations, named, name))
+    config = TournamentConfig(
+        game_fn, named, sides, winners, max_steps, _chosen(demonstrations, named, name)
+    )
     generator = np.random.default_rng(secrets.randbits(63) if seed is None else seed)
-    fixtures = list(_fixtures(entrants, sides, seats, episodes, generator))
-    played = _play_all(rules, fixtures, options, start_method)
+    setups = list(_schedule(entrants, sides, seats, episodes, generator))
+    played = _play_all(config, setups, options, start_method)
     kept = [each for _, shown in played for each in shown]
-    return summed_up(name, rules, [match for match, _ in played], kept)
+    return summarize(name, config, [match for match, _ in played], kept)
 
 
 def _entrants(game: Any, agents: Any) -> tuple[list[str], dict[str, Any]]:
@@ -131,14 +136,14 @@ def _chosen(demonstrations: Any, agents: Collection[str], game: str) -> frozense
     return frozenset(names)
 
 
-def _fixtures(
+def _schedule(
     entrants: list[str],
     teams: list[Team],
     seats: list[Any],
     episodes: int,
     generator: np.random.Generator,
-) -> Iterator[Fixture]:
-    """Rounds that rotate the entrants through one line-up. None recurs until all have been used."""
+) -> Iterator[MatchSetup]:
+    """Each round rotates the entrants through one line-up. None repeats until all are used."""
     count = len(entrants)
     team_of = {seat: number for number, team in enumerate(teams) for seat in team}
     used: set[tuple[int, ...]] = set()
@@ -150,7 +155,7 @@ def _fixtures(
         used.add(gaps)
         for turn in range(count):
             agents = {seat: entrants[(turn + gaps[team_of[seat]]) % count] for seat in seats}
-            yield Fixture(first + turn, int(generator.integers(2**31)), agents)
+            yield MatchSetup(first + turn, int(generator.integers(2**31)), agents)
 
 
 class _Referee(gym.Env[Any, Any]):
@@ -158,35 +163,38 @@ class _Referee(gym.Env[Any, Any]):
 
     observation_space = action_space = gym.spaces.Discrete(1)
 
-    def __init__(self, rules: Rules, index: int) -> None:
-        self._rules, self._index = rules, index
+    def __init__(self, config: TournamentConfig, index: int) -> None:
+        self._config, self._index = config, index
 
-    def play(self, shares: list[list[Fixture]]) -> list[tuple[Match, list[Demonstration]]]:
+    def play(self, shares: list[list[MatchSetup]]) -> list[tuple[Match, list[Demonstration]]]:
         played = []
-        for fixture in shares[self._index]:
+        for setup in shares[self._index]:
             try:
-                played.append(play(self._rules, fixture))
+                played.append(play(self._config, setup))
             except Exception as error:
-                mark(error, f"game {fixture.number} of the tournament")
+                mark(error, f"game {setup.number} of the tournament")
                 raise
         return played
 
 
 def _play_all(
-    rules: Rules, fixtures: list[Fixture], options: Options, start_method: StartMethod | None
+    config: TournamentConfig,
+    setups: list[MatchSetup],
+    options: Options,
+    start_method: StartMethod | None,
 ) -> list[tuple[Match, list[Demonstration]]]:
-    workers = len(place_workers(len(fixtures), options))
+    workers = len(place_workers(len(setups), options))
     count = max(workers, 1)
     referees = VectorEnv(
-        [functools.partial(_Referee, rules, index) for index in range(count)],
+        [functools.partial(_Referee, config, index) for index in range(count)],
         workers=workers,
         start_method=start_method,
         cluster=options.get("cluster"),
     )
     played = []
     try:
-        for first in range(0, len(fixtures), count * _GAMES_A_CALL):
-            batch = fixtures[first : first + count * _GAMES_A_CALL]
+        for first in range(0, len(setups), count * _GAMES_A_CALL):
+            batch = setups[first : first + count * _GAMES_A_CALL]
             shares = [batch[index::count] for index in range(count)]
             played += [each for share in referees.call("play", shares) for each in share]
     except BaseException:

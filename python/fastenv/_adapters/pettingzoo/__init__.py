@@ -1,1 +1,1 @@
-"""PettingZoo games as a shard steps them. Nothing here imports PettingZoo."""
+"""PettingZoo games as envs that a batch can step. Nothing here imports PettingZoo."""

@@ -1,4 +1,4 @@
-"""What all the envs that stand in front of a game have in common."""
+"""The base class of the adapters from a PettingZoo game to an env."""
 
 from __future__ import annotations
 
@@ -6,22 +6,22 @@ from typing import Any
 
 import gymnasium as gym
 
+from fastenv._adapters.pettingzoo.padded_seat import PaddedSeat, padded_seats
 from fastenv._adapters.pettingzoo.protocol import forwarded, game_name, seats_of, set_on_holder
-from fastenv._adapters.pettingzoo.seat import Seat, shared_seats
 
 
 def agents_of(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
-    """The agent of each row that an env owns, or None for a row that is no one agent's."""
+    """The seat of each row that an env owns, or None for a row that shows no fixed seat."""
     inner = env.unwrapped
     return inner._row_agents() if isinstance(inner, GameEnv) else (None,)
 
 
 class GameEnv(gym.Env[Any, Any]):
-    """Attributes that it lacks are those of the game, which is its ``env``."""
+    """Holds the game as ``env``, and forwards unknown attributes to it."""
 
     def __init__(self, game: Any) -> None:
         self.env = game
-        self._seats = shared_seats(game, seats_of(game))
+        self._seats = padded_seats(game, seats_of(game))
         first = next(iter(self._seats.values()))
         self.observation_space = first.observation_space
         self.action_space = first.action_space
@@ -31,7 +31,7 @@ class GameEnv(gym.Env[Any, Any]):
     def _row_agents(self) -> tuple[Any, ...]:
         return tuple(self._seats)
 
-    def _seat(self, name: Any) -> Seat:
+    def _seat(self, name: Any) -> PaddedSeat:
         if name not in self._seats:
             raise ValueError(
                 f"{game_name(self.env)} has an agent {name!r} that was not among its "

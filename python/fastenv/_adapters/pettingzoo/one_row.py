@@ -14,7 +14,7 @@ from fastenv._adapters.pettingzoo.protocol import game_name, mask_in, retire
 Info = dict[str, Any]
 
 
-class OneRow(GameEnv):
+class OneRowAdapter(GameEnv):
     def __init__(self, game: Any) -> None:
         super().__init__(game)
         self._player = next(iter(self._seats.values()))
@@ -30,7 +30,7 @@ class OneRow(GameEnv):
         return seat.observation(observation), dict(seat.info(info))
 
 
-class Solo(OneRow):
+class Solo(OneRowAdapter):
     """A ``ParallelEnv`` with one seat."""
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -46,11 +46,11 @@ class Solo(OneRow):
         observations, rewards, terminations, truncations, infos = self.env.step({name: action})
         observation, info = self._show(name, observations[name], infos.get(name, {}))
         terminated, truncated = terminations[name], truncations[name]
-        has_left = not (truncated or self.env.agents)  # Or the episode would never end.
+        has_left = not (truncated or self.env.agents)  # Removed with no end flag.
         return observation, rewards[name], terminated or has_left, truncated, info
 
 
-class AECAdapter(OneRow):
+class AECAdapter(OneRowAdapter):
     """An ``AECEnv``. The row shows the player to move, and the reward due since its last move.
 
     When the game ends it shows the player who moved last. So that no other player's reward is

@@ -1,4 +1,4 @@
-"""One space that holds the values of several, and the ways into and out of it."""
+"""Pads spaces of different sizes to one, and converts values to and from it."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class UnpaddableError(ValueError):
 
 
 def widest(own: Sequence[Any]) -> Space[Any]:
+    """The smallest space that holds the padded values of all of ``own``."""
     first = own[0]
     if all(space == first for space in own[1:]):
         return first  # type: ignore[no-any-return]
@@ -81,7 +82,7 @@ def widen(value: Any, own: Any, wide: Any) -> Any:
     array = np.asarray(value)
     if array.shape != own.shape:
         raise ValueError(f"an observation has shape {array.shape}, but its space is {own}")
-    # A dtype that the space cannot hold is kept, for the batch to judge.
+    # A dtype that the space cannot hold is kept, so that the batch reports it.
     fits = np.can_cast(array.dtype, wide.dtype, "same_kind")
     return _padded(array, wide.shape, wide.dtype if fits else array.dtype)
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastenv._adapters.pettingzoo.game_env import GameEnv
+from fastenv._adapters.pettingzoo.late_rewards import refuse_lost_rewards, with_late_rewards
 from fastenv._adapters.pettingzoo.padding import blank
 from fastenv._adapters.pettingzoo.protocol import game_name, in_play, mask_in
 
@@ -18,11 +19,11 @@ Entry = tuple[Any, ...] | None
 
 
 class ParallelAdapter(GameEnv):
-    """It is a Gymnasium env only so that calls and snapshots reach it as they reach any."""
+    """Returns an entry per row. It is a ``gym.Env`` only so that calls and snapshots reach it."""
 
     def __init__(self, game: Any) -> None:
-        super().__init__(game)
-        self._masks: dict[Any, Any] = {}  # Has the seats that are in play.
+        super().__init__(with_late_rewards(game))
+        self._masks: dict[Any, Any] = {}  # Its keys are the seats in play.
         self._owed: dict[Any, Any] = {}  # What a seat earned as it joined, before it could act.
 
     def reset(  # type: ignore[override]
@@ -46,6 +47,7 @@ class ParallelAdapter(GameEnv):
         }
         observations, rewards, terminations, truncations, infos = self.env.step(moves)
         present = in_play(self.env, observations, terminations, truncations)
+        refuse_lost_rewards(self.env, rewards, moves, present)
         entries: dict[Any, Entry] = {}
         for name in moves:
             observation, info = self._show(name, observations, infos)
@@ -75,5 +77,5 @@ class ParallelAdapter(GameEnv):
         return seat.observation(observation), seat.info(info)
 
     def action_masks(self) -> list[NDArray[np.bool_]]:
-        """One for each row. A seat that is out of play may do anything, as it is ignored."""
+        """One mask per row. A seat that is out of play allows every action, as all are ignored."""
         return [seat.mask(self._masks.get(name)) for name, seat in self._seats.items()]

@@ -9,9 +9,12 @@ from typing import Any
 
 from fastenv._common.signatures import layers_of
 
-# A game's method that learns which env of a batch it is.
+# A key in the info of a dead seat that stays in play only to receive later rewards.
+AWAITS_REWARD = "awaits_reward"
+
+# The name of a wrapper's method that is called with its env's index in the batch.
 INDEX_HOOK = "_take_env_index"
-# A wrapper's method that learns of an attribute as it is set on a layer below.
+# The name of a wrapper's method that is called when an attribute is set on a layer below it.
 _SETTING_HOOK = "_note_setting"
 
 
@@ -28,7 +31,7 @@ def has_several_rows(value: object) -> bool:
 
 
 def _is_instance(value: object, name: str) -> bool:
-    """No game can exist before PettingZoo has been imported."""
+    # No game can exist before PettingZoo has been imported.
     base = getattr(sys.modules.get("pettingzoo.utils.env"), name, None)
     return base is not None and isinstance(value, base)
 
@@ -39,6 +42,7 @@ def game_name(game: Any) -> str:
 
 
 def seats_of(game: Any) -> list[Any]:
+    """A seat is one of a game's ``possible_agents``. An agent is what plays in it."""
     seats = list(getattr(game, "possible_agents", ()))
     if not seats or len(set(seats)) != len(seats):
         raise ValueError(
@@ -66,7 +70,10 @@ def forwarded(wrapper: Any, name: str) -> Any:
 
 
 def set_on_holder(env: Any, name: str, value: Any) -> bool:
-    """PettingZoo's wrappers pass on reads but not writes. Returns whether a layer had the name."""
+    """Sets an attribute on the first layer that has it, and returns whether one did.
+
+    PettingZoo's wrappers forward reads but not writes.
+    """
     absent = object()
     for layer in layers_of_game(env):
         if inspect.getattr_static(layer, name, absent) is not absent:
@@ -78,6 +85,7 @@ def set_on_holder(env: Any, name: str, value: Any) -> bool:
 
 
 def tell_index(env: Any, env_id: int) -> None:
+    """Gives the env's index to any layer that rotates seats by it."""
     for layer in layers_of_game(env):
         if hasattr(type(layer), INDEX_HOOK):
             getattr(layer, INDEX_HOOK)(env_id)
@@ -85,13 +93,15 @@ def tell_index(env: Any, env_id: int) -> None:
 
 def mask_in(observation: Any, info: Any) -> Any:
     """A seat's action mask from either of the places that PettingZoo allows, or None."""
+    if info.get(AWAITS_REWARD):
+        return None  # Its action is ignored, and its last mask may allow nothing.
     if isinstance(observation, Mapping) and "action_mask" in observation:
         return observation["action_mask"]
     return info.get("action_mask")
 
 
 def in_play(game: Any, observations: Any, terminations: Any, truncations: Any) -> list[Any]:
-    """Who acts after a parallel step. Some games go on listing agents that have finished."""
+    """The seats that act after a parallel step. Some games go on listing finished ones."""
     return [
         seat
         for seat in game.agents

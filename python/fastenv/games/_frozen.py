@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import pickle
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from fastenv._adapters.pettingzoo import padding
+from fastenv._agents import Model
 from fastenv._snapshot.state.objects import inherits
 
 
@@ -29,8 +29,8 @@ class Frozen:
         return f"<frozen {self.name}>"
 
 
-class SeatedPolicy:
-    """Plays in a seat with these spaces, though it may have learnt on padded ones."""
+class FrozenInSeat:
+    """Converts between a seat's spaces and the padded ones that the model may have learnt on."""
 
     def __init__(self, agent: Frozen, observation_space: Any, action_space: Any) -> None:
         policy, _ = _built(agent.recipe)
@@ -38,26 +38,22 @@ class SeatedPolicy:
         self._observation_space, self._action_space = observation_space, action_space
         self._pads_observations = _is_padded(observation_space, policy.observation_space)
         self._pads_actions = _is_padded(action_space, policy.action_space)
-        self._takes_masks = "action_masks" in inspect.signature(policy.predict).parameters
 
     def act(self, observation: Any, mask: Any) -> Any:
         import torch
 
         policy, normalizer = _built(self._agent.recipe)
+        model = Model(policy, normalizer, deterministic=self._agent.deterministic)
         if self._pads_observations:
             learnt = policy.observation_space
             observation = padding.widen(observation, self._observation_space, learnt)
-        if normalizer is not None:
-            observation = normalizer.normalize_obs(observation)
-        samples = not self._agent.deterministic
-        keywords: dict[str, Any] = {"deterministic": not samples}
-        if self._takes_masks:
+        if model.takes_masks:
             mask = padding.flat_mask(mask, self._action_space, policy.action_space)
-            keywords["action_masks"] = mask
+        samples = not self._agent.deterministic
         with torch.random.fork_rng(devices=[], enabled=samples):
             if samples:
                 torch.default_generator.manual_seed(np.random.randint(2**31))
-            action = policy.predict(observation, **keywords)[0][()]
+            action = model.predict(observation, masks=mask)[0][()]
         return padding.narrow(action, self._action_space) if self._pads_actions else action
 
 
@@ -73,7 +69,7 @@ def frozen(model: Any, *, name: str | None = None, deterministic: bool = True) -
     normalizer = None
     if isinstance(model, (str, os.PathLike)):
         (policy_class, keywords, weights), default_name = _from_file(model), Path(model).stem
-    elif inherits(model, "stable_baselines3", "BaseAlgorithm"):
+    elif is_model(model):
         policy_class, keywords = model.policy_class, _policy_keywords(vars(model))
         weights, default_name = model.policy.state_dict(), type(model).__name__
         normalizer = model.get_vec_normalize_env()
@@ -109,11 +105,11 @@ def _policy_keywords(model: dict[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _built(recipe: bytes) -> tuple[Any, Any]:
-    """A policy and any ``VecNormalize``, which the games of one process share."""
+    """A policy and any ``VecNormalize``. Cached, so the games of one process share them."""
     import torch
 
     policy_class, keywords, arrays, normalizer = pickle.loads(recipe)
-    # Its first weights must not use up the draws of a learner, or of one game among several.
+    # Initialising the weights draws from torch, which must not change a game or a learner.
     with torch.random.fork_rng(devices=[]):
         policy = policy_class(lr_schedule=lambda _: 0.0, **keywords)
     policy.load_state_dict({key: torch.tensor(value) for key, value in arrays.items()})
@@ -121,7 +117,7 @@ def _built(recipe: bytes) -> tuple[Any, Any]:
 
 
 def _is_padded(own: Any, learnt: Any) -> bool:
-    """Any other difference is left to SB3, which transposes images, for one."""
+    """SB3 handles other differences, such as transposed images."""
     try:
         return bool(own != learnt and padding.widest([own, learnt]) == learnt)
     except padding.UnpaddableError:

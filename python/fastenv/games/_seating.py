@@ -1,4 +1,4 @@
-"""What ``with_opponents`` does alike for parallel and turn-based games: seating each episode."""
+"""The base of ``with_opponents``' wrappers: seats the learners and opponents for each episode."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 from gymnasium import Space
 
 from fastenv._adapters.pettingzoo import padding
+from fastenv._adapters.pettingzoo.late_rewards import with_late_rewards
+from fastenv._adapters.pettingzoo.padded_seat import PaddedSeat, padded_seats
 from fastenv._adapters.pettingzoo.protocol import (
     forwarded,
     game_name,
@@ -18,8 +20,7 @@ from fastenv._adapters.pettingzoo.protocol import (
     set_on_holder,
     tell_index,
 )
-from fastenv._adapters.pettingzoo.seat import Seat, shared_seats
-from fastenv._common.private_generators import PrivateGenerators
+from fastenv._common.global_streams import GlobalStreams
 from fastenv.games._lineup import Team, check_game, pools_of
 from fastenv.games._players import Player, moves_of, name_of
 
@@ -27,15 +28,20 @@ Info = dict[Any, Any]
 
 ROTATE, DRAWN = "rotate", "random"
 
-_MAX_DEALS = 1000
-_OWN_STREAM = (7,)  # A spawn key, so that our draws are not the game's from the same seed.
+_MAX_RESETS = 1000
+_OWN_STREAM = (7,)  # A spawn key: the game gets the same seed, and must not make our draws.
+# Not forwarded: these take the inner game's seats, which the wrapper renames or hides.
+_BY_INNER_SEAT = (
+    *("raw_observation", "builtin_actions", "prepare_agent", "whole_action"),
+    *("observation_spaces", "action_spaces"),
+)
 
 
-class Hosted:
+class WithOpponents:
     """``teams`` are the seats that the learners may take, and ``seating`` picks among them."""
 
     def __init__(self, game: Any, opponents: Any, teams: list[Team], seating: str | None) -> None:
-        self.env = game
+        self.env = game = with_late_rewards(game)
         self.metadata = {**getattr(game, "metadata", {}), "name": game_name(game)}
         self.render_mode = getattr(game, "render_mode", None)
         self.agents: list[Any] = []
@@ -44,33 +50,37 @@ class Hosted:
         self._teams, self._seating = teams, seating
         # Every seat that each learner may take.
         self._choices = {
-            learner: shared_seats(game, seats)
+            learner: padded_seats(game, seats)
             for learner, seats in zip(self.possible_agents, zip(*teams, strict=True), strict=True)
         }
         self._env_index = 0
         self._generator = np.random.default_rng()
-        self._global_generators = PrivateGenerators()
+        self._global_generators = GlobalStreams()
         self._next_game_fn: Callable[[], Any] | None = None
-        self._next_settings: dict[str, Any] = {}  # Made since `set_game`, so meant for its game.
-        self._seats: dict[Any, Seat] = {}
+        self._next_settings: dict[str, Any] = {}  # Set since `set_game`, for the next game.
+        self._seats: dict[Any, PaddedSeat] = {}
         self._players: dict[Any, Player] = {}
         self._present: list[Any] = []
         self._yet_to_join: set[Any] = set()
         self.set_opponents(opponents)
 
     def set_opponents(self, opponents: Any) -> None:
-        """Takes what ``with_opponents`` does. The running episode keeps its opponents."""
+        """From the next episode on, plays these ``opponents``, given as to ``with_opponents``."""
         seats = seats_of(self.env)
         open_seats = [seat for seat in seats if any(seat not in team for team in self._teams)]
         self._pools = pools_of(self.env, opponents, open_seats)
 
     def set_game(self, game_fn: Callable[[], Any]) -> None:
-        """From the next episode on, plays the game that ``game_fn`` returns."""
+        """From the next episode on, plays the game that ``game_fn`` returns.
+
+        Raises:
+            ValueError: That game differs from this one in its kind, seats or spaces.
+        """
         if not callable(game_fn):
             raise TypeError(f"set_game got {game_fn!r:.80}; give a function that makes the game")
         game = game_fn()
         check_game(game, "set_game's function returned")
-        # Built again when it is due, so that until then a snapshot has only a function to hold.
+        # It is built again at the reset, so a snapshot until then stores only the function.
         with contextlib.closing(game):
             _check_alike(game, self.env)
         self._next_game_fn, self._next_settings = game_fn, {}
@@ -98,17 +108,17 @@ class Hosted:
             for name, value in self._next_settings.items():
                 set_on_holder(game, name, value)
             self.env.close()
-            self.env, self._next_game_fn = game, None
+            self.env, self._next_game_fn = with_late_rewards(game), None
             tell_index(self.env, self._env_index)
             seed = self._new_seed() if seed is None else seed
-        for _ in range(_MAX_DEALS):
+        for _ in range(_MAX_RESETS):
             self._seat_everyone()
             self._begin(seed, options)
             if self.agents:
                 return
             seed = None
         raise RuntimeError(
-            f"{game_name(self)} ended {_MAX_DEALS} times running before a learner in "
+            f"{game_name(self)} ended {_MAX_RESETS} times in a row before a learner in "
             f"{[seat.name for seat in self._seats.values()]} could move; seat them elsewhere"
         )
 
@@ -148,12 +158,12 @@ class Hosted:
         return moves
 
     def _run(self, players: list[Player], function: Callable[..., Any], *args: Any) -> Any:
-        """Opponents draw from this env's own streams, so its neighbours do not change its games."""
+        """Gives opponents global generators of their own, so other envs cannot change them."""
         if any(player.uses_global_rng for player in players):
             return self._global_generators.run(function, *args)
         return function(*args)
 
-    def _learners_info(self, seat: Seat, mask: Any, own: Info, is_boundary: bool) -> Info:
+    def _learners_info(self, seat: PaddedSeat, mask: Any, own: Info, is_boundary: bool) -> Info:
         info = dict(own)
         if seat.pads_actions and padding.has_choices(seat.action_space):
             info["action_mask"] = seat.mask(mask).astype(np.int8)
@@ -162,7 +172,7 @@ class Hosted:
             info["opponents"] = tuple(player.name for player in self._players.values())
         return info
 
-    # The game's own
+    # Forwarded to the game
 
     def observation_space(self, agent: Any) -> Space[Any]:
         return next(iter(self._choices[agent].values())).observation_space
@@ -184,8 +194,7 @@ class Hosted:
         return self.env.unwrapped
 
     def __getattr__(self, name: str) -> Any:
-        # These name the game's seats, which are not the ones that this game shows.
-        if name in ("raw_observation", "builtin_actions", "observation_spaces", "action_spaces"):
+        if name in _BY_INNER_SEAT:
             raise AttributeError(name)
         return forwarded(self, name)
 

@@ -14,7 +14,9 @@ from fastenv._adapters.pettingzoo.protocol import game_name
 from fastenv._common.errors import SpaceMismatchError
 
 
-class Seat:
+class PaddedSeat:
+    """Converts between a seat's own spaces and the padded ones."""
+
     def __init__(
         self, game: Any, name: Any, observation_space: Space[Any], action_space: Space[Any]
     ) -> None:
@@ -38,13 +40,13 @@ class Seat:
         return padding.flat_mask(own, self._own_actions, self.action_space)
 
     def info(self, own: dict[str, Any]) -> dict[str, Any]:
-        """With any mask at the shared size, as a batch's infos are stacked."""
+        """Pads any action mask in the info, since a batch stacks its rows' infos."""
         if self.pads_actions and "action_mask" in own and padding.has_choices(self.action_space):
             return {**own, "action_mask": self.mask(own["action_mask"]).astype(np.int8)}
         return own
 
 
-def shared_seats(game: Any, names: Sequence[Any]) -> dict[Any, Seat]:
+def padded_seats(game: Any, names: Sequence[Any]) -> dict[Any, PaddedSeat]:
     """The named seats, padded to the same spaces."""
     shared = []
     for kind in ("observation_space", "action_space"):
@@ -54,10 +56,10 @@ def shared_seats(game: Any, names: Sequence[Any]) -> dict[Any, Seat]:
         except padding.UnpaddableError:
             raise SpaceMismatchError(
                 f"the seats of {game_name(game)} cannot be padded to one {kind}, as theirs differ "
-                f"by more than size: {own!r:.400}; flatten them with a wrapper, or train one group "
-                "of like seats a batch with fastenv.games.with_opponents"
+                f"by more than size: {own!r:.400}; flatten them with a wrapper, or make a batch "
+                "for each group of like seats with fastenv.games.with_opponents"
             ) from None
-    return {name: Seat(game, name, *shared) for name in names}
+    return {name: PaddedSeat(game, name, *shared) for name in names}
 
 
 def _is_same(own: Space[Any], shared: Space[Any]) -> bool:
