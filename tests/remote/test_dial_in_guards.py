@@ -91,7 +91,7 @@ def test_by_default_only_the_servers_own_user_gets_in(host, has_netlink, parl, m
 def test_a_real_other_user_needs_a_token_or_allow_anonymous():
     """Needs root, to become another user."""
     script = """if True:
-        import os, sys, grpc
+        import os, sys, grpc, grpc._channel  # While the files can be read.
         os.setuid(54321)
         for address in sys.argv[1:]:
             options = [("grpc.enable_http_proxy", 0)]
