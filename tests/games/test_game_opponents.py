@@ -129,14 +129,20 @@ class Counter:
         return int(self.generator.integers(3) + random.randrange(2) + np.random.randint(2))
 
 
+def uses_torch(observation):
+    return int(torch.randint(5, ()))
+
+
 def test_placement_does_not_change_what_opponents_do():
     def game():
-        opponents = {1: Counter(), 2: "builtin", 3: [Counter, "random", Wanderer]}
+        opponents = {1: Counter(), 2: "builtin", 3: [Counter, "random", Wanderer, uses_torch]}
         return with_opponents(blast(), opponents)
 
-    before = random.getstate()
-    assert_same(rollout(game, **IN_CALLER), rollout(game, **IN_WORKERS))
-    assert random.getstate() == before
+    before = random.getstate(), torch.get_rng_state().tolist()
+    expected = rollout(game, workers=0)
+    assert (random.getstate(), torch.get_rng_state().tolist()) == before
+    for workers in (1, 3):
+        assert_same(rollout(game, **IN_WORKERS | {"workers": workers}), expected)
 
 
 @pytest.mark.parametrize(
@@ -299,6 +305,8 @@ def test_a_frozen_model_plays_as_the_model_did(tmp_path):
     model = MaskablePPO("MultiInputPolicy", envs, seed=0)
     model.save(tmp_path / "first")
     policy, agent = copy.deepcopy(model.policy), games.frozen(model)
+    for given in (model.predict, policy):
+        assert_same(moves_against(given)[0].actions, moves_against(agent)[0].actions)
     for given in (model, tmp_path / "first.zip", str(tmp_path / "first"), agent):
         shown = moves_against(given)[0]
         masks = shown.observations["action_mask"]

@@ -1,4 +1,4 @@
-"""Parallel games, with a row for each seat, on every face."""
+"""Parallel games, with a row for each seat, through every API."""
 
 import functools
 import os
@@ -129,7 +129,7 @@ def test_in_every_placement(placement):
 
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("game_fn", [toys.adversary, shifts, toys.blast])
-def test_the_sb3_face_equals_a_plain_loop(game_fn, where):
+def test_the_sb3_class_equals_a_plain_loop(game_fn, where):
     generator = np.random.default_rng(0)
     with fastenv.sb3.VecEnv([game_fn] * 3, record_episodes=True, **where) as envs:
         plain = plain_games(game_fn, envs, 7)
@@ -184,7 +184,7 @@ def test_each_game_of_a_pool_equals_a_plain_loop(game_fn, mode, where):
 
 
 @in_caller_and_slowly_in_workers
-def test_rows_map_to_games_and_calls_run_once_a_game(where):
+def test_rows_map_to_games_and_calls_run_once_per_game(where):
     game_fns = [shifts, lambda: Shifts((0, 3), (0, 3)), shifts]
     with fastenv.VectorEnv(game_fns, **where) as envs:
         assert envs.game_ids.tolist() == [0, 0, 0, 1, 1, 2, 2, 2]
@@ -309,8 +309,8 @@ def test_a_pool_restarts_a_game_too(mode):
 
 
 def test_spares_take_over_whole_games():
-    hosted = [lambda: games.with_opponents(shifts(), "random", [1, 2])] * 2
-    with fastenv.VectorEnv(hosted, spare_fns=hosted, **IN_WORKERS) as envs:
+    game_fns = [lambda: games.with_opponents(shifts(), "random", [1, 2])] * 2
+    with fastenv.VectorEnv(game_fns, spare_fns=game_fns, **IN_WORKERS) as envs:
         envs.reset(seed=0)
         envs.call("set_game", lambda: Shifts((0, 5), (0, 2), (1, 4), bonus=1))
         rewards = [envs.step([1, 2] * 2)[1][2:].tolist() for _ in range(15)]
@@ -389,8 +389,8 @@ def test_swaps_outlast_recycling(learners):
     def idle(observation):
         return 0
 
-    hosted = [lambda: games.with_opponents(game_fn(), "random", learners)] * 2
-    with fastenv.sb3.VecEnv(hosted, recycle_after_episodes=2, **IN_WORKERS) as envs:
+    game_fns = [lambda: games.with_opponents(game_fn(), "random", learners)] * 2
+    with fastenv.sb3.VecEnv(game_fns, recycle_after_episodes=2, **IN_WORKERS) as envs:
         envs.reset()
         pids, actions = set(envs.worker_pids), np.zeros(envs.num_envs, int)
         envs.env_method("set_opponents", idle)
@@ -456,9 +456,9 @@ def test_an_attribute_that_is_set_after_a_swap_reaches_the_new_game(how):
     def game_fn(bonus=0):
         return Shifts((0, 1), (0, 1), bonus=bonus)
 
-    hosted = [lambda: games.with_opponents(game_fn(), "random")]
-    options = {"spares": {"spare_fns": hosted}, "recycling": {"recycle_after_episodes": 2}}
-    with fastenv.sb3.VecEnv(hosted, **IN_WORKERS, **options.get(how, {})) as envs:
+    game_fns = [lambda: games.with_opponents(game_fn(), "random")]
+    options = {"spares": {"spare_fns": game_fns}, "recycling": {"recycle_after_episodes": 2}}
+    with fastenv.sb3.VecEnv(game_fns, **IN_WORKERS, **options.get(how, {})) as envs:
         envs.reset()
         envs.set_wrapper_attr("bonus", 1)
         envs.env_method("set_game", functools.partial(game_fn, 2))

@@ -11,7 +11,7 @@ from fastenv._adapters import old_spaces
 from fastenv._adapters.adapter import Adapter, AdapterConfig, Env
 from fastenv._adapters.asyncio import is_async
 from fastenv._adapters.pettingzoo.game_env import GameEnv
-from fastenv._adapters.pettingzoo.one_row import AECAdapter, Solo
+from fastenv._adapters.pettingzoo.one_row import AECAdapter, OneSeatAdapter
 from fastenv._adapters.pettingzoo.protocol import (
     game_name,
     has_several_rows,
@@ -115,7 +115,7 @@ def _as_one_row(game: Any) -> Env:
             f"{game_name(game)} has several seats, so it is not one env; "
             "fill all but one with fastenv.games.with_opponents"
         )
-    return AECAdapter(game) if is_turn_based(game) else Solo(game)
+    return AECAdapter(game) if is_turn_based(game) else OneSeatAdapter(game)
 
 
 def _is_modern(env: Any) -> bool:

@@ -8,6 +8,7 @@ process, and a worker refers to the caller's classes by a token.
 from __future__ import annotations
 
 import copy
+import copyreg
 import io
 import pickle
 import uuid
@@ -67,6 +68,7 @@ def forwards_attributes(value: object) -> bool:
     return (
         hasattr(cls, "__getattr__")
         and not hasattr(cls, "__setstate__")
+        and cls not in copyreg.dispatch_table
         and (cls.__reduce_ex__, cls.__reduce__) == (object.__reduce_ex__, object.__reduce__)
     )
 

@@ -31,7 +31,7 @@ PRIVATE = {
     "global generators": "fastenv._common.global_streams:GlobalStreams",
     "global generators' state": "fastenv._snapshot.format_1:GeneratorsState",
     "parallel game": "fastenv._adapters.pettingzoo.parallel_adapter:ParallelAdapter",
-    "one-seat game": "fastenv._adapters.pettingzoo.one_row:Solo",
+    "one-seat game": "fastenv._adapters.pettingzoo.one_row:OneSeatAdapter",
     "turn-based game": "fastenv._adapters.pettingzoo.one_row:AECAdapter",
     "seat": "fastenv._adapters.pettingzoo.padded_seat:PaddedSeat",
     "parallel game with opponents": "fastenv.games._opponents:ParallelWithOpponents",

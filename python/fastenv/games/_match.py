@@ -93,7 +93,7 @@ def play(
         with contextlib.closing(config.game_fn()) as game:
             return _MatchRunner(config, setup, game, watch).run()
 
-    streams = GlobalStreams(setup.seed + 1)  # The game gets `seed`, and must draw otherwise.
+    streams = GlobalStreams(setup.seed + 1)  # The game gets `seed`, and must not draw alike.
     streams.set_state(streams.get_state() | {"torch": setup.seed})
     played: tuple[Match, list[Demonstration]] = streams.run(run)
     return played
@@ -155,11 +155,7 @@ class _MatchRunner:
             paid = acting + self.in_play if pays_after_death(game) is False else self.returns
             self._count_step({seat: rewards.get(seat, 0) for seat in paid})
             for seat in dict.fromkeys(acting + self.in_play):
-                info = infos.get(seat, {})
-                if seat not in self.in_play or info.get(AWAITS_REWARD):
-                    self._note_end(seat, info)
-                else:
-                    self.ends.pop(seat, None)  # It may have come back.
+                self._note_state(seat, infos.get(seat, {}), has_left=seat not in self.in_play)
 
     def _take_turns(self) -> None:
         game = self.game
@@ -167,15 +163,14 @@ class _MatchRunner:
             seat = game.agent_selection
             observation, _, terminated, truncated, info = game.last()
             if terminated or truncated:
-                self._note_end(seat, info)
+                self._note_state(seat, info, has_left=True)
                 retire(game, seat)
                 self._add(game.rewards)
             elif self.length == self.config.max_steps:
                 self.in_play = list(game.agents)
-                self.ends = {s: end for s, end in self.ends.items() if s not in self.in_play}
                 return
             else:
-                self.ends.pop(seat, None)  # It may have come back.
+                self._note_state(seat, info, has_left=False)
                 game.step(self._moves([seat], {seat: observation}, {seat: info})[seat])
                 self._count_step(game.rewards)
 
@@ -198,9 +193,13 @@ class _MatchRunner:
         for seat, reward in rewards.items():
             self.returns[seat] += np.asarray(reward).item()
 
-    def _note_end(self, seat: Any, info: dict[str, Any]) -> None:
-        self.ends.setdefault(seat, self.length)
-        self.last_infos[seat] = info
+    def _note_state(self, seat: Any, info: dict[str, Any], *, has_left: bool) -> None:
+        if has_left:
+            self.last_infos[seat] = info
+        if has_left or info.get(AWAITS_REWARD):
+            self.ends.setdefault(seat, self.length)
+        else:
+            self.ends.pop(seat, None)  # It may have come back.
 
     def _outcomes(self) -> dict[Any, str]:
         teams = self.config.teams

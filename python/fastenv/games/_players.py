@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import os
 import time
 from collections.abc import Iterable, Mapping
@@ -37,6 +38,8 @@ def checked_agent(agent: Any, game: Any, place: str) -> Any:
                 "they come with fastenv.games.from_lists, from an env with act()"
             )
         return agent
+    if inspect.ismethod(agent) and agent.__name__ == "predict" and is_model(agent.__self__):
+        agent = agent.__self__
     is_path = isinstance(agent, (str, os.PathLike))
     if is_model(agent) or (is_path and any(os.path.isfile(f"{agent}{x}") for x in ("", ".zip"))):
         return frozen(agent)
@@ -122,7 +125,8 @@ class Player:
             observation = game.raw_observation(self.seat)
         else:
             observation = copy.deepcopy(observation)  # Another seat may hold the same arrays.
-        return agent.act(observation, info)
+        mask = padding.flat_mask(mask, space, space) if agent.takes_masks else None
+        return agent.act(observation, info, mask)
 
     def checked(self, game: Any, action: Any, mask: Any, seconds: float) -> Any:
         """Counts a move, and returns it in its space's type. Raises if it is illegal."""

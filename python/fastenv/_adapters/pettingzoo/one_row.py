@@ -30,7 +30,7 @@ class OneRowAdapter(GameEnv):
         return seat.observation(observation), dict(seat.info(info))
 
 
-class Solo(OneRowAdapter):
+class OneSeatAdapter(OneRowAdapter):
     """A ``ParallelEnv`` with one seat."""
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
