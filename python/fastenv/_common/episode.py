@@ -26,6 +26,8 @@ class Episode:
         game_id: The number of the game that the row belongs to. Without games, ``env_id``.
         agent: The row's agent in a parallel game; otherwise None.
         seed: The seed of its reset, if ``run_episodes`` played it; otherwise None.
+        task: Its task's name, if ``run_episodes`` was given tasks; otherwise None.
+        success: Whether any of its steps met ``run_episodes``' ``success=``; None without that.
     """
 
     env_id: int
@@ -42,3 +44,5 @@ class Episode:
     game_id: int | None = None
     agent: Any = None
     seed: int | None = None
+    task: str | None = None
+    success: bool | None = None

@@ -25,9 +25,9 @@ def check_spaces(
     warned = False
     for number, space in enumerate(own):
         owner = f"env {number}" if number < count else f"the spare of env {number - count}"
-        for path, found, wanted in _differences(space, expected, ()):
+        for path, found, wanted in differences(space, expected):
             problem = f"{spell(name, path)} of {owner} is {found}, but the batch's is {wanted}"
-            alike = _are_alike(found, wanted)
+            alike = are_alike(found, wanted)
             if alike and strictness == "bounds" and isinstance(found, spaces.Box):
                 if not warned:
                     warnings.warn(f"{problem}; SB3 will use env 0's bounds", stacklevel=2)
@@ -39,9 +39,10 @@ def check_spaces(
                 raise SpaceMismatchError(f"{problem}; {advice}")
 
 
-def _differences(
-    found: Space[Any], wanted: Space[Any], path: Path
+def differences(
+    found: Space[Any], wanted: Space[Any], path: Path = ()
 ) -> list[tuple[Path, Space[Any], Space[Any]]]:
+    """The parts of two spaces that are not equal, each with the keys that lead to it."""
     if found is wanted:
         return []
     own, others = children_of(found), children_of(wanted)
@@ -49,15 +50,16 @@ def _differences(
         return [
             difference
             for key, child in own.items()
-            for difference in _differences(child, others[key], (*path, key))
+            for difference in differences(child, others[key], (*path, key))
         ]
     # Copies of a space that compares by identity are never equal.
     compares = type(found).__eq__ is not object.__eq__
-    same = found == wanted if compares else _are_alike(found, wanted)
+    same = found == wanted if compares else are_alike(found, wanted)
     return [] if same else [(path, found, wanted)]
 
 
-def _are_alike(found: Space[Any], wanted: Space[Any]) -> bool:
+def are_alike(found: Space[Any], wanted: Space[Any]) -> bool:
+    """Whether two leaves are of one kind, shape and dtype. Their bounds may differ."""
     if children_of(found) is not None or children_of(wanted) is not None:
         return False
     same_kind = type(found).__name__ == type(wanted).__name__ or (

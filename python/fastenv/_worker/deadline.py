@@ -1,7 +1,8 @@
-"""Stopping the clock of ``env_timeout`` while a worker runs what is not an env."""
+"""Stopping and restarting the clock of ``env_timeout`` within one call of a worker's."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,15 @@ import fastenv._core as _core
 UNTIMED_TICKET = 2**32 - 1
 
 channel: _core.Channel | None = None  # Set in a worker.
+_restarts = itertools.count()
+
+
+def restart_deadline() -> None:
+    """Times what follows by itself, in a call that makes several of an env's."""
+    if channel is not None:
+        ticket, env_id, activity = channel.progress()
+        if ticket != UNTIMED_TICKET:  # Any change of ticket counts as progress.
+            channel.set_progress(2**31 + next(_restarts) % 2**30, env_id, activity)
 
 
 def untimed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
