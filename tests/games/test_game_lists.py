@@ -156,7 +156,7 @@ MODE = object()
 
 
 class Peeking(Wanderer):
-    """Holds its env, a constant and a generator, and has a setting that play does not change."""
+    """Holds its env, a part of it, a constant, a generator, and a setting."""
 
     def __init__(self):
         super().__init__()
@@ -164,15 +164,17 @@ class Peeking(Wanderer):
 
     def act(self, observation, action_space):
         assert self.mode is MODE
+        assert self.scoreboard is self.context["env"].scoreboard
         assert self.context["env"]._step_count == observation["step_count"]
         move = super().act(observation, action_space) + self.generator.randrange(6)
         return move * self.stride % 6
 
 
-def peeking_env(kind=Blast):
-    env = kind([Peeking() for _ in range(4)])
+def peeking_env():
+    env = Blast([Peeking() for _ in range(4)])
+    env.scoreboard = []
     for agent in env._agents:
-        agent.context["env"] = env
+        agent.context["env"], agent.scoreboard = env, env.scoreboard
     return env
 
 
@@ -191,7 +193,18 @@ class Unsaved:
         return self.env.step(actions)
 
 
+class Wrapper:
+    """Forwards reads but not writes, as old gym's wrappers do."""
+
+    def __init__(self):
+        self.env = Blast()
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+
 ENVS = {
+    "wrapped": Wrapper,
     "remembering": Blast,
     "sampling": lambda: Blast([Sampler() for _ in range(4)]),
     "peeking": peeking_env,

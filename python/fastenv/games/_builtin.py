@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import enum
 import inspect
+import numbers
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -21,6 +23,7 @@ from fastenv.games._pommerman import CHARACTER
 Memory = dict[str, Any]  # An agent's attributes, apart from those that belong to the game.
 
 _ABSENT = object()
+_IMMUTABLE = (type(None), numbers.Number, str, bytes, tuple, frozenset, enum.Enum)
 
 
 class BuiltinAgents:
@@ -68,16 +71,19 @@ class BuiltinAgents:
     def seed(self, env: Any, seed: int) -> None:
         """Makes the agents forget earlier games, and reseeds their generators."""
         shared, memo = _shared(env), _shared(env)
-        _set_memories(
-            env, [_copied(self._initial[number], memo) for number in range(len(_memories(env)))]
-        )
+        seats = range(len(_find_agents(env)[2]))
+        _set_memories(env, [_copied(self._initial[number], memo) for number in seats])
         reseed([part for key, part in memo.items() if key not in shared], seed)
         self._space = _own_action_space(env, seed)
 
     def get_state(self, env: Any) -> Any:
-        # The env and its agents are restored in place, so an empty list marks each reference.
-        markers: list[list[Any]] = [[] for _ in _in_place(env)]
-        memo = _shared(env) | dict(zip(map(id, _in_place(env)), markers, strict=True))
+        """A copy of what the agents remember, with a marker for each reference into the env."""
+        held = {id(value) for memory in self._initial.values() for value in memory.values()}
+        parts = _parts(env)
+        markers: dict[Any, list[Any]] = {
+            key: [] for key, part in parts.items() if id(part) in held or key[1] is None
+        }
+        memo = _constants(env) | {id(parts[key]): marker for key, marker in markers.items()}
         try:
             return markers, deep_copy((vars(self), _memories(env)), memo)
         except Exception as error:
@@ -87,8 +93,8 @@ class BuiltinAgents:
             ) from error
 
     def set_state(self, env: Any, state: Any) -> None:
-        markers, saved = state
-        memo = _shared(env) | dict(zip(map(id, markers), _in_place(env), strict=True))
+        (markers, saved), parts = state, _parts(env)
+        memo = _constants(env) | {id(marker): parts[key] for key, marker in markers.items()}
         own, memories = deep_copy(saved, memo)
         vars(self).update(own)
         _set_memories(env, memories)
@@ -144,17 +150,27 @@ def _own_action_space(env: Any, seed: int | None) -> Space[Any] | None:
     return space
 
 
-def _in_place(env: Any) -> list[Any]:
-    return [*layers_of(env), *(agent for agent in _find_agents(env)[2] if agent is not None)]
+def _parts(env: Any) -> dict[tuple[Any, str | None], Any]:
+    """The env's layers, agents and mutable attributes, by a key that holds in any copy of it."""
+    parts: dict[tuple[Any, str | None], Any] = {}
+    for number, layer in enumerate(layers_of(env)):
+        parts[number, None] = layer
+        parts |= {(number, name): value for name, value in getattr(layer, "__dict__", {}).items()}
+    parts |= {(f"agent {number}", None): each for number, each in enumerate(_find_agents(env)[2])}
+    return {key: part for key, part in parts.items() if not isinstance(part, _IMMUTABLE)}
 
 
-def _shared(env: Any) -> Memo:
-    """What a copy of a memory refers to but does not copy: the game, and constants."""
-    memo = sharing(_in_place(env))
+def _constants(env: Any) -> Memo:
+    """The attributes of the agents' classes and modules, which no copy duplicates."""
+    memo: Memo = {}
     for cls in {cls for agent in _find_agents(env)[2] for cls in type(agent).__mro__[:-1]}:
         module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
         memo |= sharing([*vars(cls).values(), *module.values()])
     return memo
+
+
+def _shared(env: Any) -> Memo:
+    return _constants(env) | sharing(_parts(env).values())
 
 
 def _memories(env: Any) -> list[Memory]:

@@ -286,15 +286,16 @@ class JsonListGame(ListGame):
 
     def set_snapshot_state(self, state: Info) -> None:
         env = self.env
+        inner = getattr(env.set_json_info, "__self__", env)  # A gym wrapper forwards only reads.
         if state["json"] is not None:
             if not len(self._raw):
                 self._call(env.reset)
             # If it stayed, every later reset would begin from this state.
-            start, env._init_game_state = getattr(env, "_init_game_state", None), state["json"]
+            start, inner._init_game_state = getattr(inner, "_init_game_state", None), state["json"]
             try:
                 self._call(env.set_json_info)
             finally:
-                env._init_game_state = start
+                inner._init_game_state = start
         # Format 1 has neither "builtin" nor "dead".
         if "builtin" in state:
             self._builtin.set_state(env, state["builtin"])
