@@ -6,5 +6,6 @@ namespace fastenv::fusion {
 
 void bind_guard(py::module_& module);
 void bind_shortcuts(py::module_& module);
+void bind_mujoco(py::module_& module);
 
 }  // namespace fastenv::fusion

@@ -131,6 +131,12 @@ void bind_shortcuts(py::module_& module) {
           .def(py::init<py::object, const std::string&, py::object, py::object>())
           .def_property_readonly("reason", &Shortcut::reason)
           .def_property_readonly("fused_calls", &Shortcut::fused_calls)
+          // To a wrapper that inspects it, as PassiveEnvChecker does, it is the Python method.
+          .def_property_readonly("__wrapped__", &Shortcut::python_method)
+          .def("__getattr__",
+               [](const Shortcut& shortcut, const py::str& name) -> py::object {
+                 return shortcut.python_method().attr(name);
+               })
           // A wrapper may copy its env during a step. The copy gets its own Python method.
           .def("__reduce__",
                [](const Shortcut& shortcut) {

@@ -102,6 +102,16 @@ class BatchBase:
         """For each env, ``"worker"`` (a number, or None for this process) and the ``"reason"``."""
         return self._engine.backend.placement()
 
+    @property
+    def fusion(self) -> list[list[dict[str, Any]]]:
+        """For each row, a dict for each layer of its env, outermost first. It asks the workers.
+
+        The keys are ``"layer"`` (the class's name), ``"fused"`` (whether compiled code steps it
+        now), ``"reason"`` (why all or part of it runs as Python, or None) and ``"calls"`` (the
+        number of compiled calls so far, by method).
+        """
+        return self._ask(Call("fusion", self._chosen(None), (), "fusion"))
+
     remotes = _Absent("use get_attr, set_attr, and env_method or call")
     processes = _Absent("worker_pids lists the workers")
     buf_obs = buf_rews = buf_dones = buf_infos = _Absent("keep what step() and reset() return")

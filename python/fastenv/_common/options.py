@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     worker_env: Environ | Sequence[Environ] | Callable[[int], Environ] | None
     spare_fns: Sequence[Callable[[], Any]] | None
     cluster: Cluster | None
+    fuse: bool | None
 
     on_episode_end: Hook | Sequence[Hook] | None
     record_episodes: bool | None
@@ -113,6 +114,7 @@ _RULES = {
         "a list of factories, one for each in env_fns",
     ),
     "cluster": Rule(lambda value: isinstance(value, Cluster), "a fastenv.remote.Ray(...)"),
+    "fuse": Rule(lambda value: isinstance(value, bool), "True or False"),
     "on_episode_end": Rule(
         lambda value: all(map(callable, value if _is_list(value) else [value])),
         "a function of an Episode, or a list of them",

@@ -83,8 +83,8 @@ def make_backend(
         raise ValueError(
             f"spare_fns has {len(spare_fns)} factories for {len(env_fns)} envs; give one for each"
         )
-    space = options.get("observation_space")
-    recipes = [Recipe(each, *transforms, space) for each in (*env_fns, *(spare_fns or ()))]
+    space, fuse = options.get("observation_space"), options.get("fuse")
+    recipes = [Recipe(each, *transforms, space, fuse) for each in (*env_fns, *(spare_fns or ()))]
     places = place_workers(len(env_fns), options)
     if not places:
         return InlineBackend(recipes, rules)

@@ -117,7 +117,7 @@ class _Walk:
         code = function.__code__
         source = source_of(code.co_filename, code)
         if source is None:
-            raise NotFused(f"{function.__qualname__} has no source, or differs from its source")
+            raise NotFused(f"{function.__qualname__} is patched, overridden or without its source")
         self._parts.append(source.text)
         self.guard.code(function, f"the code of {function.__qualname__} has been replaced")
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))

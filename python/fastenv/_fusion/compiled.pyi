@@ -28,3 +28,16 @@ class Overlay(Callable):
         method: str,
         /,
     ) -> None: ...
+
+def mujoco_methods(
+    env: object,
+    name: str,
+    version: int,
+    shares_tendons: bool,
+    module: object,
+    callback_addresses: list[int],
+    /,
+) -> tuple[Callable, Callable]: ...
+def sum_of_squares(array: Any, /) -> Any: ...
+def norm(array: Any, /) -> Any: ...
+def centre_of_mass(masses: Any, positions: Any, /) -> Any: ...

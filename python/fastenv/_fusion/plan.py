@@ -14,7 +14,9 @@ from fastenv._fusion.runs import Refusal, Run
 
 # From the innermost env's base class to the module whose `fuse(layers)` yields runs and refusals.
 # The class only chooses whom to ask. What is fused is decided by each layer's code.
-FAMILIES: dict[str, str] = {}
+FAMILIES = {
+    "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": "fastenv._fusion.mujoco",
+}
 
 
 class FusedEnv:
@@ -44,18 +46,17 @@ class FusedEnv:
         return [self._describe(layer) for layer in _layers_of(self._env)]
 
     def _describe(self, layer: Any) -> dict[str, Any]:
+        own = [pair for pair in self._shortcuts if any(layer is each for each in pair[0].layers)]
         calls: Counter[str] = Counter()
-        reasons = [each.reason for each in self._refusals if each.layer is layer]
-        for run, shortcut in self._shortcuts:
-            if any(layer is each for each in run.layers):
-                calls[run.method] += shortcut.fused_calls
-                reasons += filter(None, [shortcut.reason])
-        if not calls:
-            reasons.append(self._default_reason)
+        for run, shortcut in own:
+            calls[run.method] += shortcut.fused_calls
+        reasons = [shortcut.reason for _, shortcut in own if shortcut.reason]
+        reasons += [each.reason for each in self._refusals if each.layer is layer]
+        steps = [shortcut for run, shortcut in own if run.method != "reset"]
         return {
             "layer": type(layer).__name__,
-            "fused": not reasons,
-            "reason": reasons[0] if reasons else None,
+            "fused": bool(steps) and not any(shortcut.reason for shortcut in steps),
+            "reason": next(iter(reasons), None if own else self._default_reason),
             "calls": dict(calls),
         }
 

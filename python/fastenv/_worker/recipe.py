@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
     transform_obs: Transform | None
     transform_reward: Transform | None
     observation_space: Space[Any] | None
+    fuse: bool | None = None
 
 
 class Description(NamedTuple):

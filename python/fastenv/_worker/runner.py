@@ -21,6 +21,7 @@ from fastenv._adapters.pettingzoo.protocol import has_several_rows, tell_index
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._common.pickling import dumps_for_caller
 from fastenv._common.signatures import layers_of
+from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Leaf
 from fastenv._worker.env_streams import EnvStreams
 from fastenv._worker.failure import Failure
@@ -47,6 +48,7 @@ class EnvRunner:
         self.is_off_thread = False  # In the caller's process, but not on its thread.
         self._in_worker = in_worker
         self._slots_file = slots_file
+        self._fused: dict[int, FusedEnv] = {}
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
         self._restores: dict[int, Callable[[], None]] = {}
         self._prepared: dict[int, tuple[Any, Exception | None]] = {}
@@ -66,7 +68,8 @@ class EnvRunner:
         tell_index(env, env_id)
         self.envs[env_id] = env
         self._owners[id(innermost(env))] = env_id
-        self.stepper.seat(env_id, env, recipe.transform_obs, recipe.transform_reward)
+        self._fused[env_id] = fused = FusedEnv(env, is_enabled=recipe.fuse is not False)
+        self.stepper.seat(env_id, fused.fastest, recipe.transform_obs, recipe.transform_reward)
         space = env.observation_space
         if recipe.observation_space is not None:
             space = recipe.observation_space
@@ -78,6 +81,7 @@ class EnvRunner:
 
     def remove(self, env_id: int) -> None:
         self._prepared.pop(env_id, None)
+        self._fused.pop(env_id, None)
         env = self.envs.pop(env_id, None)
         if env is None:
             return
@@ -144,6 +148,10 @@ class EnvRunner:
     def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
         return is_wrapped(self.envs[env_id], wrapper_class)
 
+    def fusion(self, env_id: int) -> list[dict[str, Any]]:
+        """A native env has no Python layers, and so no entries."""
+        return self._fused[env_id].report() if env_id in self._fused else []
+
     def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
         """Resets an env outside any batch."""
         self.reset_with(env_id, keywords)
@@ -186,7 +194,7 @@ class EnvRunner:
             return result
         if env_id in self.streams and keywords.get("seed") is not None:
             self.streams[env_id].seed_for_reset(keywords["seed"])
-        return resolved(self.envs[env_id].reset(**keywords))
+        return resolved(self._fused.get(env_id, self.envs[env_id]).reset(**keywords))
 
     def read_step_result(self, result: Any) -> conventions.StepResult:
         return conventions.read_step(resolved(result))

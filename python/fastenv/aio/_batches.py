@@ -35,6 +35,10 @@ class AsyncBatchBase(AsyncBase[Blocking]):
             raise AttributeError(f"fastenv.aio.{type(self).__name__} has no attribute {name!r}")
         return getattr(self._blocking, name)
 
+    async def fusion(self) -> list[list[dict[str, Any]]]:
+        """The blocking class's ``fusion``. It is a method here, as it asks the workers."""
+        return await self._call(lambda: self._blocking.fusion)
+
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         return await self.call_on(None, name, *args, **kwargs)
 

@@ -17,7 +17,7 @@ from fastenv._common.pickling import copy_if_possible
 INSTRUCTION_SET_VARIABLE = "FASTENV_INSTRUCTION_SET"
 
 # Whatever is not listed is refused, so a new option cannot be silently ignored.
-_HONOURED = ("on_episode_end", "record_episodes", "max_episode_steps", "reset_schedule")
+_HONOURED = ("on_episode_end", "record_episodes", "max_episode_steps", "reset_schedule", "fuse")
 _HONOURED_VALUES = (("workers", 0), ("on_failure", "raise"))
 
 

@@ -1,0 +1,227 @@
+"""Only code that fastenv has checked is fused, and the user's objects are left as they were."""
+
+import copy
+import functools
+import pickle
+from unittest import mock
+
+import gymnasium as gym
+import mujoco
+import numpy as np
+import pytest
+from gymnasium.envs.mujoco import hopper_v5, humanoid_v5, mujoco_env
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+
+import fastenv
+from fastenv._fusion import mujoco as family
+from mujoco_twins import Twins, make
+
+pytestmark = pytest.mark.old_releases
+
+
+class Heavier(HopperEnv):
+    """Changes nothing that a step or a reset runs."""
+
+    def __init__(self):
+        super().__init__(ctrl_cost_weight=0.5)
+        self.model.body_mass[1:] *= 2
+
+
+class Thrifty(HopperEnv):
+    def control_cost(self, action):
+        return 7.0
+
+
+class Impatient(HopperEnv):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - 1, *rest
+
+
+class Drifting(HopperEnv):
+    _healthy_reward = property(lambda self: self.data.time, lambda self, value: None)
+
+
+class Spying(HopperEnv):
+    def __getattribute__(self, name):
+        return 9.0 if name == "_healthy_reward" else super().__getattribute__(name)
+
+
+class Crouching(HopperEnv):
+    def reset_model(self):
+        self.init_qpos[1] = self.np_random.uniform(1.2, 1.3)
+        return super().reset_model()
+
+
+def twice(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **keywords):
+        function(*arguments, **keywords)
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def other_cost(self, action):
+    return 3.0
+
+
+PATCHES = {
+    "method": lambda: mock.patch.object(HopperEnv, "control_cost", other_cost),
+    "step": lambda: mock.patch.object(HopperEnv, "step", twice(HopperEnv.step)),
+    "property": lambda: mock.patch.object(HopperEnv, "healthy_reward", property(lambda _: 4.0)),
+    "constant": lambda: mock.patch.object(HopperEnv, "healthy_reward", 4.0),
+    "base": lambda: mock.patch.object(mujoco_env.MujocoEnv, "dt", property(lambda _: 0.5)),
+    "library": lambda: mock.patch.object(mujoco, "mj_step", twice(mujoco.mj_step)),
+    "mock": lambda: mock.patch.object(mujoco, "mj_rnePostConstraint"),
+    "swap": lambda: mock.patch.object(np, "square", np.abs),
+    "builtin": lambda: mock.patch.object(hopper_v5, "all", any, create=True),
+}
+
+
+def test_a_subclass_that_overrides_nothing_that_runs_is_fused():
+    with Twins(Heavier) as twins:
+        twins.run_fused(30)
+
+
+@pytest.mark.parametrize("kind", [Thrifty, Impatient, Drifting, Spying])
+def test_a_subclass_that_overrides_something_runs_as_python(kind):
+    with Twins(kind) as twins:
+        twins.run_in_python(5, "__getattribute__" if kind is Spying else "overridden")
+
+
+def test_a_class_is_not_recognised_by_its_name():
+    namesake = type("HopperEnv", (Thrifty,), {"__module__": HopperEnv.__module__})
+    with Twins(namesake) as twins:
+        twins.run_in_python(5, "overridden")
+
+
+def test_an_overridden_reset_leaves_the_step_fused():
+    with Twins(Crouching) as twins:
+        twins.run_fused(60)
+        assert twins.episodes
+        assert "its reset" in twins.report["reason"]
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_made_before_the_batch(name):
+    with PATCHES[name](), Twins(HopperEnv) as twins:
+        twins.run_in_python(5, "patched")
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_a_patch_made_later_counts_until_it_is_undone(name):
+    with Twins(HopperEnv) as twins:
+        twins.run_fused(3)
+        with PATCHES[name]():
+            twins.run_in_python(3, "patched")
+        twins.run_fused(3)
+
+
+def test_a_patched_function_of_the_envs_module():
+    with (
+        Twins(humanoid_v5.HumanoidEnv) as twins,
+        mock.patch.object(humanoid_v5, "mass_center", lambda model, data: data.qpos[:2].copy()),
+    ):
+        twins.run_in_python(3, "mass_center")
+
+
+def test_replaced_code(monkeypatch):
+    with Twins(HopperEnv) as twins:
+        monkeypatch.setattr(HopperEnv.control_cost, "__code__", other_cost.__code__)
+        twins.run_in_python(3, "code")
+
+
+def test_code_that_differs_from_its_source(monkeypatch):
+    code = HopperEnv._get_obs.__code__
+    edited = code.replace(co_consts=tuple(1 if each == 10 else each for each in code.co_consts))
+    assert edited != code
+    monkeypatch.setattr(HopperEnv._get_obs, "__code__", edited)
+    with Twins(HopperEnv) as twins:
+        twins.run_in_python(3, "_get_obs is patched")
+
+
+@pytest.mark.parametrize("name", ["step", "do_simulation"])
+def test_a_patch_on_the_instance(name):
+    def patch(env):
+        setattr(env, name, twice(getattr(env, name)))
+        return env
+
+    with Twins(lambda: patch(HopperEnv())) as twins:
+        twins.run_in_python(3, "patched")
+    with Twins(HopperEnv) as twins:
+        twins.run_fused(3)
+        for env in twins.envs:
+            patch(env)
+        twins.run_in_python(3, "patched")
+
+
+def test_a_change_of_class():
+    with Twins(HopperEnv) as twins:
+        twins.set("__class__", Thrifty)
+        twins.run_in_python(3, "class")
+
+
+def test_a_wrapper_that_patches_its_env_during_a_step():
+    class Meddling(gym.Wrapper):
+        def step(self, action):
+            if self.env.data.time > 0.02 and not hasattr(self, "is_done"):
+                self.is_done, self.env.step = True, twice(self.env.step)
+            return self.env.step(action)
+
+    with Twins(lambda: Meddling(HopperEnv())) as twins:
+        twins.run_fused(3)
+        twins.run_in_python(3, "patched")
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda env: pickle.loads(pickle.dumps(env))])
+def test_a_wrapper_that_copies_its_env_during_a_step(clone):
+    class Copyable(HopperEnv):
+        def __getstate__(self):  # Gymnasium's would rebuild the env from its arguments.
+            return {**vars(self), "mujoco_renderer": None}
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+
+    class Planning(gym.Wrapper):
+        def step(self, action):
+            foreseen = clone(self.env).step(-action)[1]
+            observation, reward, *rest = self.env.step(action=action)
+            return observation, reward - foreseen, *rest
+
+    Copyable.__qualname__ = "Copyable"
+    with (
+        mock.patch.dict(globals(), Copyable=Copyable),
+        Twins(lambda: Planning(Copyable())) as twins,
+    ):
+        twins.run_in_python(3, "unusual arguments")
+
+
+def test_other_numerics_mean_python(monkeypatch):
+    exact = family.compiled.sum_of_squares
+    monkeypatch.setattr(family.compiled, "sum_of_squares", lambda array: exact(array[::-1].copy()))
+    family._check_sums.cache_clear()
+    with Twins(HopperEnv) as twins:
+        twins.run_in_python(3, "rounds otherwise")
+
+
+def test_the_report_has_every_layer():
+    factories = [lambda: make("Hopper-v5")] * 2
+    with fastenv.VectorEnv(factories, workers=0) as envs:
+        envs.reset(seed=0)
+        envs.step(np.zeros((2, 3), np.float32))
+        first, second = envs.fusion
+    assert first == second
+    names = ["TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "HopperEnv"]
+    assert [each["layer"] for each in first] == names
+    calls = {"step": 1, "reset": 1}
+    assert first[-1] == {"layer": "HopperEnv", "fused": True, "reason": None, "calls": calls}
+    assert not first[0]["fused"]
+    assert "no compiled step" in first[0]["reason"]
+
+    with fastenv.VectorEnv(factories, workers=0, fuse=False) as envs:
+        assert {(each["fused"], each["reason"]) for each in envs.fusion[0]} == {
+            (False, "fuse=False")
+        }
+    with pytest.raises(ValueError, match="True or False"):
+        fastenv.VectorEnv(factories, fuse="no")
