@@ -17,7 +17,7 @@ Batch::Batch(std::size_t rows, Rules batch_rules)
       was_reset(rows),
       values(rows) {}
 
-void Batch::seat_games(std::vector<std::uint32_t> first_rows) {
+void Batch::assign_game_rows(std::vector<std::uint32_t> first_rows) {
   const bool rise =
       std::ranges::adjacent_find(first_rows, std::greater_equal()) == first_rows.end();
   if (first_rows.size() < 2 || first_rows.front() != 0 || !rise) {
@@ -47,7 +47,7 @@ void Batch::clear() {
   }
   ended.clear();
   ended_rewards.clear();
-  troubles.clear();
+  errors.clear();
   replies_used_ = 0;
 }
 
@@ -80,19 +80,18 @@ void Batch::absorb(Bytes reply, double now) {
   return (seen & flag::kFailure) != 0;
 }
 
-[[gnu::noinline]] void Batch::note_error(Reader record) {
-  troubles.push_back(Record::read(record));
-}
+[[gnu::noinline]] void Batch::note_error(Reader record) { errors.push_back(Record::read(record)); }
 
 void Batch::absorb_steps(double now) {
   ledger.step_unfinished(rewards.values());
   // Copies, since a store of a byte could change any member, and the loop would not be vectorised.
   const Rules limits = rules;
   const std::span<const std::int64_t> lengths = ledger.lengths;
-  const std::span<const std::uint8_t> rests = ledger.finished;
+  const std::span<const std::uint8_t> finished = ledger.finished;
   const std::span<std::uint8_t> is_cut = truncated;
   for (std::size_t row = 0; row < is_cut.size(); ++row) {
-    is_cut[row] = static_cast<std::uint8_t>(limits.out_of_time(lengths[row]) & (rests[row] ^ 1U));
+    is_cut[row] =
+        static_cast<std::uint8_t>(limits.out_of_time(lengths[row]) & (finished[row] ^ 1U));
   }
   for_each_flagged(terminated, truncated,
                    [&](std::size_t row) { end_episode(static_cast<std::uint32_t>(row), now); });

@@ -33,21 +33,22 @@ struct Record {
             .objects = field(flag::kObjects),
             .result = field(flag::kResult),
             .failure = field(flag::kFailure),
-            .notices = field(flag::kNotices)};
+            .warnings = field(flag::kNotices)};
   }
 
   std::uint32_t row = 0;
   std::uint16_t flags = 0;
   Bytes reward, own_reward, step_info, final_observation, reset_info, objects, result, failure,
-      notices;
+      warnings;
 };
 
 struct Rules {
   Autoreset autoreset = Autoreset::kNextStep;
   std::int64_t max_episode_steps = 0;  // 0 means no limit.
-  bool defer_resets = false;           // The caller orders same-step resets itself.
+  bool defer_resets = false;           // The scheduler sends same-step resets itself.
 
-  // 1 or 0. It is a sign bit, as the oldest vector instructions cannot compare 64-bit numbers.
+  // 1 or 0, taken from the top bit of a difference, as the oldest vector instructions cannot
+  // compare 64-bit numbers.
   [[nodiscard]] std::uint64_t out_of_time(std::int64_t length) const {
     const std::int64_t limit = max_episode_steps != 0 ? max_episode_steps : INT64_MAX;
     return static_cast<std::uint64_t>(limit - 1 - length) >> 63U;
@@ -55,7 +56,7 @@ struct Rules {
 };
 
 struct Plan {
-  Command order;
+  Command command;
   std::uint8_t modifiers;
 };
 
@@ -67,7 +68,7 @@ struct EndedEpisode {
   std::size_t reward_width;
 };
 
-// Values stay encoded until a face decodes them into its own form.
+// Values stay encoded until they are collected in an API's form.
 struct RowValues {
   Bytes step_info, final_observation, reset_info, objects;
 };
@@ -94,7 +95,7 @@ class Batch {
   Batch(std::size_t rows, Rules batch_rules);
 
   // Makes every env a game. Env i owns the rows from `first_rows[i]` up to the next entry.
-  void seat_games(std::vector<std::uint32_t> first_rows);
+  void assign_game_rows(std::vector<std::uint32_t> first_rows);
 
   [[nodiscard]] bool has_games() const { return games_.has_value(); }
   [[nodiscard]] std::size_t first_row(std::size_t env) const {
@@ -110,14 +111,14 @@ class Batch {
   [[nodiscard]] Plan plan_step(std::size_t env) const {
     const Ledger& accounts = env_ledger();
     if (accounts.finished[env] != 0) {
-      return {.order = rules.autoreset == Autoreset::kDisabled ? Command::kKeep : Command::kReset,
+      return {.command = rules.autoreset == Autoreset::kDisabled ? Command::kKeep : Command::kReset,
               .modifiers = 0};
     }
     unsigned modifiers = end_modifiers();
     if (rules.out_of_time(accounts.lengths[env] + 1) != 0) {
       modifiers |= modifier::kTruncate;
     }
-    return {.order = Command::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};
+    return {.command = Command::kStep, .modifiers = static_cast<std::uint8_t>(modifiers)};
   }
 
   // What follows a step that ends an episode.
@@ -157,7 +158,7 @@ class Batch {
   bool has_values = false;  // Whether any row has one.
   std::vector<EndedEpisode> ended;
   std::vector<double> ended_rewards;
-  std::vector<Record> troubles;  // Records with a failure or notices.
+  std::vector<Record> errors;  // Records with a failure or warnings.
 
  private:
   void apply(const Record& record, double now);
@@ -167,7 +168,7 @@ class Batch {
 
   std::vector<std::uint32_t> first_rows_;
   std::optional<Ledger> games_;
-  std::deque<Writer> replies_;  // What `values` and `troubles` point into.
+  std::deque<Writer> replies_;  // What `values` and `errors` point into.
   std::size_t replies_used_ = 0;
 };
 

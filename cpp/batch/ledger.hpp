@@ -8,7 +8,8 @@
 
 namespace fastenv {
 
-// The ledger lives in the caller and is fed whole replies, so a worker's death cannot tear it.
+// The ledger lives in the main process and is fed whole replies, so a worker's death cannot tear
+// it.
 struct Ledger {
   explicit Ledger(std::size_t rows)
       : returns(rows), lengths(rows), counts(rows), indices(rows), starts(rows), finished(rows) {}
@@ -26,14 +27,14 @@ struct Ledger {
   void step_unfinished(std::span<const double> rewards) {
     const std::span<double> totals = returns.scalars();
     const std::span<std::int64_t> steps = lengths;
-    const std::span<const std::uint8_t> rests = finished;
-    std::uint32_t resting = 0;
+    const std::span<const std::uint8_t> is_finished = finished;
+    std::uint32_t skipped = 0;
     for (std::size_t row = 0; row < totals.size(); ++row) {
       totals[row] += rewards[row];
-      steps[row] += rests[row] ^ 1U;
-      resting += rests[row];
+      steps[row] += is_finished[row] ^ 1U;
+      skipped += is_finished[row];
     }
-    total_steps += std::ssize(totals) - resting;
+    total_steps += std::ssize(totals) - skipped;
   }
 
   void finish(std::size_t row) {

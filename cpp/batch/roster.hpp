@@ -12,10 +12,10 @@ namespace fastenv {
 class Roster {
  public:
   enum class State : std::uint8_t {
-    kIdle,   // It awaits an order.
-    kBusy,   // Its shard has the order.
+    kIdle,   // It awaits a command.
+    kBusy,   // Its shard has the command.
     kHeld,   // Its rows are unfinished or unwanted, and the engine must decide what follows.
-    kReady,  // Its rows await their turn to be handed out.
+    kReady,  // Its rows are queued to be handed out.
   };
 
   explicit Roster(std::size_t envs) : states_(envs) {}
@@ -36,6 +36,13 @@ class Roster {
     rows_[static_cast<std::size_t>(current)] -= rows;
     rows_[static_cast<std::size_t>(state)] += rows;
     current = state;
+  }
+
+  // Makes an env ready, ahead of all others.
+  void put_first(std::uint32_t env, std::size_t rows) {
+    move(env, rows, State::kReady);
+    ready_.pop_back();
+    ready_.push_front(env);
   }
 
   [[nodiscard]] State state(std::size_t env) const { return states_.at(env); }

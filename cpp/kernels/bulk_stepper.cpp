@@ -16,7 +16,7 @@ template <typename Action, typename IsValid>
 void refuse_invalid(const Action* actions, const Batch& batch, const IsValid& is_valid,
                     const std::string& wanted) {
   for (std::size_t row = 0; row < batch.rows(); ++row) {
-    if (!is_valid(actions[row]) && batch.plan_step(row).order == Command::kStep) {
+    if (!is_valid(actions[row]) && batch.plan_step(row).command == Command::kStep) {
       throw std::invalid_argument("the action for env " + std::to_string(row) + " is " +
                                   std::to_string(actions[row]) + "; give " + wanted);
     }
@@ -66,7 +66,7 @@ void BulkStepper::step(Batch& batch, float* observations, bool resets_are_ordere
   reset_rows_.clear();
   for_each_flagged(batch.ledger.finished, batch.ledger.finished, [&](std::size_t row) {
     actions[row] = Kernel::kRest;
-    if (!resets_are_ordered && batch.plan_step(row).order == Command::kReset) {
+    if (!resets_are_ordered && batch.plan_step(row).command == Command::kReset) {
       __builtin_prefetch(&kernel_->generator(row));
       reset_rows_.push_back(row);
     }

@@ -38,7 +38,7 @@ void each_mode_plans_its_own_autoreset() {
   const auto after_end = [](Autoreset mode) {
     Batch batch(1, {.autoreset = mode});
     batch.absorb(stepped(0, {1.0}, flag::kTruncated).bytes(), 0.0);
-    return batch.plan_step(0).order;
+    return batch.plan_step(0).command;
   };
   check(after_end(Autoreset::kNextStep) == Command::kReset);
   check(after_end(Autoreset::kDisabled) == Command::kKeep);

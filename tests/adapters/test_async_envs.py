@@ -1,9 +1,7 @@
 """Envs whose own methods are `async def`, on the blocking faces."""
 
 import asyncio
-import contextlib
 import random
-import threading
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +22,6 @@ from async_envs import (
     async_clocks,
 )
 from compare import assert_same
-from fastenv._adapters.asyncio.punctual import punctual_loop
 from placements import in_caller_and_workers
 from rigs import Clock, clocks, eventually, logged, run_script, zeros
 
@@ -230,14 +227,3 @@ def test_an_async_function_that_nothing_would_await_is_refused(option):
 
     with pytest.raises(TypeError, match=f"{option}= is `async def`"):
         fastenv.make_vec("CartPole-v1", 1, "sync", {option: function})
-
-
-def test_the_envs_loop_wakes_for_timers_and_for_descriptors():
-    async def main():
-        await asyncio.sleep(0.0003)
-        threading.Timer(0.01, loop.call_soon_threadsafe, [rung.set]).start()
-        return await asyncio.wait_for(rung.wait(), 1000)
-
-    rung = asyncio.Event()
-    with contextlib.closing(punctual_loop()) as loop:
-        assert loop.run_until_complete(main()) is True

@@ -265,7 +265,7 @@ async def test_a_stray_cancelled_error_is_reported_and_cancels_nothing():
 @in_loop
 async def test_a_restarts_back_off_leaves_the_loop_free(monkeypatch, tmp_path):
     gate = tmp_path / "gate"
-    monkeypatch.setattr("fastenv._engine.recovery.sleep", lambda _: await_gate(gate))
+    monkeypatch.setattr("fastenv._engine.rebuilder.sleep", lambda _: await_gate(gate))
     async with aio.VectorEnv(clocks(1), on_failure="restart", **IN_WORKERS) as envs:
         await envs.reset()
         await envs.step([8])
@@ -307,13 +307,13 @@ async def test_one_task_sends_while_another_waits(where):
             await pool.recv(4)
 
 
-def test_a_lone_task_cannot_wait_for_ever():
+def test_a_recv_waits_for_a_start_from_a_task_that_does_not_exist_yet():
     async def main():
         async with aio.Pool(clocks(2), workers=0) as pool:
-            await pool.recv(1)
+            asyncio.get_running_loop().call_later(0.01, lambda: asyncio.ensure_future(pool.start()))
+            return await pool.recv(2)
 
-    with pytest.raises(ValueError, match="needs start"):
-        asyncio.run(main())
+    assert sorted(asyncio.run(main()).env_ids) == [0, 1]
 
 
 @in_caller_and_workers

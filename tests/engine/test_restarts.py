@@ -183,7 +183,7 @@ def test_a_dead_workers_simulators_are_ended_before_it_is_replaced():
 def test_a_crash_loop_backs_off_and_then_stops(monkeypatch, caplog, how):
     naps = []
     with restarting(clocks(2, {1: (how, "reset", 0)}), max_restarts=4, restart_backoff=0.5) as envs:
-        monkeypatch.setattr("fastenv._engine.recovery.sleep", naps.append)
+        monkeypatch.setattr("fastenv._engine.rebuilder.sleep", naps.append)
         with pytest.raises(
             fastenv.WorkerError, match="env 1 failed again after 4 restarts"
         ) as caught:

@@ -6,7 +6,8 @@
 
 #include "bridge/bindings.hpp"
 #include "bridge/driver/driver.hpp"
-#include "bridge/driver/stream.hpp"
+#include "bridge/driver/lock_step_driver.hpp"
+#include "bridge/driver/pool_driver.hpp"
 
 namespace fastenv {
 namespace {
@@ -94,21 +95,38 @@ std::unique_ptr<Kind> make_driver(std::size_t envs, Autoreset autoreset,
   return std::make_unique<Kind>(envs, rules, max_busy, std::move(codec), std::move(merge_infos));
 }
 
-void bind_stream(py::module_& module) {
-  py::class_<Stream, Driver>(module, "Stream")
-      .def(py::init(&make_driver<Stream>))
-      .def("try_send", &Stream::try_send)
-      .def("send", &Stream::send)
-      .def("order", &Stream::order)
-      .def("discard", &Stream::discard)
-      .def("wait_for", &Stream::wait_for)
-      .def("states", &Stream::states)
-      .def("held_envs", &Stream::held_envs)
-      .def("ready_rows", &Stream::ready_rows)
-      .def("coming_rows", &Stream::coming_rows)
-      .def("first_ready", &Stream::first_ready)
-      .def("leaves_of", &Stream::leaves_of)
-      .def("take", &Stream::take);
+void bind_lock_step_driver(py::module_& module) {
+  py::class_<LockStepDriver, Driver>(module, "LockStepDriver")
+      .def(py::init(&make_driver<LockStepDriver>))
+      .def("step_in_bulk", &LockStepDriver::step_in_bulk)
+      .def("try_step", &LockStepDriver::try_step)
+      .def("step", &LockStepDriver::step)
+      .def("reset", &LockStepDriver::reset)
+      .def("amend", &LockStepDriver::amend)
+      .def("copy_leaves", &LockStepDriver::copy_leaves)
+      .def("collect_gymnasium", &LockStepDriver::collect_gymnasium)
+      .def("collect_sb3", &LockStepDriver::collect_sb3)
+      .def("open_batch",
+           [](const LockStepDriver& driver) { return static_cast<int>(driver.open_batch()); });
+}
+
+void bind_pool_driver(py::module_& module) {
+  py::class_<PoolDriver, Driver>(module, "PoolDriver")
+      .def(py::init(&make_driver<PoolDriver>))
+      .def("try_send", &PoolDriver::try_send)
+      .def("send", &PoolDriver::send)
+      .def("send_commands", &PoolDriver::send_commands)
+      .def("discard", &PoolDriver::discard)
+      .def("wait_for", &PoolDriver::wait_for)
+      .def("states", &PoolDriver::states)
+      .def("held_envs", &PoolDriver::held_envs)
+      .def("ready_rows", &PoolDriver::ready_rows)
+      .def("coming_rows", &PoolDriver::coming_rows)
+      .def("first_ready", &PoolDriver::first_ready)
+      .def("leaves_of", &PoolDriver::leaves_of)
+      .def("take", &PoolDriver::take)
+      .def("takes", &PoolDriver::takes)
+      .def("put_back", &PoolDriver::put_back);
 }
 
 }  // namespace
@@ -122,15 +140,9 @@ void bind_driver(py::module_& module) {
       .def("connect", &Driver::connect)
       .def("disconnect", &Driver::disconnect)
       .def("assign", &Driver::assign)
-      .def("seat_games", &Driver::seat_games)
+      .def("assign_game_rows", &Driver::assign_game_rows)
       .def("attach", &Driver::attach)
-      .def("step_in_bulk", &Driver::step_in_bulk)
       .def("close", &Driver::close)
-      .def("is_action_array", &Driver::is_action_array)
-      .def("try_step", &Driver::try_step)
-      .def("step", &Driver::step)
-      .def("reset", &Driver::reset)
-      .def("amend", &Driver::amend)
       .def("call", &Driver::call)
       .def("post", &Driver::post)
       .def("wait", &Driver::wait)
@@ -140,14 +152,10 @@ void bind_driver(py::module_& module) {
       .def("is_busy", &Driver::is_busy)
       // Plain ints, as making an enum member would be a good part of a fast step.
       .def("pending", [](const Driver& driver) { return static_cast<int>(driver.pending()); })
-      .def("open_batch", [](const Driver& driver) { return static_cast<int>(driver.open_batch()); })
       .def("busy_lanes", &Driver::busy_lanes)
       .def("lost_lanes", &Driver::lost_lanes)
       .def("take_errors", &Driver::take_errors)
       .def("take_episodes", &Driver::take_episodes)
-      .def("copy_leaves", &Driver::copy_leaves)
-      .def("collect_gymnasium", &Driver::collect_gymnasium)
-      .def("collect_sb3", &Driver::collect_sb3)
       .def("collect_call", &Driver::collect_call)
       .def("drop", &Driver::drop)
       .def("defer_resets", [](Driver& driver) { driver.batch().rules.defer_resets = true; })
@@ -157,7 +165,8 @@ void bind_driver(py::module_& module) {
       .def_property_readonly("env_ledger", [](Driver& driver) -> const Ledger& {
         return driver.batch().env_ledger();
       });
-  bind_stream(module);
+  bind_lock_step_driver(module);
+  bind_pool_driver(module);
 }
 
 }  // namespace fastenv

@@ -1,4 +1,4 @@
-// The caller's hot path: it writes requests, waits, and turns replies into what the faces return.
+// The main process's end of the shards: connections, calls, errors and ended episodes.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,6 @@
 #include "bridge/observations.hpp"
 #include "bridge/python.hpp"
 #include "ipc/exchange.hpp"
-#include "kernels/bulk_stepper.hpp"
 
 namespace fastenv {
 
@@ -26,11 +25,9 @@ class BusyError : public std::runtime_error {
 
 enum class Pending : std::uint8_t { kNothing, kStep, kReset, kCall };
 
-// Policy is the engine's, in Python. What is pending is kept here, where it changes together with
-// the sending or the collecting, so that no Ctrl-C can come between the two.
-//
-// A batch is opened by a step or a reset, may take more rounds (amendments and calls), and ends
-// when it is collected or dropped. Use by a second thread is refused, except for close().
+// LockStepDriver and PoolDriver add steps and resets. Policy belongs to the engine, in Python. What
+// is pending is kept here, where it changes in the same call that sends or collects, so that Ctrl-C
+// cannot come between the two. Use by a second thread throws BusyError, except for close().
 class Driver {
  public:
   Driver(std::size_t rows, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
@@ -42,67 +39,51 @@ class Driver {
   Driver& operator=(Driver&&) = delete;
   virtual ~Driver() = default;
 
-  void connect(std::size_t lane, std::shared_ptr<Shard> shard);
-  void disconnect(std::size_t lane);
-  void assign(std::size_t env_id, std::size_t lane);
-  // As Batch::seat_games. It must precede attach().
-  void seat_games(std::vector<std::uint32_t> first_rows);
+  // Shards are numbered by the backend, which also assigns each env to one.
+  void connect(std::size_t index, std::shared_ptr<Shard> shard);
+  void disconnect(std::size_t shard);
+  void assign(std::size_t env_id, std::size_t shard);
+  // As Batch::assign_game_rows. It must precede attach().
+  void assign_game_rows(std::vector<std::uint32_t> first_rows);
   // `assemble` makes an observation of its leaves; None if there is one leaf and it is the whole.
   // `action_shape` is that of one action, if actions are plain arrays.
   void attach(std::shared_ptr<Observations> observations, py::object assemble,
               std::optional<std::vector<npy_intp>> action_shape);
-  // Has a native kernel take the steps. Resets and calls still go to the shard as requests.
-  void step_in_bulk(std::shared_ptr<envs::BulkStepper> stepper) { bulk_ = std::move(stepper); }
   void close();
 
-  // Whether this is a plain array of the right shape.
+  // Whether this is a plain array with one action for each of that many rows.
   [[nodiscard]] bool fits_actions(py::handle actions, std::size_t rows) const;
-  [[nodiscard]] bool is_action_array(py::handle actions) const {
-    return fits_actions(actions, batch_.rows());
-  }
-  // Starts a step if nothing is pending and `actions` is such an array.
-  bool try_step(py::handle actions);
-  // `actions` is such an array, or a list. `orders` maps an env to an (Command, value) pair that
-  // replaces its step.
-  void step(py::handle actions, const py::dict& orders);
-  // Envs with no order keep their observation.
-  void reset(const py::dict& orders);
-  void amend(const py::dict& orders);
-  // `arguments` is a tuple for all, or a list with a tuple for each. `lanes` is None, or says
+
+  // `arguments` is a tuple for all, or a list with a tuple for each. `shards` is None, or says
   // where to find each env in place of its assignment.
   void call(const py::str& method, const py::object& env_ids, const py::object& arguments,
-            const py::object& lanes);
+            const py::object& shards);
   // A call to one env that nothing waits for, at any time. Its result and its errors are dropped.
   void post(const py::str& method, std::uint32_t env_id, const py::tuple& arguments,
-            std::size_t lane);
-
-  // Waits up to `seconds`, or until a signal. Returns whether the engine has to attend to
-  // anything: shards still busy or lost, troubles, or ended episodes that it watches.
-  bool wait(double seconds);
-
+            std::size_t shard);
+  // Waits for the round up to `seconds`, or until a signal. Returns whether the engine has to
+  // attend to anything, such as shards that are still busy or were lost.
+  virtual bool wait(double seconds);
   // As the Exchange's.
   virtual std::vector<int> descriptors_to_await();
+  // Returns (results, failures, warnings). A call that failed or was lost has the result None.
+  py::tuple collect_call();
+  // Forgets what is pending. The round must be over.
+  virtual void drop();
 
   [[nodiscard]] bool is_busy() const { return !exchange_.round_is_over(); }
-  [[nodiscard]] Pending pending() const { return call_is_open_ ? Pending::kCall : open_batch_; }
-  [[nodiscard]] Pending open_batch() const { return open_batch_; }
+  [[nodiscard]] virtual Pending pending() const {
+    return call_is_open_ ? Pending::kCall : Pending::kNothing;
+  }
   [[nodiscard]] py::list busy_lanes();
   [[nodiscard]] py::list lost_lanes();
 
   [[nodiscard]] bool has_events() const {
-    return !batch_.troubles.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);
+    return !batch_.errors.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);
   }
-  // Each returns what is new: (failures, notices), and tuples that describe ended episodes.
+  // Each returns what is new: (failures, warnings), and tuples that describe ended episodes.
   py::tuple take_errors();
   py::list take_episodes();
-
-  py::list copy_leaves();
-  py::tuple collect_gymnasium();
-  py::object collect_sb3(const py::object& reset_infos);
-  // Returns (results, failures, notices). A call that failed or was lost has the result None.
-  py::tuple collect_call();
-  // Forgets the open call or, if there is none, the open batch.
-  void drop();
 
   [[nodiscard]] Batch& batch() { return batch_; }
 
@@ -142,40 +123,33 @@ class Driver {
   // The env's first row is at `position` among the actions.
   void write_step(Writer& request, std::size_t env_id, const ActionRows& actions,
                   std::size_t position) const;
-  void write_order(Writer& request, std::size_t env_id, py::handle order) const;
+  void write_command(Writer& request, std::size_t env_id, py::handle command) const;
   [[nodiscard]] py::object assembled(const py::list& leaves) const;
+  // Returns whether the round is over.
+  bool await_round(double seconds);
+  [[nodiscard]] bool round_lost_a_shard();
+  [[nodiscard]] bool call_is_open() const { return call_is_open_; }
+  [[nodiscard]] bool is_closed() const { return is_closed_; }
+  // Whether a new round would overwrite replies that the batch has yet to absorb.
+  [[nodiscard]] virtual bool has_unread_replies() const { return false; }
+  // Frees the shards and the memory, once closed and out of use.
+  virtual void release();
   // Drops what the codec has held since `number`, once a call's results have been decoded.
   virtual void drop_held_by_call(std::size_t number) { codec_->drop_held(number); }
 
   Batch batch_;
   Exchange exchange_;
-  std::vector<std::size_t> lanes_;  // Of each env.
+  std::vector<std::size_t> shard_of_;
   std::shared_ptr<Codec> codec_;
   std::shared_ptr<Observations> observations_;
   InfoColumns info_columns_;
   std::size_t episodes_taken_ = 0;
 
  private:
-  void begin_advance();
-  Writer& request_for(std::size_t env_id);
-  void write_orders(py::handle orders);
-  void start_step(py::handle actions, PyObject* orders);
-  void start_bulk_step(py::handle actions, PyObject* orders);
-  void open(Pending kind);
-  void expect_collectable() const;
-  py::list load_leaves(std::uint32_t slot);
-  void release();
-
-  std::shared_ptr<envs::BulkStepper> bulk_;
   py::object assemble_;
   std::optional<std::vector<npy_intp>> action_shape_;
-  InfoRows info_rows_;
-
-  std::uint32_t slot_ = 0;
-  Pending open_batch_ = Pending::kNothing;
-  bool replies_are_due_ = false;  // To be absorbed into the batch.
   bool call_is_open_ = false;
-  std::vector<std::size_t> called_lanes_;
+  std::vector<std::size_t> called_shards_;
   std::size_t held_before_call_ = 0;
   bool is_in_use_ = false;
   bool is_closed_ = false;

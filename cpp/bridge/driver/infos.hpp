@@ -1,4 +1,4 @@
-// A batch's encoded infos, in the two forms that the faces return.
+// A batch's encoded infos, in the two forms that SB3 and Gymnasium return.
 #pragma once
 
 #include <utility>

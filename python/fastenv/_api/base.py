@@ -1,11 +1,11 @@
-"""What all faces offer beyond stepping."""
+"""What all batch classes offer beyond stepping."""
 
 from __future__ import annotations
 
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, overload
 
 import gymnasium as gym
 import numpy as np
@@ -14,11 +14,15 @@ from numpy.typing import NDArray
 from fastenv._backends.base import Call
 from fastenv._backends.inline import InlineBackend
 from fastenv._engine import snapshots
-from fastenv._engine.engine import Engine
+from fastenv._engine.batch_engine import BatchEngine
+from fastenv._engine.lock_step_engine import LockStepEngine
+from fastenv._engine.polling import Poller, PoolPoller
 from fastenv._snapshot.file import Snapshot
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+    from fastenv._api.pool import Pool
 
 Indices = SupportsIndex | Iterable[SupportsIndex] | None
 
@@ -37,7 +41,7 @@ class _Absent:
 
 
 class BatchBase:
-    _engine: Engine
+    _engine: BatchEngine
     close: Callable[..., None]
 
     def __enter__(self) -> Self:
@@ -128,7 +132,7 @@ class BatchBase:
         return [env for _, env in sorted(backend.runner.envs.items())]
 
     def _ask(self, call: Call) -> list[Any]:
-        with self._engine.turn("call"):
+        with self._engine.exclusive("call"):
             return self._engine.call(self._engine.rows.by_env(call))
 
     def _chosen(self, indices: Indices) -> Sequence[int]:
@@ -160,9 +164,11 @@ class BatchBase:
 class LockStepBase(BatchBase):
     """Between two of its calls every env is at rest, and so has a state to capture."""
 
+    _engine: LockStepEngine
+
     def snapshot(self, indices: Indices = None) -> Snapshot:
         """The state of all envs, or of the chosen ones. Raises if any cannot be captured whole."""
-        with self._engine.turn("snapshot"):
+        with self._engine.exclusive("snapshot"):
             return snapshots.take(self._engine, self._engine.rows.owners(self._chosen(indices)))
 
     def restore(self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None) -> Any:
@@ -178,5 +184,14 @@ class LockStepBase(BatchBase):
         if not isinstance(snapshot, Snapshot):
             snapshot = Snapshot.load(snapshot)
         env_ids = None if indices is None else self._engine.rows.owners(self._chosen(indices))
-        with self._engine.turn("restore"):
+        with self._engine.exclusive("restore"):
             return snapshots.restore(self._engine, snapshot, env_ids)
+
+
+@overload
+def poller_of(batch: Pool) -> PoolPoller: ...
+@overload
+def poller_of(batch: LockStepBase) -> Poller: ...
+def poller_of(batch: BatchBase) -> Poller:
+    """The batch's engine, as far as fastenv's other packages may use it."""
+    return batch._engine

@@ -1,8 +1,8 @@
-"""What the classes with Gymnasium's API share: their calls, seeds and episode infos."""
+"""What the classes with Gymnasium's API share: their calls and seeds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,7 @@ from numpy.typing import NDArray
 from fastenv._api.base import BatchBase, Indices
 from fastenv._backends.base import Call
 from fastenv._backends.rows import Rows
-from fastenv._common.episode import Episode
-from fastenv._engine.episodes import check_seed
-from fastenv._spaces.infos import add_column
+from fastenv._common.seeds import seeds_for
 
 Infos = dict[str, Any]
 Seed = int | np.integer[Any] | Sequence[int | None] | NDArray[np.integer[Any]] | None
@@ -58,19 +56,6 @@ class GymnasiumBase(BatchBase):
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
         return self.call_on(indices, "render")
 
-    def _add_episodes(self, infos: Infos, ended: dict[int, Episode], count: int) -> None:
-        """Adds those at these positions, in the form of ``RecordEpisodeStatistics``."""
-        rows = list(ended)
-        is_same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        for target in (infos, infos["final_info"]) if is_same_step else (infos,):
-            columns: Infos = {}
-            for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):
-                values = np.array([getattr(episode, name) for episode in ended.values()])
-                column = np.zeros((count, *values.shape[1:]), values.dtype)
-                column[rows] = values
-                add_column(columns, key, rows, column, count)
-            add_column(target, "episode", rows, columns, count)
-
 
 def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
     try:
@@ -78,19 +63,6 @@ def checked_autoreset_mode(mode: str | AutoresetMode) -> AutoresetMode:
     except ValueError:
         choices = [each.value for each in AutoresetMode]
         raise ValueError(f"autoreset_mode={mode!r} is not valid: give one of {choices}") from None
-
-
-def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
-    """One int gives env *i* ``seed + i``."""
-    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
-        first = check_seed(seed)
-        return [None if first is None else first + env_id for env_id in env_ids]
-    seeds = [check_seed(each) for each in seed]
-    if len(seeds) != len(env_ids):
-        raise ValueError(
-            f"got {len(seeds)} seeds for {len(env_ids)} envs; give one each, or one int"
-        )
-    return seeds
 
 
 def seeds_by_env(seed: Any, chosen: Sequence[int], rows: Rows) -> dict[int, int | None]:

@@ -1,4 +1,4 @@
-"""The first-ready face."""
+"""``Pool``: envs that are handed out as each becomes ready."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from fastenv._common.errors import name_envs
 from fastenv._common.options import SECONDS, Options, StartMethod, check_options, whole_number
 from fastenv._common.pickling import copy_if_possible
 from fastenv._core import Autoreset
+from fastenv._engine.pool_engine import PoolEngine
 from fastenv._engine.setup import ApiConfig
-from fastenv._engine.stream import StreamEngine
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,7 +45,7 @@ class Pool(GymnasiumBase):
         options: See ``fastenv.Options``.
     """
 
-    _engine: StreamEngine
+    _engine: PoolEngine
 
     def __init__(
         self,
@@ -62,8 +62,8 @@ class Pool(GymnasiumBase):
                 "spare_fns= hides resets in lock step, and a Pool never waits for a reset; "
                 "add those factories to env_fns instead"
             )
-        config = ApiConfig(Autoreset[self.autoreset_mode.name], "equal", "equal", streams=True)
-        self._engine = engine = StreamEngine(env_fns, checked, start_method, config)
+        config = ApiConfig(Autoreset[self.autoreset_mode.name], "equal")
+        self._engine = engine = PoolEngine(env_fns, checked, start_method, config)
         self.num_envs = engine.rows.count
         self.single_observation_space = engine.observation_space
         self.single_action_space = engine.action_space
@@ -79,13 +79,13 @@ class Pool(GymnasiumBase):
         seeds = seeds_by_env(seed, self._distinct(env_ids), self._engine.rows)
         options = copy_if_possible(options)  # The reset may begin long after this call.
         keywords = {env_id: {"seed": own, "options": options} for env_id, own in seeds.items()}
-        with self._engine.turn("reset"):
+        with self._engine.exclusive("reset"):
             self._engine.reset(keywords)
 
     def send(self, actions: Any, env_ids: Indices) -> None:
         """Steps envs that ``recv`` has returned, with a batch of one action for each."""
         engine = self._engine
-        with engine.turn("send"):
+        with engine.exclusive("send"):
             if not engine.try_send(actions, env_ids):
                 engine.send(actions, self._distinct(env_ids))
 
@@ -95,27 +95,7 @@ class Pool(GymnasiumBase):
         Raises ``TimeoutError`` after ``timeout`` seconds, and ``ValueError`` at once if that many
         cannot arrive.
         """
-        count = self._checked_count(n, timeout)
-        with self._engine.turn("recv"):
-            self._engine.wait(count or 1, timeout)
-            return self._take(count)
-
-    def _checked_count(self, n: int | None, timeout: float | None) -> int | None:
-        if timeout is not None:
-            SECONDS.check("timeout", timeout)
-        if n is None or (type(n) is int and n > 0):
-            return n
-        _COUNT.require("n", n)
-        return int(n)
-
-    def _take(self, count: int | None) -> Batch:
-        engine = self._engine
-        batch = Batch(*engine.take(count or engine.stream.ready_rows()))
-        if recorded := engine.recorded:
-            rows = enumerate(batch.env_ids.tolist())
-            if ended := {at: recorded.pop(row) for at, row in rows if row in recorded}:
-                self._add_episodes(batch.infos, ended, len(batch.env_ids))
-        return batch
+        return self._engine.receive(checked_recv_count(n, timeout), timeout)
 
     def _distinct(self, env_ids: Indices) -> list[int]:
         """Unlike indices, ids do not count from the end: a negative one is more likely a fault."""
@@ -140,3 +120,12 @@ class Pool(GymnasiumBase):
         With ``timeout``, workers that are still running after that many seconds are killed.
         """
         self._engine.close(timeout)
+
+
+def checked_recv_count(n: int | None, timeout: float | None) -> int | None:
+    if timeout is not None:
+        SECONDS.check("timeout", timeout)
+    if n is None or (type(n) is int and n > 0):
+        return n
+    _COUNT.require("n", n)
+    return int(n)

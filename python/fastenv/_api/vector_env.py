@@ -1,4 +1,4 @@
-"""The Gymnasium face."""
+"""``VectorEnv``: Gymnasium's API."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from fastenv._api.gymnasium_base import (
 )
 from fastenv._common.options import Options, StartMethod, check_options, whole_number
 from fastenv._core import Autoreset
-from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP, Engine
+from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
+from fastenv._engine.episodes import add_episode_infos
+from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
 
 if TYPE_CHECKING:
@@ -52,6 +54,8 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
             refusing. Their rows keep their last observation, with reward 0 and no flags.
         options: See ``fastenv.Options``.
     """
+
+    _engine: LockStepEngine
 
     def __init__(
         self,
@@ -86,16 +90,16 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
         config = ApiConfig(
             Autoreset[self.autoreset_mode.name],
             observation_strictness="equal" if observation_mode == "same" else "shapes",
-            action_strictness="equal",
             skips_finished=skip_finished,
             max_busy=int(max_concurrency or 0),
             observation_space=given_spaces[1] if given_spaces else None,
         )
         method = start_method or context
-        self._engine = engine = Engine(env_fns, check_options(options, method), method, config)
+        checked = check_options(options, method)
+        self._engine = engine = LockStepEngine(env_fns, checked, method, config)
         with engine.closing_on_error():
             self._describe(given_spaces[0] if given_spaces else None)
-        records = engine.episodes.records
+        records = engine.episodes.are_recorded
         self._collect = self._collect_with_episodes if records else engine.driver.collect_gymnasium
 
     def _describe(self, batched_space: gym.Space[Any] | None) -> None:
@@ -119,22 +123,22 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
 
     def step(self, actions: Any) -> Step:
         engine = self._engine
-        with engine.turn("step"):
+        with engine.exclusive("step"):
             engine.start_step(actions, BLOCKING)
             return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
 
     def step_async(self, actions: Any) -> None:
-        with self._engine.turn("step"):
+        with self._engine.exclusive("step"):
             self._engine.start_step(actions, SPLIT)
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        with self._engine.turn("wait"):
+        with self._engine.exclusive("wait"):
             return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
 
     def _collect_with_episodes(self) -> Any:
         result = self._engine.driver.collect_gymnasium()
         if ended := self._engine.episodes.take_recorded():
-            self._add_episodes(result[-1], {each.env_id: each for each in ended}, self.num_envs)
+            add_episode_infos(result[-1], ended, self.num_envs, self._engine.config.autoreset)
         return result
 
     @property
@@ -152,16 +156,16 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
 
     def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
         """An int seed gives env *i* ``seed + i``. ``options["reset_mask"]`` resets only some."""
-        with self._engine.turn("reset"):
+        with self._engine.exclusive("reset"):
             self._engine.start_reset(self._reset_keywords(seed, options), BLOCKING)
             return self._finish_reset(None)
 
     def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
-        with self._engine.turn("reset"):
+        with self._engine.exclusive("reset"):
             self._engine.start_reset(self._reset_keywords(seed, options), SPLIT)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
-        with self._engine.turn("wait"):
+        with self._engine.exclusive("wait"):
             return self._finish_reset(timeout)
 
     def _finish_reset(self, timeout: float | None) -> tuple[Any, Infos]:
@@ -181,12 +185,12 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
     # Split calls
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        with self._engine.turn("split call"):
+        with self._engine.exclusive("split call"):
             call = self._engine.rows.by_env(self._call(None, name, args, kwargs))
             self._engine.start_call(call, SPLIT)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        with self._engine.turn("wait"):
+        with self._engine.exclusive("wait"):
             return tuple(self._engine.finish_call(timeout))
 
     @property  # type: ignore[misc]

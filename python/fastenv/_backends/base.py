@@ -26,10 +26,12 @@ SLICE_SECONDS = 0.05
 
 
 class Rules(NamedTuple):
+    """What the driver is made from."""
+
+    driver_class: type[_core.Driver]  # The base class only makes calls, to hosted objects.
     autoreset: _core.Autoreset
-    max_episode_steps: int
-    max_busy: int
-    streams: bool  # Whether each env goes at its own pace.
+    max_episode_steps: int = 0
+    max_busy: int = 0
 
 
 class Call(NamedTuple):
@@ -61,21 +63,19 @@ class Fault(NamedTuple):
 
 class Backend(ABC):
     rows: Rows  # Known once the envs have been built.
-    works_in_waits = False  # Whether the envs run on the thread that waits for them.
+    runs_in_waits = False  # Whether the envs run on the thread that waits for them.
     is_foreign = False  # Whether this is a forked child's copy.
 
     def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
         self.count = count
-        autoreset, max_episode_steps, max_busy, streams = rules
-        kind = _core.Stream if streams else _core.Driver
-        self.driver = kind(count, autoreset, max_episode_steps, max_busy, codec, merge_column)
+        self.driver = rules.driver_class(count, *rules[1:], codec, merge_column)
         self.call_name = "a call"
         self.is_closed = False
         self.has_let_go = False
         self.tolerates_losses = False
         self.fatal_error: BaseException | None = None
         self._attachment: tuple[Any, ...] = ()
-        self._notices_given: set[str] = set()
+        self._warned_of: set[str] = set()
 
     @abstractmethod
     def start(self) -> None:
@@ -124,7 +124,7 @@ class Backend(ABC):
         assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
         first_rows = self.rows.firsts if self.rows.has_games else None
         if first_rows is not None:
-            self.driver.seat_games(first_rows)
+            self.driver.assign_game_rows(first_rows)
         self.driver.attach(self._share_observations(layout), assemble, action_shape)
         self._attachment = (layout.leaves, self.rows.count, allows_lossy_casts, first_rows)
         self.call(self.for_every_copy(self.attach_call(range(self.count))))
@@ -139,16 +139,16 @@ class Backend(ABC):
             left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
             self.driver.wait(min(max(left, 0.0), SLICE_SECONDS))
             is_over = not self.driver.is_busy()
-            losses = self.find_losses()
+            dead_workers = self.find_dead_workers()
             if is_over:
-                return losses
+                return dead_workers
             if left <= 0 and self.driver.is_busy():
                 raise multiprocessing.TimeoutError(
                     f"the envs did not answer within {timeout} s; "
                     "wait again, or close the batch (env_timeout= ends envs that are stuck)"
                 )
 
-    def find_losses(self) -> list[Fault]:
+    def find_dead_workers(self) -> list[Fault]:
         """Ends the workers that are overdue, and then treats lost ones as ``wait`` does."""
         self._look_at_deadlines()
         losses = self._losses()
@@ -163,8 +163,8 @@ class Backend(ABC):
         self.driver.call(call.method, call.env_ids, call.arguments, call.lanes)
 
     def collect_call(self) -> tuple[list[Any], list[Fault]]:
-        results, failures, notices = self.driver.collect_call()
-        return results, self.report(failures, notices) if failures or notices else []
+        results, failures, warned = self.driver.collect_call()
+        return results, self._report(failures, warned) if failures or warned else []
 
     def call(self, call: Call) -> list[Any]:
         """Makes a call, and raises at any fault."""
@@ -174,11 +174,15 @@ class Backend(ABC):
         raise_first(faults)
         return results
 
-    def report(self, failures: list[Failure], notices: list[tuple[int, str]]) -> list[Fault]:
-        for env_id, notice in notices:
-            if notice not in self._notices_given:
-                self._notices_given.add(notice)
-                warnings.warn(f"{notice} [env {env_id}]", RuntimeWarning, stacklevel=2)
+    def take_faults(self) -> list[Fault]:
+        """What envs have raised in steps and resets since the last time."""
+        return self._report(*self.driver.take_errors())
+
+    def _report(self, failures: list[Failure], warned: list[tuple[int, str]]) -> list[Fault]:
+        for env_id, message in warned:
+            if message not in self._warned_of:
+                self._warned_of.add(message)
+                warnings.warn(f"{message} [env {env_id}]", RuntimeWarning, stacklevel=2)
         failures.sort(key=lambda failure: failure.env_id)
         return [Fault([each.env_id], each.exception(self.call_name)) for each in failures]
 

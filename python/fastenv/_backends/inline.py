@@ -9,7 +9,7 @@ import fastenv._core as _core
 from fastenv._backends.base import Backend, Call, Fault, Rules
 from fastenv._common.pickling import copy_if_possible
 from fastenv._spaces.layout import Layout
-from fastenv._worker.recipe import Recipe
+from fastenv._worker.recipe import Description, Recipe
 from fastenv._worker.runner import EnvRunner
 
 if TYPE_CHECKING:
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class InlineBackend(Backend):
-    """One shard, in the caller."""
+    """One shard. If it has async envs, it runs on their event loop."""
 
-    works_in_waits = True
+    runs_in_waits = True
     _loop_shard: LoopShard | None = None
 
     def __init__(self, recipes: Sequence[Recipe], rules: Rules) -> None:
@@ -34,15 +34,19 @@ class InlineBackend(Backend):
     def build_call(self, env_ids: Sequence[int]) -> Call:
         return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
 
-    def _share_observations(self, layout: Layout) -> _core.Observations:
-        observations = _core.Observations(layout.leaves, self.rows.count, -1)
-        self.runner.stepper.attach(observations)
+    def build_all(self) -> list[Description]:
+        descriptions = super().build_all()
         if self.runner.stepper.is_concurrent:
             from fastenv._backends.loop_shard import LoopShard
 
             self._loop_shard = LoopShard(self)
-            self.works_in_waits, self.runner.is_off_thread = False, True
+            self.runs_in_waits, self.runner.is_off_thread = False, True
             self.driver.connect(0, self._loop_shard.channel)
+        return descriptions
+
+    def _share_observations(self, layout: Layout) -> _core.Observations:
+        observations = _core.Observations(layout.leaves, self.rows.count, -1)
+        self.runner.stepper.attach(observations)
         return observations
 
     def _losses(self) -> list[Fault]:

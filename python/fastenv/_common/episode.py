@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+FAILURE_KEY = "env_failure"  # In the last info of an episode that a restart cut short.
+
 
 @dataclass(slots=True)
 class Episode:

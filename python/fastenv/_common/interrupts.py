@@ -11,13 +11,20 @@ from typing import Any
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect as the block ends, so the block must not wait for long."""
+    """Ctrl-C takes effect as the block ends, or at once if it is pressed again."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
     caught: list[tuple[Any, ...]] = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+
+    def defer(*arguments: Any) -> None:
+        if caught:
+            handler(*caught.pop())
+        else:
+            caught.append(arguments)
+
+    signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,6 +39,11 @@ def layers_of(env: Any, other_name: str = "adapted") -> list[Any]:
         if not has_env_methods(inner) or any(inner is layer for layer in layers):
             return layers
         layers.append(inner)
+
+
+def wrappers_of(env: Any) -> list[gym.Wrapper[Any, Any, Any, Any]]:
+    """The Gymnasium wrappers that come first among ``layers_of(env)``."""
+    return list(itertools.takewhile(lambda each: isinstance(each, gym.Wrapper), layers_of(env)))
 
 
 def takes(env: Any, method: str, keyword: str) -> Takes:

@@ -1,4 +1,4 @@
-"""The order of calls on a batch, and what is left after one fails or is interrupted."""
+"""The order of requests to a backend, calls to its envs, and closing."""
 
 from __future__ import annotations
 
@@ -10,31 +10,24 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from gymnasium.error import (
-    AlreadyPendingCallError,
-    NoAsyncCallError,
-    ResetNeeded,
-)
+from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
-from fastenv._backends.base import SLICE_SECONDS, Call, Fault, raise_first
+from fastenv._backends.base import SLICE_SECONDS, Backend, Call, Fault, raise_first
 from fastenv._common.errors import WorkerError, closed_error, foreign_error, summary_of
 from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.options import SECONDS, Options
 from fastenv._core import BusyError
-from fastenv._engine.episodes import Episodes
-from fastenv._engine.resets import Commands, Resets
-from fastenv._engine.scheduler import Scheduler
-from fastenv._engine.setup import ApiConfig, build_envs, checked_factories, make_backend
+from fastenv._engine.polling import Status
 
 Result = TypeVar("Result")
 
 # What Driver.pending() returns, when it is not 0.
 STEP, RESET, CALL = range(1, 4)
-_NAMES = {STEP: "step", RESET: "reset", CALL: "call"}
+REQUEST_NAMES = {STEP: "step", RESET: "reset", CALL: "call"}
 
 _URGENT_CLOSE_SECONDS = 0.5
 
@@ -53,52 +46,29 @@ _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 
 
 class Engine:
-    """A face makes each of its calls inside ``with engine.turn(...)``."""
+    """Enough for hosted objects; ``BatchEngine`` adds envs' episodes. It is a ``Poller``.
 
-    def __init__(
-        self,
-        env_fns: Iterable[Callable[[], Any]],
-        options: Options,
-        start_method: str | None,
-        config: ApiConfig,
-    ) -> None:
-        self.env_fns = checked_factories(env_fns)
-        self.count = len(self.env_fns)
-        self.config = config
-        self.has_deadlines = "env_timeout" in options
-        self.backend = backend = make_backend(self.env_fns, options, start_method, config)
+    An API class makes each of its calls inside ``with engine.exclusive(...)``.
+    """
+
+    def __init__(self, backend: Backend, options: Options) -> None:
+        self.backend = backend
         self.driver = backend.driver
-        self.ledger = backend.driver.ledger
-        self._owner = os.getpid()
-        _open_engines.add(self)
-        with self.closing_on_error():
-            built = build_envs(backend, config)
-        self.descriptions, self.observation_space, self.layout, self._actions = built
-        self.action_space = built.descriptions[0].action_space
-        self.rows = backend.rows
-        self.episodes = Episodes(self.driver, self.rows, options)
-        self.resets = Resets(backend, self.layout, self.episodes, options)
-        self.scheduler = Scheduler(
-            backend,
-            self.episodes,
-            self.resets,
-            config.autoreset,
-            skips_finished=config.skips_finished,
-        )
-        self._recovery = self.scheduler.recovery
-        self._reset_reason: str | None = "it has not been reset yet"
-        self._steps_directly = False
+        self.count = backend.count
+        self.has_deadlines = "env_timeout" in options
         self._abandon_by = Abandon.NONE
         # A lock, because `with` releases one wherever Ctrl-C falls. Nothing ever waits for it.
-        self._turn = threading.Lock()
+        self._in_use = threading.Lock()
         self._hooks_thread: int | None = None  # Set between rounds, when hooks and schedules run.
         self._call: Call | None = None
+        self._owner = os.getpid()
+        _open_engines.add(self)
 
-    def turn(self, name: str) -> AbstractContextManager[object]:
+    def exclusive(self, name: str) -> AbstractContextManager[object]:
         """Refuses to start inside another call, as from a thread, a hook or a signal handler."""
-        if not self._turn.locked():
+        if not self._in_use.locked():
             self._hooks_thread = None  # Ctrl-C may have left it set.
-            return self._turn
+            return self._in_use
         self.require_open()
         if self._hooks_thread != threading.get_ident():
             raise BusyError(
@@ -113,105 +83,43 @@ class Engine:
             )
         return contextlib.nullcontext()
 
-    # Steps and resets
-
-    def start_step(self, actions: Any, abandon_by: Abandon) -> None:
-        if self._steps_directly and self.driver.try_step(actions):
-            self._abandon_by = abandon_by
-            return
-        self.ensure_idle("step")
-        self.require_reset_done("step")
-        if not self.driver.is_action_array(actions):
-            actions = self._actions.split(actions)
-        orders = self._planned(self.scheduler.step_orders)
-        self._abandon_by = abandon_by
-        self.driver.step(actions, orders)
-
-    def start_reset(
-        self,
-        keywords: Mapping[int, Mapping[str, Any]],
-        abandon_by: Abandon,
-        *,
-        abandons: bool = False,
-    ) -> None:
-        """Resets the envs in ``keywords``. With ``abandons``, whatever is pending is discarded."""
-        self.ensure_idle("reset", Abandon.NONE if abandons else Abandon.RESET)
-        if len(keywords) < self.count:
-            self.require_reset_done("reset only some envs")
-        self.episodes.clear_variables(keywords)
-        self.start_orders(lambda: self.scheduler.reset_orders(keywords), abandon_by)
-
-    def start_orders(self, plan: Callable[[], Commands], abandon_by: Abandon) -> None:
-        if self._recovery is not None:
-            self.set_reset_reason("its last reset did not start")  # Planning may replace envs.
-        orders = self._planned(plan)
-        self._abandon_by = abandon_by
-        self.driver.reset(orders)
-        self.set_reset_reason(None)
-
-    def _planned(self, plan: Callable[[], Result]) -> Result:
-        self._abandon_by = Abandon.ANY  # For the calls that planning makes.
+    def _between_rounds(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Runs work during which hooks and schedules may make calls to the envs."""
+        self._abandon_by = Abandon.ANY
         try:
             self._hooks_thread = threading.get_ident()
-            return plan()
+            return work(*arguments)
         finally:
             self._hooks_thread = None
 
-    def finish(
-        self, kind: int, collect: Callable[[], Result], timeout: float | None = None
-    ) -> Result:
-        driver = self.driver
-        if driver.pending() != kind or self._reset_reason:
-            self._refuse_wait(kind)
-        if timeout is not None:
-            SECONDS.check("timeout", timeout)
-        try:
-            if timeout is not None or driver.wait(SLICE_SECONDS) or self._recovery:
-                self._complete(timeout)
-            return collect()
-        except BaseException as error:
-            self._after_exception(error)
-            raise
+    # Polling
 
-    def _complete(self, timeout: float | None) -> None:
-        while True:
-            losses = self.backend.wait(timeout)
-            self._hooks_thread = threading.get_ident()
-            if orders := self.scheduler.next_orders(losses):
-                self.driver.amend(orders)
-            self._hooks_thread = None
-            if not orders:
-                return
+    @property
+    def runs_in_waits(self) -> bool:
+        return self.backend.runs_in_waits
 
-    def _after_exception(self, error: BaseException) -> None:
-        """A wait on workers can be resumed. Anything else has lost the batch's results."""
-        was_between_rounds, self._hooks_thread = self._hooks_thread is not None, None
-        if self.backend.is_closed:
-            if isinstance(error, Exception):
-                self.require_open()
-            return
-        was_waiting = self.driver.is_busy() or not isinstance(error, Exception)
-        is_local = self.backend.works_in_waits
-        timed_out = type(error) is multiprocessing.TimeoutError and self.driver.is_busy()
-        self._abandon_by = Abandon.RESET if timed_out and not was_between_rounds else Abandon.ANY
-        if is_local:
-            self._call = None  # It was cut short, and will not go on by itself.
-        if self.backend.fatal_error is not None:
-            self.set_reset_reason("it has lost a worker")
-        elif self.driver.open_batch() and (was_between_rounds or is_local or not was_waiting):
-            self.episodes.recorded.clear()
-            self.set_reset_reason(
-                f"its last {_NAMES[self.driver.open_batch()]} ended in {summary_of(error):.200}"
-            )
+    def submit_may_block(self) -> bool:
+        return self.runs_in_waits or bool(self.driver.pending())
+
+    def poll(self) -> Status:
+        if self.runs_in_waits:
+            return Status.NEEDS_ATTENTION
+        if not self.driver.wait(0):
+            return Status.READY
+        is_waiting = self.driver.is_busy() and not self.driver.lost_lanes()
+        return Status.WAITING if is_waiting else Status.NEEDS_ATTENTION
+
+    def descriptors(self) -> list[int]:
+        return self.driver.descriptors_to_await()
 
     def note_interruption(self) -> None:
         self._abandon_by = Abandon.ANY
 
-    def set_reset_reason(self, reason: str | None) -> None:
-        self._reset_reason = reason
-        self._steps_directly = reason is None and not self.scheduler.plans_steps
-
     # Calls
+
+    def call(self, call: Call) -> list[Any]:
+        self.start_call(call, BLOCKING)
+        return self.finish_call()
 
     def start_call(self, call: Call, abandon_by: Abandon) -> None:
         if self._hooks_thread is None:
@@ -224,46 +132,36 @@ class Engine:
         call = self._call
         if call is None or self.driver.pending() != CALL or self.backend.fatal_error:
             self._refuse_wait(CALL)
-        assert call is not None
         if timeout is not None:
             SECONDS.check("timeout", timeout)
         try:
             is_plain = timeout is None and not self.driver.wait(SLICE_SECONDS)
-            losses = [] if is_plain else self.backend.wait(timeout)
+            dead_workers = [] if is_plain else self.backend.wait(timeout)
             self._call = None
             results, faults = self.backend.collect_call()
-            if losses:
-                self._repeat_for_lost(call, losses, results)
+            self._after_call(call, results, faults, dead_workers)
         except BaseException as error:
             if self._hooks_thread is None:
                 self._after_exception(error)
             raise
-        if self._recovery is not None:
-            self._pass_on(call, {each for fault in faults for each in fault.env_ids})
         raise_first(faults)
-        return results if call.rows is None else self.rows.by_row(call, call.rows, results)
+        return results if call.rows is None else self.backend.rows.by_row(call, call.rows, results)
 
-    def _pass_on(self, call: Call, refused_by: set[int]) -> None:
-        """A setter must also reach the envs that will take these ones' places."""
-        assert self._recovery is not None
-        self._recovery.note_call(call, refused_by)
-        if self.resets.spares is not None:
-            self._abandon_by = Abandon.ANY
-            self.resets.spares.set_twins(call, refused_by)
+    def _after_call(
+        self, call: Call, results: list[Any], faults: list[Fault], dead_workers: list[Fault]
+    ) -> None:
+        """For an engine that replaces envs."""
 
-    def _repeat_for_lost(self, call: Call, losses: list[Fault], results: list[Any]) -> None:
-        assert self._recovery is not None
-        self._recovery.repair(losses)
-        lost = {env_id for loss in losses for env_id in loss.env_ids}
-        positions = [at for at, env_id in enumerate(call.env_ids) if env_id in lost]
-        for position, result in zip(positions, self.call(call.only(positions)), strict=True):
-            results[position] = result
+    def _after_exception(self, error: BaseException) -> None:
+        """Decides which requests may follow a wait that raised. A wait on workers can resume."""
+        if self.backend.is_closed and isinstance(error, Exception):
+            self.require_open()
+        timed_out = type(error) is multiprocessing.TimeoutError and self.driver.is_busy()
+        self._abandon_by = Abandon.RESET if timed_out else Abandon.ANY
+        if self.runs_in_waits:
+            self._call = None  # It was cut short, and will not go on by itself.
 
-    def call(self, call: Call) -> list[Any]:
-        self.start_call(call, Abandon.ANY)
-        return self.finish_call()
-
-    # Call order
+    # The order of requests
 
     def require_open(self) -> None:
         if self.backend.is_closed:
@@ -278,18 +176,9 @@ class Engine:
                 **{name: value for name, value in vars(error).items() if not name.startswith("_")},
             ) from error
 
-    def require_reset_done(self, action: str) -> None:
-        if self._reset_reason is not None:
-            raise ResetNeeded(
-                f"the batch cannot {action} because {self._reset_reason}; "
-                "call reset() for all envs first"
-            )
-
-    def _refuse_wait(self, kind: int) -> None:
+    def _refuse_wait(self, kind: int) -> NoReturn:
         self._require_usable()
-        name = _NAMES[kind]
-        if kind != CALL and self._reset_reason and self.driver.open_batch() == kind:
-            self.require_reset_done(f"finish its {name}")
+        name = REQUEST_NAMES[kind]
         raise NoAsyncCallError(
             f"{name}_wait() has nothing to wait for; call {name}_async() first", name
         )
@@ -300,39 +189,33 @@ class Engine:
         if pending := self.driver.pending():
             if self._abandon_by < needs:
                 raise AlreadyPendingCallError(
-                    f"cannot start a {name} while a {_NAMES[pending]} is pending; "
-                    f"call {_NAMES[pending]}_wait() first",
-                    _NAMES[pending],
+                    f"cannot start a {name} while a {REQUEST_NAMES[pending]} is pending; "
+                    f"call {REQUEST_NAMES[pending]}_wait() first",
+                    REQUEST_NAMES[pending],
                 )
             self._abandon()
-        if self._recovery is not None:
-            self._planned(self._recovery.mend)
 
     def _abandon(self) -> None:
-        """Lets what is pending run to its end, with its episodes counted, and drops the results."""
-        while pending := self.driver.pending():
-            if pending == CALL or self._reset_reason:
-                # A worker that is lost here is found again by the next request.
-                self.backend.wait(None)
-                self.driver.drop()
-            else:
-                self.finish(pending, self.driver.drop)
+        """Lets what is pending run to its end, and drops the results."""
+        if self.driver.pending() == CALL:
+            self.backend.wait(None)  # The next request finds any dead worker again.
+            self.driver.drop()
         self._call = None
-        self.episodes.recorded.clear()
+
+    # Closing
 
     @contextlib.contextmanager
     def closing_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            # Workers that are still building would only delay the news.
+            # Workers that are still building would only delay the error.
             is_urgent = self.driver.is_busy() or not isinstance(error, Exception)
             self.close(_URGENT_CLOSE_SECONDS if is_urgent else None, warns=False)
             raise
 
     def close(self, timeout: float | None, *, warns: bool = True) -> None:
         SECONDS.check("timeout", timeout)
-        self._steps_directly = False
         if not self.backend.close(timeout) and warns and timeout != 0:
             warnings.warn(
                 f"some envs were still in a call {CLOSE_SECONDS:g} s after close(), so their "

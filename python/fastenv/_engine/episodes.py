@@ -1,67 +1,43 @@
-"""Episode events in the caller: hooks, users' variables, and the schedule of resets."""
+"""Episode events in the main process: hooks, users' variables, and the schedule of resets."""
 
 from __future__ import annotations
 
-import operator
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 import fastenv._core as _core
 from fastenv._backends.rows import Rows
-from fastenv._common.episode import Episode
+from fastenv._common.episode import FAILURE_KEY, Episode
 from fastenv._common.errors import mark
-from fastenv._common.options import Hook, Options
+from fastenv._common.hooks import listed_hooks, run_hooks
+from fastenv._common.interrupts import interrupts_deferred
+from fastenv._common.options import Options
 from fastenv._common.pickling import copy_if_possible
-
-FAILURE_KEY = "env_failure"
-
-
-def check_seed(seed: Any) -> int | None:
-    if seed is None:
-        return None
-    try:
-        number = operator.index(seed)
-    except TypeError:
-        raise TypeError(f"the seed {seed!r} is not valid; give a whole number or None") from None
-    if number < 0:
-        raise ValueError(f"the seed {number} is negative; give 0 or more")
-    return number
-
-
-def listed_hooks(hooks: Hook | Iterable[Hook] | None) -> list[Hook]:
-    return [hooks] if callable(hooks) else list(hooks or ())
-
-
-def run_hooks(hooks: list[Hook], ended: Iterable[Episode]) -> None:
-    """Every hook gets every episode, even after one has raised; the first error is raised."""
-    first_error = None
-    for episode in ended:
-        for hook in hooks:
-            try:
-                hook(episode)
-            except Exception as error:
-                if first_error is None:
-                    first_error = error
-                    name = getattr(hook, "__qualname__", type(hook).__qualname__)
-                    mark(error, f"on_episode_end hook {name}, for env {episode.env_id}")
-    if first_error is not None:
-        raise first_error
+from fastenv._common.seeds import check_seed
+from fastenv._engine.record import Records
+from fastenv._spaces.infos import add_column
 
 
 class Episodes:
-    def __init__(self, driver: _core.Driver, rows: Rows, options: Options) -> None:
+    def __init__(
+        self, driver: _core.Driver, rows: Rows, records: Records, options: Options
+    ) -> None:
         self._hooks = listed_hooks(options.get("on_episode_end"))
         self._schedule = options.get("reset_schedule")
         self._driver = driver
         self._ledger = driver.ledger
         self._rows = rows
         self._variables: list[dict[str, Any]] | None = None
-        self.records = bool(options.get("record_episodes"))
-        self.recorded: list[Episode] = []
+        self._records = records
+        self._restarts = options.get("on_failure") == "restart"
+        self.are_recorded = bool(options.get("record_episodes"))
+        self.recorded: dict[int, Episode] = {}  # Each row's latest.
         self.began_at = time.monotonic()
         self.is_scheduled = self._schedule is not None
-        if self._hooks or self.records or self.is_scheduled:
+        if self._hooks or self.are_recorded or self._restarts:
             driver.watch_episodes()
 
     @property
@@ -83,8 +59,17 @@ class Episodes:
             for row in self._rows.of_all(env_ids):
                 self._variables[row] = {}
 
-    def take_ended(self, causes: Mapping[int, str]) -> list[Episode]:
-        """The episodes that the open batch has ended, in the order of their rows."""
+    def announce(self) -> None:
+        """Gives the hooks each episode that has ended since the last call, in the order of rows."""
+        if not self._driver.has_events():
+            return
+        if not self._hooks:
+            self._take_ended()
+            return
+        with interrupts_deferred():
+            run_hooks(self._hooks, self._take_ended())
+
+    def _take_ended(self) -> list[Episode]:
         ended = []
         variables, total_steps = self._variables, self._ledger.total_steps
         taken = self._driver.take_episodes()
@@ -92,6 +77,12 @@ class Episodes:
         for row, reward, length, terminated, truncated, seconds, info in taken:
             number += 1
             env_id = self._rows.env_ids[row]
+            failure = None
+            if self._restarts:
+                record = self._records[env_id]
+                failure = info.get(FAILURE_KEY) if truncated and record.failure else None
+                if failure is None:
+                    record.failures_in_a_row = 0
             own: dict[str, Any] = {}
             if variables is not None:
                 own, variables[row] = variables[row], own
@@ -107,21 +98,18 @@ class Episodes:
                     total_steps,
                     info,
                     own,
-                    causes.get(env_id),
+                    failure,
                     env_id,
                     self._rows.agents[row],
                 )
             )
-        if self.records:
-            self.recorded += ended
+        if self.are_recorded:
+            self.recorded |= {episode.env_id: episode for episode in ended}
         return ended
 
-    def take_recorded(self) -> list[Episode]:
-        recorded, self.recorded = self.recorded, []
+    def take_recorded(self) -> dict[int, Episode]:
+        recorded, self.recorded = self.recorded, {}
         return recorded
-
-    def announce(self, ended: list[Episode]) -> None:
-        run_hooks(self._hooks, ended)
 
     def scheduled(self, env_id: int, episode: int) -> dict[str, Any]:
         """The schedule's keywords for the reset that begins one of an env's episodes."""
@@ -143,3 +131,19 @@ class Episodes:
         except Exception as error:
             mark(error, f"reset_schedule, for env {env_id}, episode {episode}")
             raise
+
+
+def add_episode_infos(
+    infos: dict[str, Any], ended: Mapping[int, Episode], count: int, autoreset: _core.Autoreset
+) -> None:
+    """Adds the episodes at these positions, in the form of ``RecordEpisodeStatistics``."""
+    rows = list(ended)
+    is_same_step = autoreset is _core.Autoreset.SAME_STEP
+    for target in (infos, infos["final_info"]) if is_same_step else (infos,):
+        columns: dict[str, Any] = {}
+        for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):
+            values = np.array([getattr(episode, name) for episode in ended.values()])
+            column = np.zeros((count, *values.shape[1:]), values.dtype)
+            column[rows] = values
+            add_column(columns, key, rows, column, count)
+        add_column(target, "episode", rows, columns, count)

@@ -1,96 +1,95 @@
-"""The orders for resets that the caller has a say in: schedules, spares and recycling."""
+"""The keywords of each reset: the user's, the schedule's, and derived seeds."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fastenv._backends.base import Backend
 from fastenv._backends.process.backend import ProcessBackend
 from fastenv._common.options import Options
-from fastenv._core import Command
+from fastenv._common.seeds import DrawnSeed
 from fastenv._engine.episodes import Episodes
-from fastenv._engine.recovery import Recovery
-from fastenv._engine.recycling import Recycling
+from fastenv._engine.rebuilder import Rebuilder
+from fastenv._engine.record import Keywords, Records
+from fastenv._engine.recycler import Recycler
 from fastenv._engine.spares import Spares
-from fastenv._spaces.layout import Layout
-
-Commands = dict[int, tuple[Command, Any]]
+from fastenv._worker.runner import PREPARED_KEY
 
 
-class DrawnSeed(int):
-    """A seed that a face drew at random for want of one, so a schedule's comes first."""
+class ResetPlanner:
+    """A reset is also when a spare takes over, and when an env moves to a new worker."""
 
-
-class Resets:
     def __init__(
-        self, backend: Backend, layout: Layout, episodes: Episodes, options: Options
+        self,
+        backend: Backend,
+        records: Records,
+        rebuilder: Rebuilder,
+        episodes: Episodes,
+        options: Options,
     ) -> None:
         self._ledger = backend.driver.env_ledger
+        self._records = records
+        self._rebuilder = rebuilder
         self._episodes = episodes
-        self._is_seeded_by_user: dict[int, bool] = {}  # Of each env's last ordered reset.
-        recycles = "recycle_after_episodes" in options or "recycle_above_bytes" in options
-        moves_envs = recycles or "spare_fns" in options
-        backend.tolerates_losses = options.get("on_failure") == "restart"
-        self.recovery = self.spares = self._recycling = None
-        if moves_envs or backend.tolerates_losses:
-            self.recovery = Recovery(backend, layout, options)
-            backend.driver.watch_episodes()
-        if self.recovery is not None and isinstance(backend, ProcessBackend):
-            if recycles:
-                self._recycling = Recycling(backend, self.recovery, options)
+        self.recycler = self.spares = None
+        if isinstance(backend, ProcessBackend):
+            self.recycler = Recycler(backend, records, rebuilder, options)
             if "spare_fns" in options:
-                self.spares = Spares(backend, self.recovery, episodes)
-        # Whether the core must leave every autoreset to the caller.
-        self.are_ordered = moves_envs or episodes.is_scheduled
-        if self.are_ordered:
+                self.spares = Spares(backend, rebuilder, episodes)
+        self.replaces_envs = bool(self.spares or (self.recycler and self.recycler.has_limits))
+        # Whether the driver must leave every autoreset to the scheduler.
+        self.plans_autoresets = self.replaces_envs or episodes.is_scheduled
+        if self.plans_autoresets:
             backend.driver.defer_resets()
+            backend.driver.watch_episodes()
 
-    def automatic(self, env_ids: Iterable[int]) -> Commands:
-        return self.orders({env_id: {} for env_id in env_ids})
-
-    def orders(self, given: Mapping[int, Mapping[str, Any]]) -> Commands:
+    def plan(self, given: Mapping[int, Keywords]) -> dict[int, Keywords]:
         """What is given overrides the schedule, unless it is None."""
-        if not given:
-            return {}
-        if self._recycling is not None:
-            lengths = self._ledger.lengths()
-            self._recycling.note_episodes(each for each in given if lengths[each] > 0)
+        if self.recycler is not None:
+            self.recycler.count_episodes(given)
         keywords = {env_id: self._keywords(env_id, own) for env_id, own in given.items()}
-        if self.recovery is not None:
-            for env_id in self._recycling.move(keywords) if self._recycling else ():
-                if keywords[env_id].get("seed") is None:
-                    keywords[env_id]["seed"] = self.recovery.fresh_seed(env_id)
-            if self.spares is not None:
-                self.recovery.mend()
-                self.spares.prepare_next(keywords)
-        return {env_id: (Command.RESET, own or None) for env_id, own in keywords.items()}
+        for env_id in self.recycler.move(keywords) if self.recycler else ():
+            if keywords[env_id].get("seed") is None:
+                keywords[env_id]["seed"] = self._records[env_id].derive_seed(env_id)
+        self._rebuilder.rebuild()
+        if self.spares is not None:
+            self.spares.prepare_next(keywords)
+        return {**keywords}
 
-    def again(self, env_id: int, order: tuple[Command, Any]) -> tuple[Command, Any]:
-        """An order that failed. A seed that the user did not choose may be what keeps failing."""
-        assert self.recovery is not None
-        kind, keywords = order
-        has_seed = kind is Command.RESET and keywords and keywords.get("seed") is not None
-        if has_seed and not self._is_seeded_by_user[env_id] and self.recovery.keeps_failing(env_id):
-            return kind, {**keywords, "seed": self.recovery.fresh_seed(env_id)}
-        return order
+    def retry(self, env_id: int) -> Keywords:
+        """For a reset that failed. A derived seed may be what keeps failing."""
+        record = self._records[env_id]
+        keywords = record.sent_reset or {}
+        is_derived = keywords.get("seed") is not None and not record.has_users_seed
+        if is_derived and record.failures_in_a_row > 1:
+            return {**keywords, "seed": record.derive_seed(env_id)}
+        return keywords
 
-    def _keywords(self, env_id: int, own: Mapping[str, Any]) -> dict[str, Any]:
-        spares = self.spares
-        scheduled = (spares or self._episodes).scheduled(env_id, self._ledger.next_index(env_id))
-        merged = dict(own) | {
-            name: value for name, value in scheduled.items() if _is_unset(own, name)
-        }
-        self._is_seeded_by_user[env_id] = not _is_unset(merged, "seed")
+    def with_restart_seed(self, env_id: int, keywords: Keywords) -> Keywords:
+        record = self._records[env_id]
+        if record.restart_seed is None or keywords.get("seed") is not None:
+            return keywords
+        # If a call has already made the new env reset with these keywords, that reset serves.
+        is_plain = record.scheduled_options is None and all(v is None for v in keywords.values())
+        return {**keywords, "seed": record.restart_seed, PREPARED_KEY: is_plain}
+
+    def _keywords(self, env_id: int, own: Keywords) -> dict[str, Any]:
+        record, merged = self._records[env_id], dict(own)
+        if self._episodes.is_scheduled:
+            source = self.spares or self._episodes
+            scheduled = source.scheduled(env_id, self._ledger.next_index(env_id))
+            merged |= {name: value for name, value in scheduled.items() if _is_unset(own, name)}
+            record.scheduled_options = scheduled.get("options")
+        record.has_users_seed = not _is_unset(merged, "seed")
         if isinstance(merged.get("seed"), DrawnSeed):
             merged["seed"] = int(merged["seed"])
-        if spares is not None:
-            spares.take_over(env_id, own, merged)
-        if self.recovery is not None:
-            self.recovery.note_reset(env_id, merged.get("seed"), scheduled.get("options"))
+        if self.spares is not None:
+            self.spares.take_over(env_id, own, merged)
+        record.note_seed(merged.get("seed"))
         return merged
 
 
-def _is_unset(keywords: Mapping[str, Any], name: str) -> bool:
+def _is_unset(keywords: Keywords, name: str) -> bool:
     value = keywords.get(name)
     return value is None or isinstance(value, DrawnSeed) or (name == "options" and value == {})

@@ -1,142 +1,144 @@
-"""What each env of a lock-step batch is told when a plain step will not serve, round by round."""
+"""What each env is told next, in lock step and in a pool alike."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import enum
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from gymnasium.error import ResetNeeded
-
-from fastenv._backends.base import Backend, Fault, raise_first
-from fastenv._common.errors import name_envs
+from fastenv._backends.base import Backend
+from fastenv._common.episode import FAILURE_KEY
+from fastenv._common.interrupts import interrupts_deferred
 from fastenv._core import Autoreset, Command
-from fastenv._engine.episodes import Episodes
-from fastenv._engine.recovery import Recovery
-from fastenv._engine.resets import Commands, Resets
+from fastenv._engine.last_observations import LastObservations
+from fastenv._engine.record import EnvRecord, Keywords, Phase, Records
+from fastenv._engine.resets import ResetPlanner
+
+Commands = dict[int, tuple[Command, Any]]
+
+
+class Event(enum.Enum):
+    STEP = enum.auto()  # The user steps the env.
+    OTHERS_RESET = enum.auto()  # In lock step, the user resets or restores other envs.
+    UNFILLED = enum.auto()  # A command has left its rows with nothing to hand out.
+    UNFILLED_IN_RESET = enum.auto()  # Likewise, during a lock-step reset.
+
+
+class Action(enum.Enum):
+    NONE = enum.auto()  # No command: the driver steps the env, or repeats its last observation.
+    RESET = enum.auto()  # An autoreset.
+    RETRY = enum.auto()  # The reset that failed is sent again.
+    ABORT = enum.auto()  # The episode ends as truncated, on the last good observation.
+    KEEP = enum.auto()  # The new env shows the old one's last observation.
+
+
+def next_action(record: EnvRecord, event: Event, is_finished: bool, autoreset: Autoreset) -> Action:
+    """The one rule for retrying, aborting, keeping and resetting."""
+    is_unfilled = event in (Event.UNFILLED, Event.UNFILLED_IN_RESET)
+    if is_unfilled and record.is_rebuilt and record.sent_reset is not None:
+        return Action.RETRY
+    if event in (Event.OTHERS_RESET, Event.UNFILLED_IN_RESET):
+        return Action.KEEP if record.phase is Phase.REBUILT else Action.NONE
+    if not is_finished:
+        return Action.ABORT if record.is_rebuilt else Action.NONE
+    if autoreset is Autoreset.DISABLED:
+        return Action.KEEP if record.phase is Phase.REBUILT else Action.NONE
+    if event is Event.STEP or record.is_rebuilt or autoreset is Autoreset.SAME_STEP:
+        return Action.RESET
+    return Action.NONE
 
 
 class Scheduler:
-    """The core plans ordinary steps and autoresets. This adds schedules, restarts and recycling.
-
-    A batch takes one round of requests, unless failed envs need another to fill their rows, or
-    same-step resets have to wait for something that only the caller can do.
-    """
+    """Turns ``next_action`` into commands. The driver does plain steps and autoresets itself."""
 
     def __init__(
         self,
         backend: Backend,
-        episodes: Episodes,
-        resets: Resets,
+        records: Records,
+        resets: ResetPlanner,
+        last_observations: LastObservations,
         autoreset: Autoreset,
-        *,
-        skips_finished: bool,
     ) -> None:
-        self._backend = backend
-        self._ledger = backend.driver.env_ledger
-        self._episodes = episodes
+        self._rows = backend.rows
+        self._driver = backend.driver
+        self._may_retry = backend.tolerates_losses
+        self._records = records
         self._resets = resets
+        self._last_observations = last_observations
         self._autoreset = autoreset
-        self._skips_finished = skips_finished
-        self.recovery = resets.recovery
-        self.causes = self.recovery.causes if self.recovery else {}
-        self.plans_steps = (
-            self.recovery is not None or resets.are_ordered or autoreset is Autoreset.DISABLED
-        )
-        self._is_step = False
-        self._round: Commands = {}
-        self._is_first_round = True
-        self._aborted: dict[int, str] = {}
 
-    def step_orders(self) -> Commands:
-        if not self.plans_steps:
+    def plan(
+        self,
+        event: Event,
+        env_ids: Collection[int],
+        resets: Mapping[int, Keywords] | None = None,
+    ) -> Commands:
+        """Commands for those of ``env_ids`` that need one, and for the user's own ``resets``."""
+        asked = dict(resets or {})
+        actions = self._actions(event, env_ids, asked)
+        asked |= {env_id: {} for env_id, action in actions.items() if action is Action.RESET}
+        planned: dict[int, Keywords] = {}
+        while asked:  # Planning a reset may lose a worker, which changes other envs' actions.
+            planned |= self._resets.plan(asked)
+            actions = self._actions(event, env_ids, planned)
+            asked = {env_id: {} for env_id, action in actions.items() if action is Action.RESET}
+        commands = {env_id: self._reset(env_id, own) for env_id, own in planned.items()}
+        for env_id, action in actions.items():
+            if action is Action.RETRY:
+                commands[env_id] = self._reset(env_id, self._resets.retry(env_id))
+            elif action is Action.ABORT:
+                commands[env_id] = self._abort(env_id)
+            elif action is Action.KEEP:
+                commands[env_id] = Command.KEEP, (self._last_observations.of(env_id),)
+        return commands
+
+    def send(self, send: Callable[..., None], *arguments: Any, commands: Commands) -> None:
+        """Calls ``send(*arguments, commands)``, and moves the envs to their next phases."""
+        records = self._records
+        if not (commands and (self._may_retry or records.not_running)):
+            send(*arguments, commands)
+            return
+        with interrupts_deferred():  # Or the records could disagree with what was sent.
+            send(*arguments, commands)
+            for env_id, (command, _) in commands.items():
+                if command is Command.RESET:
+                    records[env_id].restart_seed = None
+                    records.set_phase(
+                        env_id, Phase.RESET_SENT if self._may_retry else Phase.RUNNING
+                    )
+                elif command is Command.ABORT:
+                    records.set_phase(env_id, Phase.ABORTED)
+
+    def _actions(
+        self, event: Event, env_ids: Collection[int], left_out: Collection[int]
+    ) -> dict[int, Action]:
+        records, ledger = self._records, self._driver.env_ledger
+        is_new_request = event in (Event.STEP, Event.OTHERS_RESET)
+        if is_new_request:
+            # For any other env the action is NONE, or an autoreset that the driver makes.
+            finished_ids = ledger.finished_rows() if self._resets.plans_autoresets else ()
+            env_ids = [each for each in records.not_running.union(finished_ids) if each in env_ids]
+        if not env_ids:
             return {}
-        finished = self._ledger.finished_rows()
-        orders: Commands = {}
-        if self._autoreset is not Autoreset.DISABLED:
-            orders = self._resets.automatic(finished) if self._resets.are_ordered else {}
-        elif finished and not self._skips_finished:
-            raise ResetNeeded(
-                f"{name_envs(finished)} finished, and autoreset is disabled; call "
-                'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
-            )
-        self._is_step = True
-        return self._begin(orders)
+        finished, actions = ledger.finished(), {}
+        for env_id in sorted(each for each in env_ids if each not in left_out):
+            record = records[env_id]
+            if is_new_request:  # Its last command is over.
+                record.sent_reset = None
+                if record.phase is Phase.RESET_SENT:
+                    records.set_phase(env_id, Phase.RUNNING)
+            actions[env_id] = next_action(record, event, finished[env_id], self._autoreset)
+        return actions
 
-    def reset_orders(self, keywords: Mapping[int, Mapping[str, Any]]) -> Commands:
-        orders = self._resets.orders(keywords)
-        self._is_step = False
-        return self._begin(orders)
+    def _reset(self, env_id: int, keywords: Keywords) -> tuple[Command, Any]:
+        if self._may_retry:
+            self._records[env_id].sent_reset = keywords
+        return Command.RESET, self._resets.with_restart_seed(env_id, keywords) or None
 
-    def show_orders(self, observations: Mapping[int, Any]) -> Commands:
-        """For a reset that only shows these observations."""
-        self._is_step = False
-        return self._begin({each: (Command.KEEP, (shown,)) for each, shown in observations.items()})
-
-    def next_orders(self, losses: list[Fault]) -> Commands:
-        """Deals with a finished round. No orders means that the batch is complete."""
-        faults = losses + self._backend.report(*self._backend.driver.take_errors())
-        recovery = self.recovery
-        if recovery is not None and recovery.restarts:
-            if orders := self._repair(recovery, faults):
-                return self._continue(orders)
-        elif faults:
-            try:
-                self._end_episodes()
-            finally:
-                raise_first(faults)
-        self._end_episodes()
-        deferred = self._resets.are_ordered and self._autoreset is Autoreset.SAME_STEP
-        if deferred and (finished := self._ledger.finished_rows()):
-            return self._continue(self._resets.automatic(finished))
-        if recovery is not None:
-            recovery.note_batch(was_step=self._is_step)
-        return {}
-
-    def _repair(self, recovery: Recovery, faults: list[Fault]) -> Commands:
-        """Rebuilds what failed, and returns orders for the rows that it left unfilled."""
-        for env_id, (order, _) in self._round.items():
-            if order is not Command.KEEP:
-                recovery.causes.pop(env_id, None)
-        if not faults:
-            return {}
-        recovery.repair(faults)
-        failed = [env_id for fault in faults for env_id in fault.env_ids]
-        unfilled = [each for each in failed if self._is_first_round or each in self._round]
-        # An abort may have ended its episode before the failure, so it is planned afresh.
-        retries = {
-            env_id: self._resets.again(env_id, self._round[env_id])
-            for env_id in unfilled
-            if env_id in self._round and self._round[env_id][0] is not Command.ABORT
-        }
-        return self._with_rebuilt(retries, unfilled)
-
-    def _end_episodes(self) -> None:
-        ended = self._episodes.take_ended(self._aborted)
-        if self.recovery is not None:
-            self.recovery.note_ended(ended)
-        self._episodes.announce(ended)
-
-    def _begin(self, orders: Commands) -> Commands:
-        self._aborted = {}
-        if self.causes:
-            orders = self._with_rebuilt(orders, self.causes)
-        self._round, self._is_first_round = orders, True
-        return orders
-
-    def _continue(self, orders: Commands) -> Commands:
-        self._round, self._is_first_round = orders, False
-        return orders
-
-    def _with_rebuilt(self, orders: Commands, rebuilt: Iterable[int]) -> Commands:
-        """Adds an order for each rebuilt env that has none."""
-        assert self.recovery is not None
-        finished = self._ledger.finished()
-        for env_id in set(rebuilt) - orders.keys():
-            if self._is_step and not finished[env_id]:
-                orders[env_id] = self.recovery.abort(env_id)
-                self._aborted[env_id] = self.recovery.causes[env_id]
-            elif self._is_step and self._autoreset is not Autoreset.DISABLED:
-                orders |= self._resets.automatic([env_id])
-            else:
-                orders[env_id] = self.recovery.keep(env_id)
-        return orders
+    def _abort(self, env_id: int) -> tuple[Command, Any]:
+        failure = {FAILURE_KEY: self._records[env_id].failure}
+        info: Any = failure
+        if self._rows.has_games:  # A seat that is out has no episode to end.
+            is_out = self._driver.ledger.finished()
+            info = [None if is_out[row] else failure for row in self._rows.of(env_id)]
+        return Command.ABORT, (self._last_observations.of(env_id), info)

@@ -9,40 +9,39 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from fastenv._backends.base import Backend, Rules
+from fastenv._backends.base import Backend, Call, Rules
 from fastenv._backends.inline import InlineBackend
 from fastenv._backends.native.backend import NativeBackend
 from fastenv._backends.native.catalogue import NativeFactory, refusal
 from fastenv._backends.placement import place_workers
 from fastenv._backends.process.backend import ProcessBackend
 from fastenv._backends.rows import checked_rows
-from fastenv._common.limits import check_batch_bytes, check_env_count
+from fastenv._common.limits import check_batch_bytes, check_env_count, max_batch_bytes
 from fastenv._common.options import Options
-from fastenv._core import Autoreset
+from fastenv._core import Autoreset, Driver, PoolDriver
 from fastenv._spaces.actions import Actions
 from fastenv._spaces.checks import Strictness, check_spaces
 from fastenv._spaces.layout import Layout
 from fastenv._worker.recipe import Description, Recipe
+from fastenv._worker.shared_spaces import SpaceKey
 
 
 @dataclass(frozen=True)
 class ApiConfig:
-    """Where the faces differ."""
+    """Where the API classes differ."""
 
     autoreset: Autoreset
     observation_strictness: Strictness
-    action_strictness: Strictness
     mapping: type[dict[Any, Any]] = dict
     takes_action_rows: bool = False
     allows_lossy_casts: bool = False
     skips_finished: bool = False
     max_busy: int = 0
-    streams: bool = False
     observation_space: Space[Any] | None = None
 
 
 class Built(NamedTuple):
-    descriptions: list[Description]
+    descriptions: list[Description]  # Of each env, and then of each spare.
     observation_space: Space[Any]
     layout: Layout
     actions: Actions
@@ -66,15 +65,17 @@ def checked_factories(env_fns: Any) -> list[Callable[[], Any]]:
 
 
 def make_backend(
-    env_fns: list[Callable[[], Any]], options: Options, start_method: str | None, config: ApiConfig
+    env_fns: list[Callable[[], Any]],
+    rules: Rules,
+    options: Options,
+    start_method: str | None,
+    given_space: Space[Any] | None = None,
 ) -> Backend:
-    limit = int(options.get("max_episode_steps") or 0)
-    rules = Rules(config.autoreset, limit, config.max_busy, config.streams)
     first = env_fns[0]
     if isinstance(first, NativeFactory) and all(each is first for each in env_fns):
-        if config.observation_space is not None:
+        if given_space is not None:
             raise ValueError(refusal("the spaces given as observation_mode"))
-        if config.streams:
+        if rules.driver_class is PoolDriver:
             raise ValueError(refusal("a Pool"))
         return NativeBackend(first, len(env_fns), rules, options, start_method)
     transforms = options.get("transform_obs"), options.get("transform_reward")
@@ -84,7 +85,9 @@ def make_backend(
             f"spare_fns has {len(spare_fns)} factories for {len(env_fns)} envs; give one for each"
         )
     space, fuse = options.get("observation_space"), options.get("fuse")
-    recipes = [Recipe(each, *transforms, space, fuse) for each in (*env_fns, *(spare_fns or ()))]
+    is_hosted, max_row_bytes = rules.driver_class is Driver, max_batch_bytes() // len(env_fns)
+    recipe = Recipe(first, *transforms, space, fuse, is_hosted, max_row_bytes)
+    recipes = [recipe._replace(factory=each) for each in (*env_fns, *(spare_fns or ()))]
     places = place_workers(len(env_fns), options)
     if not places:
         return InlineBackend(recipes, rules)
@@ -93,7 +96,7 @@ def make_backend(
     return make(recipes, rules, places, start_method, options.get("env_timeout"))
 
 
-def build_envs(backend: Backend, config: ApiConfig) -> Built:
+def start_and_build(backend: Backend) -> list[Description]:
     try:
         backend.start()
     except OSError as error:
@@ -104,22 +107,39 @@ def build_envs(backend: Backend, config: ApiConfig) -> Built:
             "out of file descriptors, of which each worker needs two; "
             "use fewer workers, or raise the limit with `ulimit -n`",
         ) from error
-    descriptions = backend.build_all()
+    return backend.build_all()
+
+
+def build_envs(backend: Backend, config: ApiConfig) -> Built:
+    descriptions = _with_spaces(backend, start_and_build(backend))
     backend.rows = checked_rows([description.agents for description in descriptions], backend.count)
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]
     space = observation_spaces[0] if config.observation_space is None else config.observation_space
     layout = Layout(space)
-    check_batch_bytes(layout.row_bytes, backend.rows.count)
+    for each in (layout, Layout(observation_spaces[0])):
+        check_batch_bytes(each.row_bytes, backend.rows.count)
     actions = Actions(action_spaces[0], backend.rows.count, by_row=config.takes_action_rows)
     check_spaces(
         "observation_space", observation_spaces, space, config.observation_strictness, backend.count
     )
-    check_spaces(
-        "action_space", action_spaces, action_spaces[0], config.action_strictness, backend.count
-    )
-    del descriptions[backend.count :]  # Those of spares.
+    check_spaces("action_space", action_spaces, action_spaces[0], "equal", backend.count)
     backend.attach(
         layout, config.mapping, actions.array_shape, allows_lossy_casts=config.allows_lossy_casts
     )
     return Built(descriptions, space, layout, actions)
+
+
+def _with_spaces(backend: Backend, descriptions: list[Description]) -> list[Description]:
+    """Replaces the keys that workers send by one copy of each space, from the first env with it."""
+    first_with: dict[SpaceKey, int] = {}
+    for number, description in enumerate(descriptions):
+        for key in description[:2]:
+            if isinstance(key, SpaceKey):
+                first_with.setdefault(key, number)
+    if not first_with:
+        return descriptions
+    call = backend.for_every_copy(Call("space_of_key", range(backend.count), (), "construction"))
+    call = call.only(list(first_with.values()))._replace(arguments=[(key,) for key in first_with])
+    spaces: dict[Any, Space[Any]] = dict(zip(first_with, backend.call(call), strict=True))
+    return [Description(spaces[each[0]], spaces[each[1]], *each[2:]) for each in descriptions]

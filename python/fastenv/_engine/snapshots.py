@@ -11,13 +11,16 @@ import numpy as np
 from fastenv._backends.base import Call
 from fastenv._common.errors import SnapshotError, name_envs, summary_of
 from fastenv._core import Autoreset, Ledger
-from fastenv._engine.engine import BLOCKING, RESET, Engine
+from fastenv._engine.engine import BLOCKING, RESET
+from fastenv._engine.lock_step_engine import LockStepEngine
+from fastenv._engine.record import Phase
+from fastenv._engine.saved_records import load_records, restore_record, save_records
 from fastenv._snapshot import labels
 from fastenv._snapshot.file import Account, Contents, SavedEnv, SavedRow, Snapshot
 from fastenv._spaces.layout import Layout, Leaf
 
 
-def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
+def take(engine: LockStepEngine, env_ids: Sequence[int]) -> Snapshot:
     _refuse_spares(engine)
     engine.ensure_idle("snapshot")
     engine.require_reset_done("take a snapshot")
@@ -27,12 +30,14 @@ def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
         captured = engine.call(Call("capture", env_ids, (), "snapshot"))
     finally:
         # Whatever else went wrong with such an env follows from this.
-        if restarted := engine.scheduler.causes.keys() & env_ids:
+        if restarted := [each for each in env_ids if engine.records[each].phase is Phase.REBUILT]:
             raise SnapshotError(
                 f"{name_envs(restarted)} restarted since the last step, so the running episode "
                 "is gone; step or reset, and then take the snapshot"
             )
     envs = [_saved(engine, env_id, *own) for env_id, own in zip(env_ids, captured, strict=True)]
+    for saved, record in zip(envs, save_records(engine, env_ids), strict=True):
+        saved["record"] = record
     return Snapshot(
         Contents(
             envs=envs,
@@ -44,14 +49,14 @@ def take(engine: Engine, env_ids: Sequence[int]) -> Snapshot:
     )
 
 
-def _refuse_spares(engine: Engine) -> None:
+def _refuse_spares(engine: LockStepEngine) -> None:
     if engine.resets.spares is not None:
         raise SnapshotError(
             "a snapshot cannot hold the twins that are resetting; leave out spare_fns= to use one"
         )
 
 
-def _saved(engine: Engine, env_id: int, state: bytes, shown: list[list[Any]]) -> SavedEnv:
+def _saved(engine: LockStepEngine, env_id: int, state: bytes, shown: list[list[Any]]) -> SavedEnv:
     pairs = zip(engine.rows.of(env_id), shown, strict=True)
     first, *others = [_saved_row(engine, row, leaves) for row, leaves in pairs]
     saved = cast("SavedEnv", {"env_id": env_id, "state": state, **first})
@@ -60,7 +65,7 @@ def _saved(engine: Engine, env_id: int, state: bytes, shown: list[list[Any]]) ->
     return saved
 
 
-def _saved_row(engine: Engine, row: int, leaves: list[Any]) -> SavedRow:
+def _saved_row(engine: LockStepEngine, row: int, leaves: list[Any]) -> SavedRow:
     return {
         "observation": [
             _pickled(value, f"{leaf.name} of env {row}") if leaf.dtype is None else value.tobytes()
@@ -103,7 +108,7 @@ def _described(layout: Layout) -> list[tuple[str, str | None, tuple[int, ...]]]:
     ]
 
 
-def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
+def restore(engine: LockStepEngine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
     contents = snapshot._contents
     is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
     _refuse_spares(engine)
@@ -122,12 +127,14 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
             f"the snapshot's variables or observations cannot be unpickled ({summary_of(error)}); "
             "define their classes before restoring"
         ) from error
+    records = load_records(targets)
     _prepare(engine, targets)
 
     engine.set_reset_reason("its last restore did not finish")
     for env_id in targets:
-        engine.scheduler.causes.pop(env_id, None)
-    engine.call(Call("commit_restore", list(targets), (), "restore"))
+        restore_record(engine, env_id, records.get(env_id))
+    first_resets = [(engine.records[env_id].first_reset(),) for env_id in targets]
+    engine.call(Call("commit_restore", list(targets), first_resets, "restore"))
     for row, saved in rows.items():
         _restore_account(engine.ledger, row, saved)
         engine.episodes.set_variables(row, variables[row])
@@ -138,12 +145,12 @@ def restore(engine: Engine, snapshot: Snapshot, env_ids: Sequence[int] | None) -
     if is_whole:
         engine.ledger.total_steps = contents["total_steps"]
         engine.ledger.total_episodes = contents["total_episodes"]
-    engine.start_orders(lambda: engine.scheduler.show_orders(shown), BLOCKING)
+    engine.start_showing(shown, BLOCKING)
     return engine.finish(RESET, engine.driver.collect_gymnasium)[0]
 
 
 def _targets(
-    engine: Engine, contents: Contents, env_ids: Sequence[int] | None, *, is_whole: bool
+    engine: LockStepEngine, contents: Contents, env_ids: Sequence[int] | None, *, is_whole: bool
 ) -> dict[int, SavedEnv]:
     """Which state goes into which env, if all of it fits."""
     saved = contents["envs"]
@@ -194,7 +201,7 @@ def _observation(layout: Layout, saved: SavedRow) -> Any:
     return layout.observation([load(leaf, data) for leaf, data in pairs])
 
 
-def _prepare(engine: Engine, targets: dict[int, SavedEnv]) -> None:
+def _prepare(engine: LockStepEngine, targets: dict[int, SavedEnv]) -> None:
     """Every env checks its state before any env takes one."""
     states = [(saved["state"],) for saved in targets.values()]
     try:

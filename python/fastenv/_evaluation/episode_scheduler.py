@@ -13,9 +13,8 @@ from fastenv._api.pool import Pool
 from fastenv._backends.placement import place_workers
 from fastenv._common.episode import Episode
 from fastenv._common.errors import WorkerError, add_note
-from fastenv._common.limits import check_env_count
+from fastenv._common.limits import DEFAULT_MAX_RESTARTS, check_env_count
 from fastenv._common.options import Options, StartMethod
-from fastenv._engine.recovery import DEFAULT_MAX_RESTARTS
 from fastenv._evaluation.players import Player
 from fastenv._evaluation.trajectory import Trajectory
 

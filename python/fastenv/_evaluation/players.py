@@ -15,6 +15,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from numpy.typing import NDArray
 
 from fastenv._agents import Model
+from fastenv._api.base import poller_of
 from fastenv._api.pool import Pool
 from fastenv._common.batch import Batch
 from fastenv._common.episode import Episode
@@ -215,7 +216,7 @@ class _Columns:
 
 def _take_turns(pool: Pool) -> bool:
     """Whether the envs run only while the caller waits. Async ones never do."""
-    return pool._engine.backend.works_in_waits
+    return poller_of(pool).runs_in_waits
 
 
 def _selected(infos: dict[str, Any], rows: Ids) -> dict[str, Any]:

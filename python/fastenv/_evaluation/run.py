@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from fastenv._agents import as_model
 from fastenv._common.episode import Episode
 from fastenv._common.errors import mark
+from fastenv._common.hooks import listed_hooks
 from fastenv._common.options import Hook, Options, Rule, StartMethod, check_options, whole_number
-from fastenv._engine.episodes import check_seed, listed_hooks
+from fastenv._common.seeds import check_seed
 from fastenv._evaluation.agent_env import AgentConfig
 from fastenv._evaluation.episode_scheduler import EpisodeScheduler
 from fastenv._evaluation.players import AgentPlayer, Player, PolicyPlayer

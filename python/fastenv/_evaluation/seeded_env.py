@@ -15,7 +15,7 @@ from fastenv._adapters.adapt import as_gymnasium_env
 from fastenv._adapters.asyncio import resolved, then
 from fastenv._adapters.pettingzoo import padding
 from fastenv._adapters.pettingzoo.protocol import game_name, has_several_rows, mask_in, tell_index
-from fastenv._engine.recovery import derived_seed
+from fastenv._common.seeds import derived_seed
 from fastenv._evaluation.generators import EpisodeGenerators
 from fastenv._worker.randomness import seed_globals
 

@@ -41,6 +41,7 @@ class _WithOtherRows(TypedDict, total=False):
     # Only a game with several rows has these.
     other_rows: list[SavedRow]
     game: Account
+    record: dict[str, Any]  # See _engine/saved_records.py. Format 1 has none.
 
 
 class SavedEnv(SavedRow, _WithOtherRows):

@@ -20,8 +20,6 @@ def check_spaces(
     name: str, own: Sequence[Space[Any]], expected: Space[Any], strictness: Strictness, count: int
 ) -> None:
     """``own`` has the spaces of ``count`` envs, and then those of any spares."""
-    if name == "action_space":
-        strictness = "equal"  # A learner clips and scales every env's actions to env 0's bounds.
     warned = False
     for number, space in enumerate(own):
         owner = f"env {number}" if number < count else f"the spare of env {number - count}"

@@ -1,4 +1,4 @@
-"""Stopping and restarting the clock of ``env_timeout`` within one call of a worker's."""
+"""Telling the main process what a worker is running, for ``env_timeout`` and its message."""
 
 from __future__ import annotations
 
@@ -23,11 +23,24 @@ def restart_deadline() -> None:
 
 
 def untimed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stops the clock for what is not an env."""
     if channel is None:
         return function(*args, **kwargs)
     ticket, env_id, activity = channel.progress()
     channel.set_progress(UNTIMED_TICKET, env_id, activity)
     try:
         return function(*args, **kwargs)
+    finally:
+        channel.set_progress(ticket, env_id, activity)
+
+
+def as_reset(function: Callable[..., Any], /, *args: Any) -> Any:
+    """For a reset that is made inside a call."""
+    if channel is None:
+        return function(*args)
+    ticket, env_id, activity = channel.progress()
+    channel.set_progress(ticket, env_id, _core.Activity.RESET)
+    try:
+        return function(*args)
     finally:
         channel.set_progress(ticket, env_id, activity)

@@ -1,4 +1,4 @@
-"""How to build one env, and what the caller learns about it."""
+"""How to build one env, and what the main process learns about it."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ class Recipe(NamedTuple):
     transform_reward: Transform | None
     observation_space: Space[Any] | None
     fuse: bool | None = None
+    is_hosted: bool = False  # Whether the factory's object is only called, and is no env.
+    max_row_bytes: int | None = None  # With larger observations, the batch will be refused.
 
 
 class Description(NamedTuple):
@@ -34,6 +36,10 @@ class Description(NamedTuple):
     metadata: dict[str, Any]
     render_mode: str | None
     agents: tuple[Any, ...] = (None,)  # Whose each of its rows is.
+    log_files: tuple[str, ...] = ()
+
+
+HOSTED = Description(Space(), Space(), {}, None)
 
 
 def transformed_space(space: Space[Any], transform: Transform) -> Space[Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Coroutine
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -20,19 +22,21 @@ from fastenv._adapters.pettingzoo.parallel_adapter import ParallelAdapter
 from fastenv._adapters.pettingzoo.protocol import has_several_rows, tell_index
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._common.pickling import dumps_for_caller
-from fastenv._common.signatures import layers_of
+from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
-from fastenv._spaces.layout import Leaf
+from fastenv._spaces.layout import Layout, Leaf
+from fastenv._worker import deadline, log_files, shared_spaces
 from fastenv._worker.env_streams import EnvStreams
 from fastenv._worker.failure import Failure
-from fastenv._worker.recipe import Description, Recipe, transformed_space
+from fastenv._worker.recipe import HOSTED, Description, Recipe, transformed_space
+from fastenv._worker.setters import is_setter_name
 
-# Among a reset's keywords, it says whether the result of the last `prepare` will serve.
+# Among a reset's keywords, it says that the last `prepare` will serve, if it had the same seed.
 PREPARED_KEY = "fastenv: prepared"
 
 
 class EnvRunner:
-    """The caller's calls name a method here, which gets an env's id and the call's arguments."""
+    """A ``Call`` names a method here, which gets an env's id and the call's arguments."""
 
     def __init__(
         self,
@@ -45,28 +49,37 @@ class EnvRunner:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
         self.streams: dict[int, EnvStreams] = {}  # In a worker, of the envs that may draw.
         self.notices: list[str] = []
-        self.is_off_thread = False  # In the caller's process, but not on its thread.
+        self.is_off_thread = False  # In the main process, but not on its thread.
         self._in_worker = in_worker
         self._slots_file = slots_file
         self._fused: dict[int, FusedEnv] = {}
         self._owners: dict[int, int] = {}  # From the identity of an innermost env to its id.
         self._restores: dict[int, Callable[[], None]] = {}
-        self._prepared: dict[int, tuple[Any, Exception | None]] = {}
+        self._prepared: dict[int, tuple[int | None, Any, Exception | None]] = {}  # Seed, outcome.
+        self._first_resets: dict[int, dict[str, Any]] = {}  # Of restarted envs that await one.
+        self._moved_logs: dict[int, tuple[dict[Path, Path], int]] = {}
+        self._spaces: dict[bytes, gym.Space[Any]] = {}
+        # Once set, the batch is going to be refused, so no more envs are built.
+        self.oversize: Description | None = None
         self._first_rows: list[int] | None = None  # Only games have them.
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
 
-    # Calls
+    # Building
 
     def build(self, env_id: int, recipe: Recipe) -> Description:
+        if self.oversize is not None:
+            return self.oversize
         self.remove(env_id)
         made = recipe.factory()
-        env = self._checked_env(env_id, resolved(made))
+        env: Any = resolved(made) if recipe.is_hosted else self._checked_env(env_id, resolved(made))
         if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
             self.stepper.is_concurrent = True
-        tell_index(env, env_id)
         self.envs[env_id] = env
+        if recipe.is_hosted:
+            return HOSTED
+        tell_index(env, env_id)
         self._owners[id(innermost(env))] = env_id
         self._fused[env_id] = fused = FusedEnv(env, is_enabled=recipe.fuse is not False)
         self.stepper.seat(env_id, fused.fastest, recipe.transform_obs, recipe.transform_reward)
@@ -75,20 +88,64 @@ class EnvRunner:
             space = recipe.observation_space
         elif recipe.transform_obs is not None:
             space = transformed_space(space, recipe.transform_obs)
-        return Description(
-            space, env.action_space, dict(env.metadata), env.render_mode, agents_of(env)
+        is_first = not self._spaces
+        spaces = self._to_send(space), self._to_send(env.action_space)
+        metadata, logs = dict(env.metadata or {}), log_files.find_logs(env)
+        description = Description(*spaces, metadata, env.render_mode, agents_of(env), logs)
+        if is_first and recipe.max_row_bytes and Layout(space).row_bytes > recipe.max_row_bytes:
+            self.oversize = description
+        return description
+
+    def _to_send(self, space: gym.Space[Any]) -> Any:
+        key = shared_spaces.key_of(space) if self._in_worker else b""
+        self._spaces.setdefault(key, space)
+        return key or space
+
+    def space_of_key(self, _: int, key: bytes) -> gym.Space[Any]:
+        return self._spaces[key]
+
+    def own_spaces(self, env_id: int) -> list[Any]:
+        """A hosted object's. A game's are methods, which would bring the whole game along."""
+        found = (
+            getattr(self.envs[env_id], f"{of}_space", None) for of in ("observation", "action")
         )
+        return [None if callable(each) else each for each in found]
+
+    def move_logs_aside(self, env_id: int, paths: tuple[str, ...], part: int) -> None:
+        """Precedes the build of an env that replaces one with these logs."""
+        self.remove(env_id)
+        self._moved_logs[env_id] = log_files.move_aside(paths, part), part
+
+    def set_up_replacement(
+        self,
+        env_id: int,
+        setters: list[tuple[str, tuple[Any, ...]]],
+        first_reset: dict[str, Any] | None,
+    ) -> None:
+        """Follows that build. The env is reset with ``first_reset`` if a call needs that."""
+        if env_id in self._moved_logs:
+            moved, part = self._moved_logs.pop(env_id)
+            log_files.move_back_unreplaced(moved)
+            log_files.rename_videos(self.envs[env_id], part)
+        self._first_resets[env_id] = first_reset or {}
+        for method, arguments in setters:
+            getattr(self, method)(env_id, *arguments)
+        if first_reset is None:
+            self._first_resets.pop(env_id, None)
 
     def remove(self, env_id: int) -> None:
         self._prepared.pop(env_id, None)
         self._fused.pop(env_id, None)
+        self._first_resets.pop(env_id, None)
         env = self.envs.pop(env_id, None)
         if env is None:
             return
-        self._owners.pop(id(innermost(env)), None)
+        if isinstance(env, gym.Env):
+            self._owners.pop(id(innermost(env)), None)
         self.stepper.seat(env_id, None, None, None)
         try:
-            resolved(env.close())  # type: ignore[func-returns-value]
+            if close := getattr(env, "close", None):
+                resolved(close())
         except Exception as error:
             self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
@@ -109,8 +166,12 @@ class EnvRunner:
             os.close(self._slots_file)
             self._slots_file = -1
 
+    # Calls
+
     def get(self, env_id: int, name: str) -> Any:
-        return self.envs[env_id].get_wrapper_attr(name)
+        if env_id in self._first_resets:
+            self.prepare(env_id, self._first_resets[env_id])
+        return _attribute(self.envs[env_id], name)
 
     def has(self, env_id: int, name: str) -> bool:
         try:
@@ -120,30 +181,41 @@ class EnvRunner:
         return True
 
     def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return resolved(self.envs[env_id].get_wrapper_attr(name)(*args, **kwargs))
+        if is_setter_name(name):
+            method = _attribute(self.envs[env_id], name)
+            return self._set(env_id, lambda: resolved(method(*args, **kwargs)))
+        return resolved(self.get(env_id, name)(*args, **kwargs))
 
     def get_or_invoke(
         self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        found = self.envs[env_id].get_wrapper_attr(name)
+        if is_setter_name(name) and callable(_attribute(self.envs[env_id], name)):
+            return self.invoke(env_id, name, args, kwargs)
+        found = self.get(env_id, name)
         return resolved(found(*args, **kwargs)) if callable(found) else found
 
     def set_outer(self, env_id: int, name: str, value: Any) -> None:
         env = self.envs[env_id]
-        if isinstance(env, GameEnv):  # It is no wrapper of the user's, and would hide the value.
-            env.set_wrapper_attr(name, value)
-        else:
-            setattr(env, name, value)
+        # A GameEnv is no wrapper of the user's, and would hide the value.
+        assign = env.set_wrapper_attr if isinstance(env, GameEnv) else partial(setattr, env)
+        self._set(env_id, partial(assign, name, value))
 
     def set_inner(self, env_id: int, name: str, value: Any) -> None:
-        self.envs[env_id].set_wrapper_attr(name, value)
+        env = self.envs[env_id]
+        assign = env.set_wrapper_attr if _has_wrapper_attrs(env) else partial(setattr, env)
+        self._set(env_id, partial(assign, name, value))
 
-    def set_all(self, env_id: int, setters: dict[tuple[str, str], Any]) -> None:
-        for (method, name), value in setters.items():
-            getattr(self, method)(env_id, name, value)
-
-    def invoke_again(self, env_id: int, name: str, arguments: tuple[Any, Any]) -> None:
-        self.invoke(env_id, name, *arguments)
+    def _set(self, env_id: int, setter: Callable[[], Any]) -> Any:
+        try:
+            return setter()
+        except Exception:
+            if env_id not in self._first_resets:
+                raise
+            # It may have worked on the old env only because that one had been reset.
+            self.reset_with(env_id, self._first_resets[env_id])
+            return setter()
+        finally:
+            self._prepared.pop(env_id, None)  # That reset came before the change.
 
     def is_wrapped(self, env_id: int, wrapper_class: type) -> bool:
         return is_wrapped(self.envs[env_id], wrapper_class)
@@ -152,16 +224,14 @@ class EnvRunner:
         """A native env has no Python layers, and so no entries."""
         return self._fused[env_id].report() if env_id in self._fused else []
 
-    def prime(self, env_id: int, keywords: dict[str, Any]) -> None:
-        """Resets an env outside any batch."""
-        self.reset_with(env_id, keywords)
-
     def prepare(self, env_id: int, keywords: dict[str, Any]) -> None:
-        """Resets a resting twin, and keeps the outcome for the reset that puts it into play."""
+        """Resets an env ahead of time, and keeps the outcome for the reset that shows it."""
+        seed = keywords.get("seed")
         try:
-            self._prepared[env_id] = self.reset_with(env_id, keywords), None
+            result = deadline.as_reset(self.reset_with, env_id, keywords)
+            self._prepared[env_id] = seed, result, None
         except Exception as error:
-            self._prepared[env_id] = None, error
+            self._prepared[env_id] = seed, None, error
 
     def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
         """The env's state, and the leaves of each of its rows' last observation."""
@@ -178,17 +248,22 @@ class EnvRunner:
         if captured is not None:
             self._restores[env_id] = state.prepare(self.envs[env_id], captured)
 
-    def commit_restore(self, env_id: int) -> None:
+    def commit_restore(self, env_id: int, first_reset: dict[str, Any] | None) -> None:
         if env_id not in self._restores:
             raise SnapshotError("the env was restarted while it was being restored; restore again")
         self._restores.pop(env_id)()
+        self._prepared.pop(env_id, None)
+        self._first_resets.pop(env_id, None)
+        if first_reset is not None:
+            self._first_resets[env_id] = first_reset
 
     # What the loop asks for
 
     def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
         keywords, prepared = dict(keywords), self._prepared.pop(env_id, None)
-        if keywords.pop(PREPARED_KEY, False) and prepared is not None:
-            result, error = prepared
+        self._first_resets.pop(env_id, None)
+        if keywords.pop(PREPARED_KEY, False) and prepared and prepared[0] == keywords["seed"]:
+            _, result, error = prepared
             if error is not None:
                 raise error
             return result
@@ -221,7 +296,7 @@ class EnvRunner:
             if not self._allows_lossy_casts:
                 raise TypeError(problem)
             self._leaves_warned_of.add(leaf)
-            self.notices.append(f"{problem}. They are being cast, as SB3 does")
+            self.notices.append(f"{problem}. Their fractions are dropped, as SB3 does")
         return array
 
     def reward_values(self, env_id: int, reward: Any) -> list[float]:
@@ -295,8 +370,13 @@ class EnvRunner:
 
 
 def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, wrapper_class):
-            return True
-        env = env.env
-    return False
+    return any(isinstance(wrapper, wrapper_class) for wrapper in wrappers_of(env))
+
+
+def _has_wrapper_attrs(env: Any) -> bool:
+    """A hosted object may not."""
+    return hasattr(type(env), "get_wrapper_attr")
+
+
+def _attribute(env: Any, name: str) -> Any:
+    return env.get_wrapper_attr(name) if _has_wrapper_attrs(env) else getattr(env, name)

@@ -9,22 +9,27 @@ import os
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
-from fastenv._api.base import BatchBase
 from fastenv._backends.base import SLICE_SECONDS
 from fastenv._common.errors import closed_error, foreign_error
 from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.options import SECONDS
+from fastenv._engine.polling import Poller, Status
 from fastenv.aio._blocking_thread import BlockingThread, Outcome, outcome_of, unpacked
 from fastenv.aio._watch import Watch
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-Blocking = TypeVar("Blocking", bound=BatchBase)
+
+class _Closable(Protocol):
+    def close(self, *, timeout: float | None) -> None: ...
+
+
+Blocking = TypeVar("Blocking", bound=_Closable)
 Result = TypeVar("Result")
 Work = Callable[[], Awaitable[Any]]
 
@@ -68,6 +73,9 @@ class AsyncBase(Generic[Blocking]):
             )
         return self._opened
 
+    def _poller(self) -> Poller:
+        raise NotImplementedError
+
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
@@ -107,7 +115,7 @@ class AsyncBase(Generic[Blocking]):
             return await work(), None
         except asyncio.CancelledError:  # The loop is being shut down.
             if self._opened is not None:
-                self._opened._engine.note_interruption()
+                self._poller().note_interruption()
             raise
         except BaseException as error:
             return None, error
@@ -189,19 +197,9 @@ class AsyncBase(Generic[Blocking]):
 
     # Inside errands
 
-    def _is_plain(self) -> bool:
-        """Whether a request can start, and a whole reply be read, with no wait and no hook."""
-        engine = self._blocking._engine
-        return not (
-            engine.backend.works_in_waits
-            or engine.scheduler.recovery
-            or engine.episodes.is_scheduled
-            or engine.driver.pending()
-        )
-
     async def _round(self, start: Callable[[], None], finish: Callable[[], Result]) -> Result:
         """The two halves of a blocking face's split call, with the wait between them awaited."""
-        if is_plain := self._is_plain():
+        if is_plain := not self._poller().submit_may_block():
             start()
         else:
             await self._blocking_thread.run(start)
@@ -212,19 +210,14 @@ class AsyncBase(Generic[Blocking]):
     async def _await_replies(self) -> bool:
         """Returns whether all have come, and need no attention."""
         self._require_open()
-        engine = self._blocking._engine
-        driver, loop = engine.driver, asyncio.get_running_loop()
-        if engine.backend.works_in_waits:
-            return False
+        poller, loop = self._poller(), asyncio.get_running_loop()
         # From then on the blocking wait takes over, since it keeps the deadlines.
-        until = loop.time() + SLICE_SECONDS if engine.has_deadlines else None
-        while driver.wait(0):
-            if not driver.is_busy() or driver.lost_lanes() or (until and loop.time() >= until):
-                return False
-            if descriptors := driver.descriptors_to_await():
+        until = loop.time() + SLICE_SECONDS if poller.has_deadlines else None
+        while (status := poller.poll()) is Status.WAITING and not (until and loop.time() >= until):
+            if descriptors := poller.descriptors():
                 await self._watch.sleep(descriptors, until)
                 self._require_open()
-        return True
+        return status is Status.READY
 
     # The end
 
@@ -245,7 +238,7 @@ class AsyncBase(Generic[Blocking]):
             return self._closing
         self._watch.wake()
         own, close = self._blocking_thread, partial(self._close, timeout)
-        if self._opened is not None and not self._opened._engine.backend.works_in_waits:
+        if self._opened is not None and not self._poller().runs_in_waits:
             other = BlockingThread()  # Ours may be in a wait that only closing ends.
             with contextlib.suppress(RuntimeError):  # No more threads can be started.
                 self._closing = other.start(close)

@@ -10,12 +10,13 @@ from functools import partial
 from typing import Any
 
 from fastenv._api import pool
-from fastenv._api.base import Indices
+from fastenv._api.base import Indices, poller_of
 from fastenv._api.gymnasium_base import Infos, Seed
 from fastenv._backends.base import SLICE_SECONDS
 from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError
 from fastenv._common.pickling import copy_if_possible
+from fastenv._engine.polling import PoolPoller, Status
 from fastenv.aio._batches import AsyncBatchBase
 from fastenv.aio._blocking_thread import Outcome, unpacked
 
@@ -33,6 +34,9 @@ class Pool(AsyncBatchBase[pool.Pool]):
         self._errors: deque[BaseException] = deque()
         self._next_checkup = 0.0
 
+    def _poller(self) -> PoolPoller:
+        return poller_of(self._blocking)
+
     async def start(self, seed: Seed = None, options: Infos | None = None) -> None:
         seed, options = copy_if_possible(seed), copy_if_possible(options)
         await self._post("reset", lambda: self._blocking.start(seed, options))
@@ -44,7 +48,7 @@ class Pool(AsyncBatchBase[pool.Pool]):
         await self._post("reset", lambda: self._blocking.reset(env_ids, seed, options))
 
     async def send(self, actions: Any, env_ids: Indices) -> None:
-        if self._opened is None or self._errands or not self._is_plain():
+        if self._opened is None or self._errands or self._poller().submit_may_block():
             actions, env_ids = copy_if_possible(actions), copy_if_possible(env_ids)
             await self._post("send", lambda: self._blocking.send(actions, env_ids))
             return
@@ -75,7 +79,9 @@ class Pool(AsyncBatchBase[pool.Pool]):
         if self._opened is None:
             await self._post("recv", lambda: None)
         await asyncio.sleep(0)  # A loop that always finds results must still let other tasks run.
-        count = self._blocking._checked_count(n, timeout)
+        count, poller = pool.checked_recv_count(n, timeout), self._poller()
+        if (count or 1) > self._blocking.num_envs:
+            poller.require_coming(count or 1)
         loop = asyncio.get_running_loop()
         deadline = math.inf if timeout is None else loop.time() + timeout
         self._receivers.append(ticket := object())
@@ -92,10 +98,10 @@ class Pool(AsyncBatchBase[pool.Pool]):
                     if self._errors:
                         raise self._errors.popleft()
                     asked = len(self._errands)
-                    if self._has_ready(count or 1, is_timed=timeout is not None):
-                        return self._blocking._take(count)
+                    if self._has_ready(count or 1):
+                        return poller.collect(count)
                     ahead = self._errands[asked:]
-                    has_arrived = self._blocking._engine.stream.ready_rows() >= (count or 1)
+                    has_arrived = poller.ready_rows() >= (count or 1)
                     if not self._errands:
                         descriptors, until = self._to_await(), min(deadline, self._checkup_time())
                 if has_arrived:
@@ -114,47 +120,27 @@ class Pool(AsyncBatchBase[pool.Pool]):
             if self._receivers:
                 self._watch.wake()
 
-    def _has_ready(self, rows: int, *, is_timed: bool) -> bool:
+    def _has_ready(self, rows: int) -> bool:
         """Takes in what has come. Whatever the engine must attend to becomes an errand."""
-        engine, now = self._blocking._engine, asyncio.get_running_loop().time()
-        stream, backend = engine.stream, engine.backend
-        if backend.fatal_error is None and stream.coming_rows() < rows:
-            is_alone = not is_timed and len(asyncio.all_tasks()) == 1
-            if is_alone or rows > self._blocking.num_envs:
-                engine.require_coming(rows)
-        is_short = stream.ready_rows() < rows
-        has_work = is_short and backend.works_in_waits and stream.busy_lanes()
-        if is_short and not has_work:
-            stream.wait_for(rows, 0)
-        is_due = now >= self._checkup_time()
-        has_error = backend.fatal_error or stream.has_events() or stream.held_envs()
-        if has_work or is_due or has_error:
+        status = self._poller().poll_rows(rows)
+        is_due = asyncio.get_running_loop().time() >= self._checkup_time()
+        if status is Status.NEEDS_ATTENTION or is_due:
             errand = self._begin(partial(self._attend, rows))
             errand.add_done_callback(self._keep_error)
-        return not has_error and stream.ready_rows() >= rows
+        return status is Status.READY
 
     async def _attend(self, rows: int) -> None:
-        engine = self._blocking._engine
-
-        def attend() -> None:
-            with engine.turn("recv"):
-                engine.ensure_idle("recv")
-                engine.stream.wait_for(rows, 0)
-                engine.attend()
-
         try:
-            await self._blocking_thread.run(attend)
+            await self._blocking_thread.run(partial(self._poller().attend, rows))
         finally:
             self._next_checkup = asyncio.get_running_loop().time() + SLICE_SECONDS
 
     def _checkup_time(self) -> float:
-        engine = self._blocking._engine
-        is_watched = engine.has_deadlines and engine.driver.busy_lanes()
+        poller = self._poller()
+        is_watched = poller.has_deadlines and poller.coming_rows() > poller.ready_rows()
         return self._next_checkup if is_watched else math.inf
 
     def _to_await(self) -> list[int] | None:
         """None means that something has come meanwhile."""
-        stream = self._blocking._engine.stream
-        if stream.coming_rows() == stream.ready_rows():
-            return []
-        return stream.descriptors_to_await() or None
+        poller = self._poller()
+        return [] if poller.coming_rows() == poller.ready_rows() else poller.descriptors() or None

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fastenv._api import vector_env
-from fastenv._api.base import Indices
+from fastenv._api.base import Indices, poller_of
 from fastenv._api.gymnasium_base import Infos, Seed
 from fastenv._common.pickling import copy_if_possible
+from fastenv._engine.polling import Poller
 from fastenv._snapshot.file import Snapshot
 from fastenv.aio._batches import AsyncBatchBase
 
@@ -22,6 +23,9 @@ class VectorEnv(AsyncBatchBase[vector_env.VectorEnv]):
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **keywords: Any) -> None:
         super().__init__(vector_env.VectorEnv, env_fns, keywords)
+
+    def _poller(self) -> Poller:
+        return poller_of(self._blocking)
 
     async def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
         seed, options = copy_if_possible(seed), copy_if_possible(options)

@@ -18,7 +18,7 @@ from fastenv._backends.placement import place_workers
 from fastenv._common.errors import mark
 from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.options import Cluster, Options, StartMethod, check_options, whole_number
-from fastenv._engine.episodes import check_seed
+from fastenv._common.seeds import check_seed
 from fastenv.games._lineup import Team, check_game, teams_of
 from fastenv.games._match import Demonstration, Match, MatchSetup, TournamentConfig, WinnersFn, play
 from fastenv.games._players import checked_agent, name_of

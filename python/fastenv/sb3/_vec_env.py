@@ -16,10 +16,10 @@ from fastenv._api.base import Indices, LockStepBase
 from fastenv._api.planning import Wrap, plan_batch
 from fastenv._backends.base import Call
 from fastenv._common.options import Options, StartMethod, check_options
+from fastenv._common.seeds import DrawnSeed, check_seed
 from fastenv._core import Autoreset
-from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP, Engine
-from fastenv._engine.episodes import check_seed
-from fastenv._engine.resets import DrawnSeed
+from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
+from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
 
 try:
@@ -38,7 +38,6 @@ __all__ = ["VecEnv", "make_vec"]
 _CONFIG = ApiConfig(
     Autoreset.SAME_STEP,
     observation_strictness="bounds",
-    action_strictness="bounds",
     mapping=OrderedDict,
     takes_action_rows=True,
     allows_lossy_casts=True,
@@ -66,7 +65,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
         **options: Unpack[Options],
     ) -> None:
         checked = check_options(options, start_method)
-        self._engine = engine = Engine(env_fns, checked, start_method, _CONFIG)
+        self._engine = engine = LockStepEngine(env_fns, checked, start_method, _CONFIG)
         with engine.closing_on_error():
             super().__init__(engine.rows.count, engine.observation_space, engine.action_space)
         self.metadata = engine.descriptions[0].metadata
@@ -92,7 +91,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
             keywords[env_id] = {"seed": DrawnSeed(seed or 0) if is_drawn else check_seed(seed)}
             if options:
                 keywords[env_id]["options"] = options
-        with self._engine.turn("reset"):
+        with self._engine.exclusive("reset"):
             self._engine.start_reset(keywords, BLOCKING, abandons=True)
             observations: base_vec_env.VecEnvObs = self._engine.finish(RESET, self._collect)
         self._reset_seeds()
@@ -107,11 +106,11 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
             raise
 
     def step_async(self, actions: NDArray[Any]) -> None:
-        with self._engine.turn("step"):
+        with self._engine.exclusive("step"):
             self._engine.start_step(actions, SPLIT)
 
     def step_wait(self) -> base_vec_env.VecEnvStepReturn:
-        with self._engine.turn("wait"):
+        with self._engine.exclusive("wait"):
             return self._engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
 
     def _collect(self) -> Any:
@@ -120,7 +119,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
         if engine.episodes.recorded:
             # As Monitor gives it: "t" counts from the creation of the envs.
             seconds = round(time.monotonic() - engine.episodes.began_at, 6)
-            for episode in engine.episodes.take_recorded():
+            for episode in engine.episodes.take_recorded().values():
                 reward = episode.reward
                 reward = round(reward, 6) if isinstance(reward, float) else reward.copy()
                 summary = {"r": reward, "l": episode.length, "t": seconds}
@@ -172,7 +171,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
         games = engine.rows.whole_owners(env_ids, "a reset")
         if "seed" in keywords:
             keywords["seed"] = check_seed(keywords["seed"])
-        with engine.turn("reset"):
+        with engine.exclusive("reset"):
             engine.start_reset(dict.fromkeys(games, keywords), BLOCKING)
             return engine.finish(RESET, collect)
 

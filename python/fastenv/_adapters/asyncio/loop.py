@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 from fastenv._adapters import asyncio as awaiting
 from fastenv._adapters.asyncio.fibers import Fiber, current_fiber
-from fastenv._adapters.asyncio.punctual import punctual_loop
 
 Result = TypeVar("Result")
 
@@ -27,7 +26,7 @@ def env_loop() -> asyncio.AbstractEventLoop:
     global _loop, _thread
     with _starting:
         if _loop is None:
-            loop = punctual_loop()
+            loop = asyncio.new_event_loop()
             if awaiting.loop_is_on_main_thread:
                 _thread = threading.main_thread()
             else:

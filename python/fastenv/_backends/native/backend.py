@@ -42,6 +42,7 @@ class NativeBackend(InlineBackend):
         codec = _core.Codec.within_process(copy_if_possible)
         Backend.__init__(self, count, rules, codec)
         self.runner = NativeRunner(codec, count, kernel, factory, prototype)
+        assert isinstance(self.driver, _core.LockStepDriver)
         self.driver.step_in_bulk(_core.BulkStepper(kernel))
 
     def build_call(self, env_ids: Sequence[int]) -> Call:

@@ -6,9 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from fastenv._common.episode import Episode
+from fastenv._common.episode import FAILURE_KEY, Episode
+from fastenv._common.hooks import listed_hooks, run_hooks
 from fastenv._common.options import Hook
-from fastenv._engine.episodes import FAILURE_KEY, listed_hooks, run_hooks
 from fastenv.remote._dial_in import infos
 from fastenv.remote._dial_in.registry import RemoteEnv
 

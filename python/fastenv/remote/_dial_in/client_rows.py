@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fastenv._common.batch import Batch
-from fastenv._engine.episodes import FAILURE_KEY
+from fastenv._common.episode import FAILURE_KEY
 from fastenv.remote._dial_in import infos, messages
 from fastenv.remote._dial_in.messages import Refusal
 from fastenv.remote._dial_in.spaces import Leaves

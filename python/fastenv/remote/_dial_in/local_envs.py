@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fastenv._api.base import poller_of
 from fastenv._api.pool import Pool
 from fastenv._backends.base import SLICE_SECONDS
 from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError
-from fastenv._engine.stream import State
 from fastenv.remote._dial_in.spaces import Leaves
 
 # A message costs about as much for one row as for many, so rows wait for those that were ordered
@@ -26,7 +26,6 @@ from fastenv.remote._dial_in.spaces import Leaves
 _LINGER_SECONDS, _LINGER_SECONDS_WITH_SHARED_WORKERS = 0.001, 0.01
 # The longest wait that an order cannot end, for when the pool has no descriptor to sleep on.
 _GLANCE_SECONDS = 0.001
-_READY = int(State.READY)
 
 Command = TypeVar("Command")
 
@@ -41,7 +40,7 @@ class LocalEnvs:
             )
         self.observations = Leaves(pool.single_observation_space, "observation")
         self.actions = Leaves(pool.single_action_space, "action")
-        self._pool, self._stream = pool, pool._engine.stream
+        self._pool, self._poller = pool, poller_of(pool)
         self._seed: int | None = seed
         self._busy: set[int] = set()
         self._fresh: set[int] = set()  # Ordered since the last batch.
@@ -99,19 +98,18 @@ class LocalEnvs:
 
     def _advance(self, inbox: queue.SimpleQueue[Command]) -> Batch | None:
         """Waits a little, and takes the rows if they are due."""
-        engine, missing = self._pool._engine, self._missing()
+        missing = self._missing()
         seconds = min(max(self._due_at - time.monotonic(), 0), SLICE_SECONDS)
         # With every env busy no order can come but the last, so the pool does the waiting.
         if missing and len(self._busy) < self.count:
             seconds = self._sleep(inbox, seconds)
-        with engine.turn("recv"):
-            with contextlib.suppress(WaitTimeoutError):
-                engine.wait(self._stream.ready_rows() + missing, seconds)
-            return None if self._missing() else self._pool._take(None)
+        with contextlib.suppress(WaitTimeoutError):
+            self._poller.wait(self._poller.ready_rows() + missing, seconds)
+        return None if self._missing() else self._poller.collect(None)
 
     def _missing(self) -> int:
         """How many more rows to wait for. A late row joins a batch, but stands in for no other."""
-        ready, now = self._stream.ready_rows(), time.monotonic()
+        ready, now = self._poller.ready_rows(), time.monotonic()
         if not ready:
             if now >= self._due_at:
                 self._due_at = math.inf  # The first row starts the clock again.
@@ -119,12 +117,11 @@ class LocalEnvs:
         self._due_at = min(self._due_at, now + self._linger)
         if now >= self._due_at or ready == len(self._busy):
             return 0
-        states = self._stream.states().tobytes()
-        return sum(states[env] != _READY for env in self._awaited)
+        return self._poller.count_not_ready(self._awaited)
 
     def _sleep(self, inbox: queue.SimpleQueue[Command], seconds: float) -> float:
         """Until a row or an order comes. Returns how long the pool may still wait."""
-        descriptors = self._stream.descriptors_to_await()
+        descriptors = self._poller.descriptors()
         if not descriptors:
             return min(seconds, _GLANCE_SECONDS)
         poll = select.poll()

@@ -15,12 +15,13 @@ from gymnasium.error import ClosedEnvironmentError
 from gymnasium.vector import AutoresetMode
 
 from fastenv._api.base import Indices
-from fastenv._api.gymnasium_base import Seed, seeds_for
+from fastenv._api.gymnasium_base import Seed
 from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.limits import check_env_count
 from fastenv._common.options import SECONDS, Hook, check_options, whole_number
+from fastenv._common.seeds import seeds_for
 from fastenv.remote._dial_in import access, messages
 from fastenv.remote._dial_in.accounts import Accounts
 from fastenv.remote._dial_in.client_rows import gather

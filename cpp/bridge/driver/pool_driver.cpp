@@ -1,4 +1,4 @@
-#include "bridge/driver/stream.hpp"
+#include "bridge/driver/pool_driver.hpp"
 
 #include <algorithm>
 #include <array>
@@ -10,8 +10,9 @@
 namespace fastenv {
 namespace {
 
-// While other envs keep the caller busy, it would otherwise never notice a dead or stuck shard.
-constexpr double kCheckupSeconds = 0.05;
+// While other envs keep the main process busy, it would otherwise never notice a dead or stuck
+// shard.
+constexpr double kLossCheckSeconds = 0.05;
 
 template <typename Value>
 py::object gathered(int type, std::span<const Value> values, std::size_t width,
@@ -30,27 +31,27 @@ py::object gathered(int type, std::span<const Value> values, std::size_t width,
 
 }  // namespace
 
-Stream::Stream(std::size_t envs, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
-               py::object merge_infos)
+PoolDriver::PoolDriver(std::size_t envs, Rules rules, std::size_t max_busy,
+                       std::shared_ptr<Codec> codec, py::object merge_infos)
     : Driver(envs, rules, max_busy, std::move(codec), std::move(merge_infos)),
       roster_(envs),
-      flights_(envs),
+      requests_(envs),
       named_in_(envs) {}
 
-void Stream::move(std::uint32_t env_id, State state) {
+void PoolDriver::move(std::uint32_t env_id, State state) {
   roster_.move(env_id, batch_.rows_of(env_id), state);
 }
 
-bool Stream::are_distinct_and_idle(std::span<const std::int64_t> env_ids) {
+bool PoolDriver::are_distinct_and_idle(std::span<const std::int64_t> env_ids) {
   ++checks_;
   return std::ranges::all_of(env_ids, [&](std::int64_t number) {
     const auto env_id = static_cast<std::size_t>(number);
-    return env_id < flights_.size() && roster_.state(env_id) == State::kIdle &&
+    return env_id < requests_.size() && roster_.state(env_id) == State::kIdle &&
            std::exchange(named_in_[env_id], checks_) != checks_;
   });
 }
 
-bool Stream::try_send(py::handle actions, py::handle env_ids) {
+bool PoolDriver::try_send(py::handle actions, py::handle env_ids) {
   if (!observations_ || batch_.has_games() || !PyArray_CheckExact(env_ids.ptr())) {
     return false;
   }
@@ -76,8 +77,8 @@ bool Stream::try_send(py::handle actions, py::handle env_ids) {
   return true;
 }
 
-void Stream::send(py::handle actions, const std::vector<std::int64_t>& env_ids,
-                  const py::dict& orders) {
+void PoolDriver::send(py::handle actions, const std::vector<std::int64_t>& env_ids,
+                      const py::dict& commands) {
   const Guard guard(*this);
   if (!are_distinct_and_idle(env_ids)) {
     throw std::logic_error("only idle envs can step, and each once");
@@ -89,110 +90,112 @@ void Stream::send(py::handle actions, const std::vector<std::int64_t>& env_ids,
   if (!(PyList_Check(actions.ptr()) ? py::len(actions) == rows : fits_actions(actions, rows))) {
     throw std::logic_error("a step needs one action a row");
   }
-  write_steps(actions, env_ids, orders.empty() ? nullptr : orders.ptr());
+  write_steps(actions, env_ids, commands.empty() ? nullptr : commands.ptr());
 }
 
-void Stream::write_steps(py::handle actions, std::span<const std::int64_t> env_ids,
-                         PyObject* orders) {
-  begin_parcels();
+void PoolDriver::write_steps(py::handle actions, std::span<const std::int64_t> env_ids,
+                             PyObject* commands) {
+  clear_outgoing();
   const ActionRows rows(actions, *codec_);
   std::size_t position = 0;
   for (const std::int64_t number : env_ids) {
     const auto env_id = static_cast<std::size_t>(number);
     if (PyObject* given =
-            orders != nullptr ? PyDict_GetItem(orders, py::int_(env_id).ptr()) : nullptr) {
-      write_order(parcel_for(env_id), env_id, given);
+            commands != nullptr ? PyDict_GetItem(commands, py::int_(env_id).ptr()) : nullptr) {
+      write_command(outgoing_for(env_id), env_id, given);
     } else {
-      write_step(parcel_for(env_id), env_id, rows, position);
+      write_step(outgoing_for(env_id), env_id, rows, position);
     }
     position += batch_.rows_of(env_id);
   }
-  post_parcels();
+  post_outgoing();
 }
 
-void Stream::order(const py::dict& orders) {
+void PoolDriver::send_commands(const py::dict& commands) {
   const Guard guard(*this);
-  begin_parcels();
-  for (const auto [number, given] : orders) {
+  clear_outgoing();
+  for (const auto [number, given] : commands) {
     const auto env_id = number.cast<std::size_t>();
     if (roster_.state(env_id) != State::kIdle && roster_.state(env_id) != State::kHeld) {
-      throw std::logic_error("only an idle or a held env can take an order");
+      throw std::logic_error("only an idle or a held env can take a command");
     }
-    write_order(parcel_for(env_id), env_id, given);
+    write_command(outgoing_for(env_id), env_id, given);
   }
-  post_parcels();
+  post_outgoing();
 }
 
-void Stream::begin_parcels() {
+void PoolDriver::clear_outgoing() {
   if (!observations_) {
     throw std::logic_error("the pool is not ready to advance");
   }
-  parcels_.resize(exchange_.lanes().size());
-  for (Parcel& parcel : parcels_) {
-    parcel.request.rewind();
-    parcel.envs.clear();
+  outgoing_.resize(exchange_.lanes().size());
+  for (ShardRequest& outgoing : outgoing_) {
+    outgoing.request.rewind();
+    outgoing.envs.clear();
   }
-  held_before_parcels_ = codec_->held();
+  held_before_outgoing_ = codec_->held();
 }
 
-Writer& Stream::parcel_for(std::size_t env_id) {
-  Parcel& parcel = parcels_.at(lanes_.at(env_id));
-  if (parcel.envs.empty()) {
-    parcel.request.put(Request::kStream, std::uint32_t{0});
+Writer& PoolDriver::outgoing_for(std::size_t env_id) {
+  ShardRequest& outgoing = outgoing_.at(shard_of_.at(env_id));
+  if (outgoing.envs.empty()) {
+    outgoing.request.put(Request::kStream, std::uint32_t{0});
   }
-  parcel.envs.push_back(static_cast<std::uint32_t>(env_id));
-  return parcel.request;
+  outgoing.envs.push_back(static_cast<std::uint32_t>(env_id));
+  return outgoing.request;
 }
 
 // Nothing is sent until every request is written, so a value that cannot be sent changes nothing.
-void Stream::post_parcels() {
-  for (std::size_t lane = 0; lane < parcels_.size(); ++lane) {
-    const Parcel& parcel = parcels_[lane];
-    if (parcel.envs.empty()) {
+void PoolDriver::post_outgoing() {
+  for (std::size_t shard = 0; shard < outgoing_.size(); ++shard) {
+    const ShardRequest& outgoing = outgoing_[shard];
+    if (outgoing.envs.empty()) {
       continue;
     }
-    const std::uint64_t generation = exchange_.lanes()[lane].generation;
-    exchange_.post(lane, parcel.request.bytes(), parcel.envs.size());
-    for (const std::uint32_t env_id : parcel.envs) {
-      Flight& flight = flights_[env_id];
+    const std::uint64_t generation = exchange_.lanes()[shard].generation;
+    exchange_.post(shard, outgoing.request.bytes(), outgoing.envs.size());
+    for (const std::uint32_t env_id : outgoing.envs) {
+      EnvRequest& sent = requests_[env_id];
       if (roster_.state(env_id) == State::kIdle) {
         batch_.clear_rows_of(env_id);
-        flight.replies_used = 0;
-        flight.first_held = held_before_parcels_;
+        sent.replies_used = 0;
+        sent.first_held = held_before_outgoing_;
       }
-      flight.lane = lane;
-      flight.generation = generation;
-      flight.is_unwanted = false;
+      sent.shard = shard;
+      sent.generation = generation;
+      sent.is_unwanted = false;
       move(env_id, State::kBusy);
     }
   }
 }
 
-void Stream::discard(const std::vector<std::uint32_t>& env_ids) {
+void PoolDriver::discard(const std::vector<std::uint32_t>& env_ids) {
   const Guard guard(*this);
   if (has_events()) {
-    throw std::logic_error("troubles and episodes must be taken while their rows last");
+    throw std::logic_error("errors and episodes must be taken while their rows last");
   }
   for (const std::uint32_t env_id : env_ids) {
     if (roster_.state(env_id) == State::kBusy) {
-      flights_[env_id].is_unwanted = true;
+      requests_[env_id].is_unwanted = true;
     } else {
       move(env_id, State::kIdle);
     }
   }
 }
 
-bool Stream::needs_attention() const { return roster_.rows_in(State::kHeld) != 0 || has_events(); }
+bool PoolDriver::needs_attention() const {
+  return roster_.rows_in(State::kHeld) != 0 || has_events();
+}
 
-bool Stream::wait_for(std::size_t rows, double seconds) {
+bool PoolDriver::wait_for(std::size_t rows, double seconds) {
   const Guard guard(*this);
   if (ready_rows() < rows) {
     exchange_.work();
   }
   const double now = seconds_now();
-  const bool checks_up = now >= next_checkup_;
-  if (checks_up) {
-    next_checkup_ = now + kCheckupSeconds;
+  const bool checks_losses = now >= next_loss_check_;
+  if (checks_losses) {
+    next_loss_check_ = now + kLossCheckSeconds;
     exchange_.look_for_losses();
   }
   exchange_.gather();
@@ -209,16 +212,16 @@ bool Stream::wait_for(std::size_t rows, double seconds) {
     });
     absorb_arrivals();
   }
-  return checks_up || ready_rows() < rows || needs_attention();
+  return checks_losses || ready_rows() < rows || needs_attention();
 }
 
-std::vector<int> Stream::descriptors_to_await() {
+std::vector<int> PoolDriver::descriptors_to_await() {
   const Guard guard(*this);
   const bool is_absorbed = exchange_.arrivals().empty() && exchange_.cuts() == cuts_seen_;
   return is_absorbed || is_busy() ? exchange_.descriptors_to_await() : std::vector<int>();
 }
 
-void Stream::absorb_arrivals() {
+void PoolDriver::absorb_arrivals() {
   if (!watches_episodes || episodes_taken_ == batch_.ended.size()) {
     batch_.ended.clear();
     batch_.ended_rewards.clear();
@@ -231,7 +234,7 @@ void Stream::absorb_arrivals() {
     const auto seconds = arrival.get<double>();
     arrivals_.push_back({.env_id = env_id, .seconds = seconds, .records = arrival.rest()});
   }
-  // They were gathered lane by lane.
+  // They were gathered shard by shard.
   if (!std::ranges::is_sorted(arrivals_, {}, &Arrival::seconds)) {
     // Ties keep their order in the buffer.
     std::ranges::sort(arrivals_, {}, [](const Arrival& each) {
@@ -251,10 +254,10 @@ void Stream::absorb_arrivals() {
     episodes_taken_ = batch_.ended.size();
   }
   if (std::exchange(cuts_seen_, exchange_.cuts()) != exchange_.cuts()) {
-    for (std::uint32_t env_id = 0; env_id < flights_.size(); ++env_id) {
-      const Flight& flight = flights_[env_id];
+    for (std::uint32_t env_id = 0; env_id < requests_.size(); ++env_id) {
+      const EnvRequest& sent = requests_[env_id];
       if (roster_.state(env_id) == State::kBusy &&
-          flight.generation != exchange_.lanes()[flight.lane].generation) {
+          sent.generation != exchange_.lanes()[sent.shard].generation) {
         move(env_id, State::kHeld);
       }
     }
@@ -264,35 +267,35 @@ void Stream::absorb_arrivals() {
   }
 }
 
-void Stream::absorb(const Arrival& arrival) {
+void PoolDriver::absorb(const Arrival& arrival) {
   const std::uint32_t env_id = arrival.env_id;
   if (roster_.state(env_id) != State::kBusy) {
     throw MalformedMessage();
   }
   move(env_id, State::kHeld);
   if (arrival.records.empty()) {
-    return;  // Its turn was interrupted.
+    return;  // Ctrl-C cut its step short.
   }
-  Flight& flight = flights_[env_id];
-  if (flight.replies_used == flight.replies.size()) {
-    flight.replies.emplace_back();
+  EnvRequest& sent = requests_[env_id];
+  if (sent.replies_used == sent.replies.size()) {
+    sent.replies.emplace_back();
   }
-  Writer& copy = flight.replies[flight.replies_used++];
+  Writer& copy = sent.replies[sent.replies_used++];
   copy.rewind();
   copy.append(arrival.records.data(), arrival.records.size());
   const bool has_failed = batch_.absorb_in_place(copy.bytes(), arrival.seconds);
   const bool awaits_reset =
       batch_.rules.autoreset == Autoreset::kSameStep && batch_.env_ledger().finished[env_id] != 0;
-  if (!has_failed && !awaits_reset && !flight.is_unwanted) {
+  if (!has_failed && !awaits_reset && !sent.is_unwanted) {
     move(env_id, State::kReady);
   }
 }
 
-py::object Stream::states() const { return copied_vector(NPY_UINT8, roster_.states()); }
+py::object PoolDriver::states() const { return copied_vector(NPY_UINT8, roster_.states()); }
 
-std::vector<std::uint32_t> Stream::held_envs() const {
+std::vector<std::uint32_t> PoolDriver::held_envs() const {
   std::vector<std::uint32_t> held;
-  for (std::uint32_t env_id = 0; roster_.rows_in(State::kHeld) != 0 && env_id < flights_.size();
+  for (std::uint32_t env_id = 0; roster_.rows_in(State::kHeld) != 0 && env_id < requests_.size();
        ++env_id) {
     if (roster_.state(env_id) == State::kHeld) {
       held.push_back(env_id);
@@ -301,11 +304,11 @@ std::vector<std::uint32_t> Stream::held_envs() const {
   return held;
 }
 
-std::size_t Stream::coming_rows() const {
+std::size_t PoolDriver::coming_rows() const {
   return ready_rows() + roster_.rows_in(State::kBusy) + roster_.rows_in(State::kHeld);
 }
 
-std::vector<std::uint32_t> Stream::first_ready(std::size_t rows) const {
+std::vector<std::uint32_t> PoolDriver::first_ready(std::size_t rows) const {
   std::vector<std::uint32_t> env_ids;
   env_ids.reserve(std::min(rows, ready_rows()));
   std::size_t found = 0;
@@ -316,7 +319,7 @@ std::vector<std::uint32_t> Stream::first_ready(std::size_t rows) const {
   return env_ids;
 }
 
-std::vector<std::int64_t> Stream::rows_of(std::span<const std::uint32_t> env_ids) const {
+std::vector<std::int64_t> PoolDriver::rows_of(std::span<const std::uint32_t> env_ids) const {
   std::vector<std::int64_t> rows;
   rows.reserve(env_ids.size());
   for (const std::uint32_t env_id : env_ids) {
@@ -333,16 +336,17 @@ std::vector<std::int64_t> Stream::rows_of(std::span<const std::uint32_t> env_ids
   return rows;
 }
 
-py::tuple Stream::leaves_of(const std::vector<std::uint32_t>& env_ids) {
+py::tuple PoolDriver::leaves_of(const std::vector<std::uint32_t>& env_ids) {
   const Guard guard(*this);
   const std::vector<std::int64_t> rows = rows_of(env_ids);
   return py::make_tuple(copied_vector(NPY_INT64, rows),
                         observations_->load(0, batch_, Selection(rows), *codec_));
 }
 
-py::tuple Stream::take(std::size_t rows) {
+py::tuple PoolDriver::take(std::size_t rows) {
   const Guard guard(*this);
-  const std::vector<std::uint32_t> env_ids = first_ready(rows);
+  drop_spent_objects();  // Only now, as put_back() may need those of the last take.
+  std::vector<std::uint32_t> env_ids = first_ready(rows);
   const std::vector<std::int64_t> numbers = rows_of(env_ids);
   const Selection chosen(numbers);
   py::tuple taken = py::make_tuple(
@@ -354,18 +358,28 @@ py::tuple Stream::take(std::size_t rows) {
   for (const std::uint32_t env_id : env_ids) {
     move(env_id, State::kIdle);
   }
-  drop_spent_objects();
+  last_taken_ = std::move(env_ids);
+  ++takes_;
   return taken;
 }
 
-void Stream::drop_spent_objects() {
+void PoolDriver::put_back() {
+  const Guard guard(*this);
+  for (; !last_taken_.empty(); last_taken_.pop_back()) {
+    if (const std::uint32_t env_id = last_taken_.back(); roster_.state(env_id) == State::kIdle) {
+      roster_.put_first(env_id, batch_.rows_of(env_id));
+    }
+  }
+}
+
+void PoolDriver::drop_spent_objects() {
   if (!codec_->holds_any()) {
     return;
   }
   std::size_t first_needed = codec_->held();
-  for (std::size_t env_id = 0; env_id < flights_.size(); ++env_id) {
+  for (std::size_t env_id = 0; env_id < requests_.size(); ++env_id) {
     if (roster_.state(env_id) != State::kIdle) {
-      first_needed = std::min(first_needed, flights_[env_id].first_held);
+      first_needed = std::min(first_needed, requests_[env_id].first_held);
     }
   }
   codec_->drop_held_before(first_needed);

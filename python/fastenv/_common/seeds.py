@@ -1,0 +1,43 @@
+"""Checking seeds, and the formulas that derive them. Changing one changes users' seeded runs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+class DrawnSeed(int):
+    """A seed that was drawn at random for want of one, so a schedule's seed overrides it."""
+
+
+def check_seed(seed: Any) -> int | None:
+    if seed is None:
+        return None
+    try:
+        number = operator.index(seed)
+    except TypeError:
+        raise TypeError(f"the seed {seed!r} is not valid; give a whole number or None") from None
+    if number < 0:
+        raise ValueError(f"the seed {number} is negative; give 0 or more")
+    return number
+
+
+def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
+    """One int gives env *i* ``seed + i``. A sequence gives one seed per env."""
+    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
+        first = check_seed(seed)
+        return [None if first is None else first + env_id for env_id in env_ids]
+    seeds = [check_seed(each) for each in seed]
+    if len(seeds) != len(env_ids):
+        raise ValueError(
+            f"got {len(seeds)} seeds for {len(env_ids)} envs; give one each, or one int"
+        )
+    return seeds
+
+
+def derived_seed(base: int | None, env_id: int, number: int) -> int:
+    """A seed of 31 bits, which old simulators take too. With no base it is random."""
+    return int(np.random.SeedSequence(base, spawn_key=(env_id, number)).generate_state(1)[0]) >> 1
