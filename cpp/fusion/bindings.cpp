@@ -8,6 +8,7 @@ void bind_fusion(py::module_ module) {
   fusion::bind_guard(module);
   fusion::bind_shortcuts(module);
   fusion::bind_mujoco(module);
+  fusion::bind_atari(module);
 }
 
 }  // namespace fastenv

@@ -37,7 +37,7 @@ void Guard::member(const py::object& object, const std::string& name, py::object
                   .expected = borrowed(_PyType_Lookup(Py_TYPE(object.ptr()), key.ptr())),
                   .reason = std::move(reason)};
   add_once(instance->members, fact);
-  if (fact.expected) {
+  if (fact.expected && py::hasattr(object, "__dict__")) {
     const PyTypeObject* kind = Py_TYPE(fact.expected.ptr());
     if (kind->tp_descr_get != nullptr && kind->tp_descr_set == nullptr &&
         kind != &PyWrapperDescr_Type) {
@@ -76,7 +76,7 @@ py::handle Guard::violation_of(Instance& instance) {
     }
     instance.checked_version = type->tp_version_tag;
   }
-  const py::object dict = dict_of(instance.object);
+  const py::object dict = instance.methods.empty() ? py::object() : dict_of(instance.object);
   for (const Fact& fact : instance.methods) {
     if (PyObject* own = find_item(dict, fact.name); own != nullptr && !is_shortcut(own)) {
       return fact.reason;

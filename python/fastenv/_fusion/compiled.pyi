@@ -1,5 +1,8 @@
 from collections import abc
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 class Guard:
     def member(self, subject: object, name: str, reason: str, /) -> None: ...
@@ -41,3 +44,51 @@ def mujoco_methods(
 def sum_of_squares(array: Any, /) -> Any: ...
 def norm(array: Any, /) -> Any: ...
 def centre_of_mass(masses: Any, positions: Any, /) -> Any: ...
+
+# Atari. A str in place of an image is the reason why Python must do the work.
+
+class InnerKind:
+    PASS_THROUGH: InnerKind
+    ORDER_ENFORCING: InnerKind
+    PASSIVE_ENV_CHECKER: InnerKind
+    TIME_LIMIT: InnerKind
+    MONITOR: InnerKind
+    RECORD_EPISODE_STATISTICS: InnerKind
+
+_InnerLayers: TypeAlias = abc.Iterable[tuple[object, InnerKind]] | None
+_FindKernel: TypeAlias = abc.Callable[[tuple[int, ...], Any, Any], AreaResize | str]
+
+class AtariEnvStep(Callable):
+    def __init__(self, env: object, ale: object, /) -> None: ...
+
+class PreprocessingStep(Callable):
+    def __init__(self, wrapper: object, env_step: AtariEnvStep, inner: _InnerLayers, /) -> None: ...
+
+class MaxAndSkipStep(Callable):
+    def __init__(self, wrapper: object, env_step: AtariEnvStep, inner: _InnerLayers, /) -> None: ...
+
+class StackStep(Callable):
+    def __init__(
+        self, wrapper: object, concatenate: object, box: type, concatenate_boxes: object, /
+    ) -> None: ...
+
+class PoolAndResize(Callable):
+    def __init__(self, wrapper: object, find_kernel: _FindKernel, /) -> None: ...
+
+class Warp(Callable):
+    def __init__(self, wrapper: object, find_kernel: _FindKernel, /) -> None: ...
+
+class Shrink(Callable):
+    def __init__(self, wrapper: object, find_kernel: _FindKernel, space: object, /) -> None: ...
+
+class Grey(Callable):
+    def __init__(self, keeps_axis: bool, /) -> None: ...
+
+class AreaResize:
+    def __init__(
+        self, height: int, width: int, channels: int, new_height: int, new_width: int, /
+    ) -> None: ...
+    def apply(self, image: object, /) -> NDArray[np.uint8] | str: ...
+
+def to_opencv_grey(rgb: object, /) -> NDArray[np.uint8] | str: ...
+def to_gymnasium_grey(rgb: object, /) -> NDArray[np.uint8] | str: ...

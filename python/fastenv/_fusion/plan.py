@@ -16,6 +16,7 @@ from fastenv._fusion.runs import Refusal, Run
 # The class only chooses whom to ask. What is fused is decided by each layer's code.
 FAMILIES = {
     "gymnasium.envs.mujoco.mujoco_env.MujocoEnv": "fastenv._fusion.mujoco",
+    "ale_py.env.AtariEnv": "fastenv._fusion.atari",
 }
 
 
