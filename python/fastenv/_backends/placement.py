@@ -5,11 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping
+import resource
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fastenv._common.options import Options
+from fastenv._common.options import NEED_WORKERS, Options
+
+WORKERS_VARIABLE = "FASTENV_WORKERS"
+# The least that a forked worker comes to use, as it writes to the pages that it inherited.
+_WORKER_BYTES = 10 * 2**20
+_FILES_PER_WORKER = 2
 
 
 class Place(NamedTuple):
@@ -17,6 +23,9 @@ class Place(NamedTuple):
     home_cpu: int  # -1 leaves it to the kernel.
     environ: dict[str, str]
     twin: int = 0  # 1 if it holds the spares of those envs.
+    number: int = 0  # Among the first places. One that was split off keeps its origin's.
+    checks_envs: bool = False  # Whether an env that may disturb the others is moved out.
+    reason: str = ""
 
 
 def allowed_cpus() -> list[int]:
@@ -52,12 +61,13 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def place_workers(num_envs: int, options: Options) -> list[Place]:
-    """No places means that the envs stay in the caller."""
-    workers = options.get("workers", "auto")
+    """No places means that the envs stay in the main process."""
+    workers = _chosen_workers(options)
+    is_auto = workers == "auto"
     worker_env = options.get("worker_env")
     twins = 2 if "spare_fns" in options else 1
     cluster = options.get("cluster")
-    if workers is None or workers == "auto":
+    if is_auto:
         room = usable_cpus if cluster is None else cluster._room
         # A reset is hidden only if no env that is playing shares its process.
         workers = room() if twins == 1 else num_envs
@@ -78,10 +88,78 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
             cpus[index] if has_homes else -1,
             _environ(options, twin * count + index),
             twin,
+            twin * count + index,
+            is_auto and bound[1] - bound[0] > 1,
+            _reason(bound[1] - bound[0], None if is_auto else count),
         )
         for twin in range(twins)
         for index, bound in enumerate(bounds)
     ]
+
+
+def _chosen_workers(options: Options) -> int | str:
+    """The variable comes first, so that it works inside a trainer that passes its own options."""
+    if not (text := os.environ.get(WORKERS_VARIABLE, "").strip().lower()):
+        given = options.get("workers")
+        return "auto" if given is None else given
+    if text != "auto" and not (text.isascii() and text.isdigit()):
+        raise ValueError(
+            f"{WORKERS_VARIABLE}={text!r} is not valid: give auto, 0 (no worker processes) or a "
+            "number of processes, or unset it"
+        )
+    workers = text if text == "auto" else int(text)
+    # A time limit is only dropped, which is what a debugger needs.
+    for name in NEED_WORKERS if workers == 0 else ():
+        if name in options and name != "env_timeout":
+            raise ValueError(
+                f"{name}= acts on worker processes, and {WORKERS_VARIABLE}=0 leaves none; "
+                "leave that option out, or unset the variable"
+            )
+    return workers
+
+
+def _reason(envs: int, workers: int | None) -> str:
+    if workers is not None:
+        return f"workers={workers} was given"
+    return "its code keeps to itself" if envs > 1 else "there is a worker for it alone"
+
+
+def split(place: Place, doubts: Mapping[int, str | None]) -> list[Place]:
+    """Places for the envs that a worker declined: one each for those with a doubt."""
+    places = []
+    for has_doubt, run in itertools.groupby(doubts, lambda env_id: doubts[env_id] is not None):
+        env_ids = list(run)
+        for group in [[each] for each in env_ids] if has_doubt else [env_ids]:
+            places.append(
+                place._replace(
+                    env_ids=range(group[0], group[-1] + 1),
+                    home_cpu=-1,
+                    checks_envs=len(group) > 1,
+                    reason=doubts[group[0]] or _reason(len(group), None),
+                )
+            )
+    return places
+
+
+def check_room(places: Sequence[Place], *, is_local: bool) -> None:
+    """Raises if the machine cannot hold a further process for each of these."""
+    import psutil
+
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    tasks = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    limits = {"`ulimit -n`": (files - psutil.Process().num_fds()) // _FILES_PER_WORKER}
+    if is_local:
+        limits["its free memory"] = psutil.virtual_memory().available // _WORKER_BYTES
+        limits["`ulimit -u`"] = tasks if tasks > 0 else len(places)
+    for limit, room in limits.items():
+        if len(places) > room:
+            example = next(place for place in places if len(place.env_ids) == 1)
+            raise ValueError(
+                f"{len(places)} more worker processes are needed, and this machine holds {room}, "
+                f"by {limit}. Env {example.env_ids[0]}, for one, needs its own: {example.reason}. "
+                "Use fewer envs, raise the limit or, if the envs can share a process, say so with "
+                "workers=<a number>"
+            )
 
 
 def _environ(options: Options, worker: int) -> dict[str, str]:

@@ -12,6 +12,8 @@ MAX_BATCH_BYTES = 2**35
 # How long a close waits for an env that is still in a step.
 CLOSE_SECONDS = 3.0
 DEFAULT_MAX_RESTARTS = 5
+# Starting Python and importing are not an env's doing, so they get at least this long.
+START_SECONDS = 60.0
 
 # A batch is in shared memory, in the array being returned, and in the one the user still holds.
 _COPIES_OF_A_BATCH = 3

@@ -132,7 +132,7 @@ _RULES = {
     "recycle_after_episodes": whole_number(1),
     "recycle_above_bytes": whole_number(1),
 }
-_NEED_WORKERS = (
+NEED_WORKERS = (
     "worker_env",
     "spare_fns",
     "cluster",
@@ -162,7 +162,7 @@ def check_options(options: Mapping[str, Any], start_method: str | None) -> Optio
             )
     _START_METHOD.check("start_method (or context)", start_method)
     given = {name: value for name, value in options.items() if value is not None}
-    for name in _NEED_WORKERS:
+    for name in NEED_WORKERS:
         if name in given and given.get("workers") == 0:
             raise ValueError(
                 f"{name}= acts on worker processes, and workers=0 has none; "

@@ -458,8 +458,7 @@ class Calls:
             return found | refer(getattr(sys.modules[module], name, None), name)
         if libraries.is_library(module):  # Not loaded, and so not patched.
             self.program.note_library(f"{module}.{name}")
-        else:
-            self.program.imports[module] = None
+        self.program.imports[module] = None
         return found
 
     def _escape(self, functions: References, arguments: Arguments) -> References:

@@ -114,6 +114,7 @@ def _inspect(
     except Stop:
         pass
     except Exception as error:
+        program.findings.is_complete = False
         program.findings.reasons.append(f"its code could not be checked ({summary_of(error):.200})")
     findings = program.findings
     findings.draws |= bool(findings.reasons) and not is_exhaustive
@@ -128,7 +129,7 @@ def _read(calls: Calls, roots: list[Any], may_import: bool) -> None:
         if not (wanted := [name for name in program.imports if name not in imported]):
             return
         if not may_import:
-            program.findings.is_complete = False
+            program.findings.is_complete &= all(map(libraries.is_library, wanted))
             return
         for name in wanted:
             imported.add(name)
@@ -163,6 +164,7 @@ def _settle(calls: Calls, roots: list[Any]) -> None:
             Walker(calls, each).run()
         if not program.has_changed:
             return
+    program.findings.is_complete = False
     program.doubt("has code whose effects could not be followed")
 
 

@@ -38,7 +38,7 @@ class Findings:
 
     reasons: list[str] = field(default_factory=list)
     draws: bool = False  # Whether it may use a global random generator.
-    is_complete: bool = True  # False if it makes an env whose code is not known yet.
+    is_complete: bool = True  # False if some of its code could not be followed.
     written: list[Any] = field(default_factory=list)  # Shared objects that it may change.
     assigned: list[tuple[Any, str]] = field(default_factory=list)  # By module, class or cell.
 
@@ -92,7 +92,7 @@ class Program:
         # By name alone, as the class of an env's own object is not known.
         self.fields: dict[str, References] = {}
         self.members: dict[str, list[tuple[type, Any]]] = defaultdict(list)
-        self.imports: dict[str, None] = {}  # Of the user's modules that are not loaded yet.
+        self.imports: dict[str, None] = {}  # Of modules that are not loaded yet.
         self.has_changed = False
         self.is_optional = False
         self.place = "the factory"
@@ -140,6 +140,7 @@ class Program:
         key = value.__code__, id(value.__globals__)
         if (function := self.functions.get(key)) is None:
             if (node := source.node_of(value)) is None:
+                self.findings.is_complete = False
                 self.doubt(f"runs {value.__qualname__}, whose source cannot be read")
                 return None
             function = Function(
@@ -160,6 +161,7 @@ class Program:
 
     def add_function(self, key: object, function: Function) -> None:
         if len(self.functions) >= _MAX_FUNCTIONS:
+            self.findings.is_complete = False
             self.doubt("reaches too much code to check")
             raise Stop
         function.is_optional = self.is_optional

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import fastenv._core as _core
 
 UNTIMED_TICKET = 2**32 - 1
+_STARTING_TICKET = 0  # That of a worker that has not served yet, which gets the time for imports.
 
 channel: _core.Channel | None = None  # Set in a worker.
 _restarts = itertools.count()
@@ -22,25 +24,30 @@ def restart_deadline() -> None:
             channel.set_progress(2**31 + next(_restarts) % 2**30, env_id, activity)
 
 
+@contextlib.contextmanager
+def _showing(ticket: int | None = None, activity: _core.Activity | None = None) -> Iterator[None]:
+    if channel is None:
+        yield
+        return
+    own = channel.progress()
+    channel.set_progress(own[0] if ticket is None else ticket, own[1], activity or own[2])
+    try:
+        yield
+    finally:
+        channel.set_progress(*own)
+
+
+def importing() -> contextlib.AbstractContextManager[None]:
+    return _showing(_STARTING_TICKET)
+
+
 def untimed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Stops the clock for what is not an env."""
-    if channel is None:
+    with _showing(UNTIMED_TICKET):
         return function(*args, **kwargs)
-    ticket, env_id, activity = channel.progress()
-    channel.set_progress(UNTIMED_TICKET, env_id, activity)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        channel.set_progress(ticket, env_id, activity)
 
 
 def as_reset(function: Callable[..., Any], /, *args: Any) -> Any:
     """For a reset that is made inside a call."""
-    if channel is None:
+    with _showing(activity=_core.Activity.RESET):
         return function(*args)
-    ticket, env_id, activity = channel.progress()
-    channel.set_progress(ticket, env_id, _core.Activity.RESET)
-    try:
-        return function(*args)
-    finally:
-        channel.set_progress(ticket, env_id, activity)

@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fastenv._common.errors import mark, text_of
+from fastenv._common.errors import add_note, mark, text_of
 from fastenv._common.pickling import dumps_for_caller
 from fastenv._core import Activity
+from fastenv._worker.output import NO_TERMINAL
 
 
 class WorkerTraceback(Exception):
@@ -33,6 +34,8 @@ class Failure:
 
     @classmethod
     def for_sending(cls, env_id: int, error: BaseException) -> Failure:
+        if type(error).__name__ == "BdbQuit":  # From pdb.set_trace(), which found no input.
+            add_note(error, f"The debugger stopped, as {NO_TERMINAL}.")
         trace = "".join(traceback.format_exception(error)).rstrip()
         heading = f"in env {env_id}, in worker process {os.getpid()}"
         return cls(env_id, pickles=tuple(_pickles(error)), trace=f"{heading}\n{trace}")

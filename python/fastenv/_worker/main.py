@@ -5,36 +5,27 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import gc
+import multiprocessing
 import os
 import pickle
-import secrets
 import signal
+import sys
+import threading
 import traceback
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
-
-import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from typing import Any, NamedTuple, NoReturn
 
 import fastenv._core as _core
 from fastenv._adapters import asyncio as awaiting
-from fastenv._common.errors import summary_of
-from fastenv._common.pickling import dumps_for_caller
-from fastenv._worker import deadline
-from fastenv._worker.env_streams import EnvStreams, StreamSeeds
-from fastenv._worker.output import flush_output
-from fastenv._worker.randomness import seed_globals
-from fastenv._worker.recipe import FORK_ADVICE, Description, Recipe
-from fastenv._worker.runner import EnvRunner
+from fastenv._worker import deadline, output, signals
+from fastenv._worker.building import Preloaded, WorkerRunner
+from fastenv._worker.report import MAX_SIGNALLED, Report
 
-STACK_SIGNAL = signal.SIGUSR2
 # Holds a worker's mark. The processes that its envs start inherit it.
 WORKER_VARIABLE = "FASTENV_WORKER"
 
 
-class Post(NamedTuple):
-    """A worker's place in its batch. All are numbers, so that they can go into a command."""
+class WorkerConfig(NamedTuple):
+    """All are numbers, so that they can go into a command."""
 
     first_env: int
     env_count: int
@@ -42,119 +33,113 @@ class Post(NamedTuple):
     channel_file: int
     channel_socket: int
     slots_file: int
-    stack_file: int
+    report_file: int
+    main_pid: int
+    trapped_signals: int
 
     @property
     def descriptors(self) -> tuple[int, ...]:
-        return self.channel_file, self.channel_socket, self.slots_file, self.stack_file
-
-
-@dataclass
-class Preloaded:
-    """What a worker has from the process that it was forked from, or loads for itself."""
-
-    specs: dict[str, EnvSpec] = field(default_factory=dict)
-    recipes: Sequence[Recipe] = ()
-
-
-class _WorkerRunner(EnvRunner):
-    preloaded: Preloaded
-
-    def load_and_build(self, env_id: int, given: bytes | int) -> Description:
-        """Takes a pickled recipe, or the number of an inherited one."""
-        recipe = self.preloaded.recipes[given] if isinstance(given, int) else _load(given)
-        # Each time, as an import may have replaced what the caller registered.
-        gym.registry.update(self.preloaded.specs)
-        seeds = StreamSeeds(*(secrets.randbits(63) for _ in range(3)))
-        self.streams[env_id] = EnvStreams(seeds, is_rebuilt=False)
-        self.stepper.call_before_turns(env_id, self.streams[env_id].activate)
-        return self.build(env_id, recipe)
-
-
-def _load(pickled_recipe: bytes) -> Recipe:
-    try:
-        recipe: Recipe = pickle.loads(pickled_recipe)
-    except Exception as error:
-        raise pickle.UnpicklingError(
-            "the factory, or a transform, cannot be unpickled in its worker "
-            f"({summary_of(error)}). {FORK_ADVICE}"
-        ) from error
-    return recipe
+        return self.channel_file, self.channel_socket, self.slots_file, self.report_file
 
 
 def worker_mark(supervisor_pid: int, worker_pid: int) -> str:
     return f"{supervisor_pid}-{worker_pid}"
 
 
-def ignore_interrupts() -> None:
-    """Ctrl-C is the caller's to handle. A handler, unlike SIG_IGN, is not passed on to programs."""
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-
-
 def exit_process(status: int) -> NoReturn:
     """Exits without tearing down the modules, which is slow and may belong to another process."""
     try:
         atexit._run_exitfuncs()
-        flush_output()
+        output.flush_output()
     finally:
         os._exit(status)
 
 
-def main(setup: bytes, setup_file: int, *post: int) -> NoReturn:
+def main(setup: bytes, setup_file: int, *config: int) -> NoReturn:
     """The start of a worker that is spawned."""
     os.close(setup_file)
-    run(Post(*post), setup)
+    run(WorkerConfig(*config), setup)
 
 
-def run(post: Post, preloaded: Preloaded | bytes) -> NoReturn:
-    status = 1
+def run(config: WorkerConfig, preloaded: Preloaded | bytes) -> NoReturn:
+    """Runs as ``multiprocessing``'s children do.
+
+    So the script's queues, locks and managers work, and the envs' threads and processes are joined.
+    """
+    report, status = Report(config.report_file), 1
+
+    def live() -> None:
+        nonlocal status
+        try:
+            _prepare(config, preloaded.handlers if isinstance(preloaded, Preloaded) else {})
+            loaded = (
+                pickle.loads(preloaded).install() if isinstance(preloaded, bytes) else preloaded
+            )
+            _serve(config, loaded, report)
+            status = 0
+        except BaseException as error:
+            report.write_stack(traceback.format_exc())
+            if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+                status = (error.code or 0) % 256
+            exit_process(status)
+
     try:
-        _prepare(post)
-        if isinstance(preloaded, bytes):
-            preloaded = Preloaded(pickle.loads(preloaded).install())
-        _serve(post, preloaded)
-        status = 0
-    except BaseException as error:
-        os.write(post.stack_file, traceback.format_exc().encode(errors="replace"))
-        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
-            status = (error.code or 0) % 256
+        name = f"FastenvWorker-{config.first_env}"
+        process: Any = multiprocessing.Process(target=live, name=name, daemon=False)
+        process._bootstrap()
     finally:
         exit_process(status)
 
 
-def _prepare(post: Post) -> None:
+def _prepare(config: WorkerConfig, handlers: signals.Handlers) -> None:
     _core.die_with_parent()
     os.environ[WORKER_VARIABLE] = worker_mark(os.getppid(), os.getpid())
-    for descriptor in post.descriptors:
+    for descriptor in config.descriptors:
         os.set_inheritable(descriptor, False)
-    faulthandler.enable(post.stack_file)
-    faulthandler.register(STACK_SIGNAL, post.stack_file)
-    ignore_interrupts()
-    seed_globals(None)
+    faulthandler.enable(config.report_file)
+    faulthandler.register(signals.STACK_SIGNAL, config.report_file)
+    for number, handler in handlers.items():
+        if number not in (signal.SIGINT, *signals.WARNING_SIGNALS):
+            signal.signal(number, handler)
+    signals.outlive_warnings(config.main_pid, config.trapped_signals, handlers)
+    signals.ignore_interrupts()
+    output.write_lines_at_once()
+    output.explain_breakpoints()
     awaiting.loop_is_on_main_thread = True
 
 
-def _serve(post: Post, preloaded: Preloaded) -> None:
-    channel = _core.Channel(True, post.channel_file, post.channel_socket, post.slots_file)
-    os.close(post.channel_file)
-    os.close(post.channel_socket)
-    runner = _WorkerRunner(
-        _core.Codec.between_processes(dumps_for_caller, pickle.loads),
-        range(post.first_env, post.first_env + post.env_count),
-        in_worker=True,
-        slots_file=post.slots_file,
-    )
-    runner.preloaded = preloaded
+def _serve(config: WorkerConfig, preloaded: Preloaded, report: Report) -> None:
+    channel = _core.Channel(True, config.channel_file, config.channel_socket, config.slots_file)
+    os.close(config.channel_file)
+    os.close(config.channel_socket)
+    env_ids = range(config.first_env, config.first_env + config.env_count)
+    runner = WorkerRunner(env_ids, config.slots_file, preloaded, report)
     deadline.channel = channel
-    if not _core.serve(runner.stepper, channel, post.home_cpu):
+    if not _core.serve(runner.stepper, channel, config.home_cpu):
         _serve_async_envs(runner, channel)
-    runner.close()
-    gc.collect()  # Flushes the files that envs left open.
+    _close(runner, f"env {env_ids[0]}" if len(env_ids) == 1 else "a worker")
 
 
-def _serve_async_envs(runner: EnvRunner, channel: _core.Channel) -> None:
+def _serve_async_envs(runner: WorkerRunner, channel: _core.Channel) -> None:
     from fastenv._adapters.asyncio.loop import env_loop
     from fastenv._worker import async_envs
 
     env_loop().run_until_complete(async_envs.serve(runner, channel))
+
+
+def _close(runner: WorkerRunner, owner: str) -> None:
+    signalled = runner.status.signalled
+
+    def note_signal(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("os.kill", "os.killpg") and arguments[1] and len(signalled) < MAX_SIGNALLED:
+            signalled.append(abs(arguments[0]))
+
+    sys.addaudithook(note_signal)
+    runner.leaving = f"{owner} to exit"
+    runner.close()
+    gc.collect()  # Flushes the files that envs left open.
+    others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    running: list[Any] = [*others, *multiprocessing.active_children()]
+    if names := ", ".join(each.name for each in running if not each.daemon):
+        runner.leaving = f"the threads and processes of {owner} to end: {names:.500}"
+    runner.report_closing(None)

@@ -15,7 +15,7 @@ from fastenv._common.errors import add_note
 Transform = Callable[[Any], Any]
 
 FORK_ADVICE = (
-    "Create what cannot be pickled inside the function instead, or pass "
+    "Create or set it inside the factory instead, or pass "
     'start_method="fork" (context="fork" to fastenv.VectorEnv) or workers=0, which pickle nothing'
 )
 

@@ -10,18 +10,22 @@ import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import fastenv._core as _core
 from fastenv._backends.base import Backend, Call, Fault, Rules
-from fastenv._backends.placement import Place
+from fastenv._backends.placement import Place, check_room, split
 from fastenv._backends.process import diagnosis
-from fastenv._backends.process.inheritance import Inheritance
-from fastenv._backends.process.launcher import START_SECONDS, Launcher
+from fastenv._backends.process.launcher import Launcher
+from fastenv._backends.process.start_method import prepare_start
 from fastenv._backends.process.supervisor_client import Worker
+from fastenv._common.limits import START_SECONDS
 from fastenv._common.pickling import dumps_for_worker
 from fastenv._spaces.layout import Layout
+from fastenv._worker.building import BuildRequest, Outcome
 from fastenv._worker.deadline import UNTIMED_TICKET
 from fastenv._worker.recipe import Description, Recipe
+from fastenv._worker.script_streams import read_script_seeds
 
 # A longer gap between two looks means that the caller was away, or the job suspended.
 _LONGEST_COUNTED_GAP = 0.25
@@ -46,6 +50,8 @@ class WorkerSlot:
 class ProcessBackend(Backend):
     """``recipes`` has one for each env, and then one for each spare."""
 
+    is_remote = False
+
     def __init__(
         self,
         recipes: Sequence[Recipe],
@@ -63,22 +69,28 @@ class ProcessBackend(Backend):
         self.is_foreign = False
         self._places = places
         self._env_timeout = env_timeout
-        self._inheritance = None if start_method == "fork" else Inheritance()
-        self._pickles = self._inheritance.pickle_recipes(recipes) if self._inheritance else None
+        self._doubts: dict[int, str] = {}  # Of envs that were built beside others.
+        self._builds = [0] * len(recipes)
+        must_be_clean = self.is_remote or any(place.environ for place in places)
+        forks = start_method == "fork" if start_method or must_be_clean else None
         _fill_standard_descriptors()
+        self._source, self._pickles = prepare_start(recipes, read_script_seeds(self), forks=forks)
         self._slots_file = _core.anonymous_file()
-        source = self._inheritance or recipes
-        self._launcher = Launcher(self._slots_file, source, places, start_method, env_timeout)
+        self._launcher = Launcher(self._slots_file, self._source, places, start_method, env_timeout)
         _backends.add(self)
 
     def start(self) -> None:
         for place in self._places:
-            lane = self.add_worker(place)
-            for env_id in place.env_ids:
-                if place.twin == 0:
-                    self.assign(env_id, lane)
-                if self._twins:
-                    self._twins[env_id].append(self.lanes[lane])
+            self._add_place(place)
+
+    def _add_place(self, place: Place) -> int:
+        lane = self.add_worker(place)
+        for env_id in place.env_ids:
+            if place.twin == 0:
+                self.assign(env_id, lane)
+            if self._twins:
+                self._twins[env_id][place.twin : place.twin + 1] = [self.lanes[lane]]
+        return lane
 
     def add_worker(self, place: Place, lane: int | None = None) -> int:
         """Starts a worker with no envs, in ``lane`` or in a free one."""
@@ -136,21 +148,62 @@ class ProcessBackend(Backend):
         return call._replace(env_ids=[*call.env_ids] * 2, lanes=lanes)
 
     def build_all(self) -> list[Description]:
-        return self.call(
-            self._with_recipes(self.for_every_copy(self.build_call(range(self.count))))
-        )
+        """A worker may decline envs, which then get further workers in another round."""
+        built: dict[int, Description] = {}
+        call = self.for_every_copy(Call("load_and_build", range(self.count), (), "construction"))
+        while call.env_ids:
+            call = self._with_requests(call, is_first=True)
+            declined: dict[int, dict[int, str | None]] = {}  # By lane.
+            for at, outcome in enumerate(self.call(call)):
+                env_id, (description, doubt) = call.env_ids[at], Outcome(*outcome)
+                if description is None:
+                    declined.setdefault(self._lane_in(call, at).index, {})[env_id] = doubt
+                    continue
+                built[call.arguments_at(at)[0]] = description
+                if doubt is not None and self._lane_in(call, at).place.checks_envs:
+                    self._doubts[env_id] = doubt
+            call = self._move(declined)
+        return [built[number] for number in range(len(built))]
+
+    def _move(self, declined: dict[int, dict[int, str | None]]) -> Call:
+        """Starts workers for these envs, and returns the call that builds them there."""
+        places = []
+        for index, doubts in declined.items():
+            lane = self.lanes[index]
+            places += split(lane.place, doubts)
+            lane.place = lane.place._replace(env_ids=range(lane.place.env_ids[0], min(doubts)))
+            if not lane.place.env_ids:
+                self.retire_worker(index)
+        if places:
+            check_room(places, is_local=not self.is_remote)
+        env_ids = [env_id for place in places for env_id in place.env_ids]
+        lanes = [lane for place in places for lane in [self._add_place(place)] * len(place.env_ids)]
+        return Call("load_and_build", env_ids, (), "construction", lanes)
 
     def build_call(self, env_ids: Sequence[int]) -> Call:
-        return self._with_recipes(Call("load_and_build", env_ids, (), "construction"))
+        return self._with_requests(Call("load_and_build", env_ids, (), "construction"))
 
-    def _with_recipes(self, call: Call) -> Call:
-        lanes = call.lanes or [self.lane_of[env_id] for env_id in call.env_ids]
-        numbers = [
-            self.lanes[lane].place.twin * self.count + env_id
-            for env_id, lane in zip(call.env_ids, lanes, strict=True)
+    def _lane_in(self, call: Call, at: int) -> WorkerSlot:
+        return self.lanes[call.lanes[at] if call.lanes else self.lane_of[call.env_ids[at]]]
+
+    def _with_requests(self, call: Call, *, is_first: bool = False) -> Call:
+        requests: list[tuple[Any, ...]] = []
+        for at, env_id in enumerate(call.env_ids):
+            place = self._lane_in(call, at).place
+            number = place.twin * self.count + env_id
+            self._builds[number] += not is_first
+            pickled = self._pickles[number] if self._pickles else None
+            may_defer = is_first and place.checks_envs
+            requests.append(tuple(BuildRequest(number, pickled, may_defer, self._builds[number])))
+        return call._replace(arguments=requests)
+
+    def placement(self) -> list[dict[str, Any]]:
+        numbers = {index: number for number, index in enumerate(sorted(self.lanes))}
+        return [
+            {"worker": numbers[index], "reason": self._doubts.get(env_id, lane.place.reason)}
+            for env_id, index in enumerate(self.lane_of)
+            if (lane := self.lanes.get(index))
         ]
-        pickles = self._pickles
-        return call._replace(arguments=[(pickles[each] if pickles else each,) for each in numbers])
 
     def _share_observations(self, layout: Layout) -> _core.Observations:
         return _core.Observations(layout.leaves, self.rows.count, self._slots_file)
@@ -192,7 +245,7 @@ class ProcessBackend(Backend):
         return self._end_workers(timeout)
 
     def _end_workers(self, timeout: float | None) -> bool:
-        return self._launcher.supervisor_client.close(3.0 if timeout is None else timeout)
+        return self._launcher.supervisor_client.close(timeout)
 
     def _release(self) -> None:
         self.driver.close()

@@ -1,17 +1,52 @@
-"""Whether what has been imported can be shared with forked workers."""
+"""When a process can be forked, and what that takes."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-import random
+import re
 import sys
 import warnings
-
-import numpy as np
+from pathlib import Path
 
 from fastenv._worker.output import flush_output
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+CUDA = "CUDA"
+# Each worker has one CPU, so a pool of threads in it would only contend with the others.
+THREAD_CAPS = dict.fromkeys(
+    (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+    ),
+    "1",
+)
+# Runtimes that hang or crash in a fork once they have started, by their threads and devices.
+_RUNTIMES = {
+    "OpenGL": r"llvmpipe|/dev/dri/|/dev/nvidia-modeset",
+    "JAX or TensorFlow": r"tf_",
+    "gRPC": r"grpc|event_engine|default-executo",
+    "a Rust thread pool": r"polars-|rayon",
+    CUDA: r"/dev/(nvidia|kfd|dxg)",
+}
+_PAUSE_HARD = 2
+
+
+def live_runtime(process: Path = Path("/proc/self")) -> str | None:
+    """What has started in this process that a fork of it could not use. CUDA comes last."""
+    if sys.platform == "darwin":
+        return "macOS's system libraries"
+    signs = []
+    for entry in (*process.glob("task/*/comm"), *process.glob("fd/*")):
+        with contextlib.suppress(OSError):  # It has just gone.
+            signs.append(os.readlink(entry) if entry.is_symlink() else entry.read_text())
+    own_name = (process / "comm").read_text()  # Unnamed threads have the program's name.
+    for runtime, pattern in _RUNTIMES.items():
+        if any(re.match(pattern, sign) for sign in signs if sign != own_name):
+            return runtime
+    return None
 
 
 def fork() -> int:
@@ -22,23 +57,41 @@ def fork() -> int:
         return os.fork()
 
 
+def stop_openmp_threads() -> None:
+    """A fork would wait for ever for the threads that it lacks. They start again when needed."""
+    from threadpoolctl import ThreadpoolController
+
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        # LLVM's and Intel's runtimes start afresh in a fork by themselves.
+        if library.prefix == "libgomp" and hasattr(library.dynlib, "omp_pause_resource_all"):
+            library.dynlib.omp_pause_resource_all(_PAUSE_HARD)
+
+
+def limit_maths_threads() -> None:
+    """In a fork of the main process: for libraries that are loaded, and those that will be."""
+    from threadpoolctl import threadpool_limits
+
+    if "OMP_NUM_THREADS" in os.environ:
+        return
+    os.environ.update({**THREAD_CAPS, **os.environ})
+    threadpool_limits(1)
+    for module in ("torch", "numexpr"):
+        if set_threads := getattr(sys.modules.get(module), "set_num_threads", None):
+            set_threads(1)
+
+
 class ForkCheck:
-    """Made before the imports, and asked after them."""
+    """Whether imports can be shared with forks. Made before them, and asked after them."""
 
     def __init__(self) -> None:
         import psutil  # Not at the top, where it would be a fifth of `import fastenv`.
 
         self._process = psutil.Process()
         self._descriptors = self._process.num_fds()
-        self._modules = set(sys.modules)
 
     def is_safe(self) -> bool:
         # Forks would share an open file's position, or a connection. CUDA opens devices too.
-        return (
-            self._process.num_fds() <= self._descriptors
-            and not self._made_generator()
-            and not self._started_threads()
-        )
+        return self._process.num_fds() <= self._descriptors and not self._started_threads()
 
     def _started_threads(self) -> bool:
         if self._process.num_threads() > 1:
@@ -47,22 +100,3 @@ class ForkCheck:
                 os._exit(0)
             os.waitpid(pid, 0)
         return bool(self._process.num_threads() > 1)
-
-    def _made_generator(self) -> bool:
-        """Whether a user's module has a generator, whose stream every fork would repeat."""
-        libraries = (sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib")
-        for name in set(sys.modules) - self._modules:
-            names = getattr(sys.modules[name], "__dict__", {})
-            file = names.get("__file__")
-            if not isinstance(file, str) or file.startswith(libraries) or "-packages" in file:
-                continue
-            values = list(names.values())
-            values += [
-                attribute
-                for value in values
-                if isinstance(value, type) and value.__module__ == name
-                for attribute in vars(value).values()
-            ]
-            if any(isinstance(value, _GENERATORS) for value in values):
-                return True
-        return False

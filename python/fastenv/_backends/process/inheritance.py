@@ -1,28 +1,36 @@
-"""What a clean interpreter takes over from the caller, in place of running ``__main__`` again."""
+"""What a clean interpreter takes over from the script, in place of running it again."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
 import multiprocessing
+import os
 import pickle
 import re
 import sys
 import types
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from fastenv._backends.process.carry.modules import apply_changes, pickle_changes
+from fastenv._backends.process.carry.reach import Reach
+from fastenv._backends.process.carry.settings import Settings
 from fastenv._common.errors import summary_of
 from fastenv._common.pickling import Pickler, dumps_for_worker
+from fastenv._worker.building import Preloaded
+from fastenv._worker.main import WORKER_VARIABLE
 from fastenv._worker.recipe import FORK_ADVICE, Recipe
+from fastenv._worker.script_streams import ScriptSeeds
 
 _ID_WITH_MODULE = re.compile(r"[\w.]+:[\w./-]+-v\d+")
+_OVERRIDING = ".*Overriding environment .* already in registry"
 
 
 class _NotingPickler(Pickler):
@@ -49,13 +57,25 @@ class _NotingPickler(Pickler):
 
 @dataclass
 class Inheritance:
+    seeds: ScriptSeeds
+    settings: Settings
+    changes: tuple[list[str], bytes]
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     authkey: bytes = field(default_factory=lambda: bytes(multiprocessing.current_process().authkey))
     modules: dict[str, None] = field(default_factory=dict)
     env_ids: dict[str, None] = field(default_factory=dict)
     pickled_specs: dict[str, bytes] = field(default_factory=lambda: _pickle_registry())
 
-    def pickle_recipes(self, recipes: Sequence[Recipe]) -> list[bytes]:
+    @classmethod
+    def of(cls, recipes: Sequence[Recipe], seeds: ScriptSeeds) -> tuple[Inheritance, list[bytes]]:
+        """Also gives each recipe's pickle."""
+        _refuse_endless_imports()
+        reach = Reach(recipes)
+        changes = pickle_changes(reach)
+        inheritance = cls(seeds, Settings.capture(reach.files), changes)
+        return inheritance, inheritance._pickle_recipes(recipes)
+
+    def _pickle_recipes(self, recipes: Sequence[Recipe]) -> list[bytes]:
         """Pickles each on its own: an env's copy of what its factory holds is never shared."""
         by_factory: dict[int, bytes] = {}
         for env_id, recipe in enumerate(recipes):
@@ -78,15 +98,15 @@ class Inheritance:
             self.env_ids |= pickler.env_ids
         return pickled
 
-    def install(self) -> dict[str, EnvSpec]:
-        """Makes this process like the caller, and returns the caller's registry.
+    def install(self) -> Preloaded:
+        """Makes this process like the main one.
 
         An import that fails here fails again in the env that needs it, which reports it.
         """
         sys.argv = self.argv
         multiprocessing.current_process().authkey = self.authkey
-        # Importing a package registers ids that the caller has already sent.
-        warnings.filterwarnings("ignore", ".*Overriding environment .* already in registry")
+        # Importing a package registers ids that have already been sent.
+        warnings.filterwarnings("ignore", _OVERRIDING)
         for module in self.modules:
             _try_import(module)
         specs = {name: _load_spec(name, pickled) for name, pickled in self.pickled_specs.items()}
@@ -96,7 +116,10 @@ class Inheritance:
             spec = specs.get(name) or gym.registry.get(name)
             if spec is not None and isinstance(spec.entry_point, str):
                 _try_import(spec.entry_point.partition(":")[0])
-        return specs
+        refusal = apply_changes(*self.changes)
+        self.settings.apply()
+        warnings.filterwarnings("ignore", _OVERRIDING)
+        return Preloaded(self.seeds, specs, refusal=refusal)
 
 
 def _try_import(module: str | None) -> None:
@@ -127,6 +150,9 @@ def _pickle_registry() -> dict[str, bytes]:
     pickled = {}
     for name, spec in list(gym.registry.items()):
         try:
+            if isinstance(entry := spec.entry_point, str) and entry.startswith("__main__:"):
+                creator: Any = load_env_creator(entry)
+                spec = replace(spec, entry_point=creator)
             pickled[name] = dumps_for_worker(spec)
         except Exception as error:
             pickled[name] = dumps_for_worker(_broken_spec(name, error))
@@ -139,3 +165,16 @@ def _load_spec(name: str, pickled: bytes) -> EnvSpec:
     except Exception as error:
         return _broken_spec(name, error)
     return spec
+
+
+def _refuse_endless_imports() -> None:
+    """A module that starts a batch as it is imported would have each worker start another."""
+    if not os.environ.get(WORKER_VARIABLE, "").endswith(f"-{os.getpid()}"):
+        return
+    for name, module in list(sys.modules.items()):
+        spec = getattr(module, "__dict__", {}).get("__spec__")
+        if getattr(spec, "_initializing", False):
+            raise RuntimeError(
+                f"a worker imported {name!r} to build its envs, and that module starts a batch "
+                "of its own as it is imported; move that code into a function"
+            )

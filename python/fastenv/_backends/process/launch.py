@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
+import marshal
+import math
 import os
 import select
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
+
+import fastenv._core as _core
+from fastenv._common.stopwatch import LOOK_SECONDS, Stopwatch
 
 Message = dict[str, Any]
 
-# The path comes first, so that fastenv is imported from where the caller found it. Only numbers
+# The path comes first, so that fastenv is imported from where the script found it. Only numbers
 # are written into the command.
 _BOOTSTRAP = """\
 import marshal, os, sys
@@ -33,6 +37,14 @@ def interpreter_command(module: str, setup_file: int, numbers: Sequence[int]) ->
     return [sys.executable, *flags, "-c", code]
 
 
+def setup_file(payload: bytes) -> BinaryIO:
+    """What ``interpreter_command`` reads: the path, and the ``setup`` that ``main`` gets."""
+    file = open(_core.anonymous_file(), "wb")  # noqa: SIM115
+    file.write(marshal.dumps(([str(each) for each in sys.path if isinstance(each, str)], payload)))
+    file.flush()
+    return file
+
+
 class Line:
     """One end of a socket that carries lines of JSON, with descriptors."""
 
@@ -48,15 +60,18 @@ class Line:
 
     def receive(self, timeout: float | None, *, wake_on: int | None = None) -> Message | None:
         """Returns None after ``timeout``, or once ``wake_on`` is readable; raises EOFError."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        clock, limit = Stopwatch(), math.inf if timeout is None else timeout
         poller = select.poll()
         for descriptor in (self.socket.fileno(), wake_on):
             if descriptor is not None:
                 poller.register(descriptor, select.POLLIN)
         while b"\n" not in self._unread:
-            left = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
-            if self.socket.fileno() not in dict(poller.poll(left)):
-                return None
+            left = max(limit - clock.seconds(), 0)
+            ready = dict(poller.poll(1000 * min(left, LOOK_SECONDS)))
+            if self.socket.fileno() not in ready:
+                if ready or left <= LOOK_SECONDS:
+                    return None
+                continue
             try:
                 data, descriptors, _, _ = socket.recv_fds(self.socket, 1 << 20, _MAX_DESCRIPTORS)
             except ConnectionError:

@@ -8,19 +8,17 @@ from fastenv._backends.placement import Place
 from fastenv._backends.process.inheritance import Inheritance
 from fastenv._backends.process.supervisor_client import LocalWorker, SupervisorClient
 from fastenv._common.errors import EnvTimeoutError
-from fastenv._worker.recipe import Recipe
-
-# Starting Python and importing are not an env's doing, so they get at least this long.
-START_SECONDS = 60.0
+from fastenv._common.limits import START_SECONDS
+from fastenv._worker.building import Preloaded
 
 
 class Launcher:
-    """``source`` is what a clean interpreter takes over, or the recipes that a fork inherits."""
+    """``source`` is what a clean interpreter takes over, or what a fork inherits."""
 
     def __init__(
         self,
         slots_file: int,
-        source: Inheritance | Sequence[Recipe],
+        source: Inheritance | Preloaded,
         places: Sequence[Place],
         start_method: str | None,
         env_timeout: float | None,

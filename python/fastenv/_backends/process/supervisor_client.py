@@ -1,16 +1,16 @@
-"""The caller's handle on worker processes and their supervisor."""
+"""The main process's handle on worker processes and their supervisor."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
-import marshal
+import math
 import os
 import pickle
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,25 +18,15 @@ from typing import NamedTuple, Protocol
 
 import fastenv._core as _core
 from fastenv._backends.process import orphans, supervisor
-from fastenv._backends.process.forking import fork
+from fastenv._backends.process.forking import THREAD_CAPS, fork, stop_openmp_threads
 from fastenv._backends.process.inheritance import Inheritance
-from fastenv._backends.process.launch import Line, Message, interpreter_command
+from fastenv._backends.process.launch import Line, Message, interpreter_command, setup_file
 from fastenv._common import pickling
 from fastenv._common.errors import WorkerError
-from fastenv._worker.main import WORKER_VARIABLE, Preloaded
-from fastenv._worker.recipe import Recipe
+from fastenv._common.stopwatch import Stopwatch
+from fastenv._worker.building import Preloaded
+from fastenv._worker.script_streams import unseeded_generators
 
-# Each worker has one CPU, so a pool of threads in it would only contend with the others.
-_THREAD_CAPS = dict.fromkeys(
-    (
-        "OMP_NUM_THREADS",
-        "OPENBLAS_NUM_THREADS",
-        "MKL_NUM_THREADS",
-        "NUMEXPR_NUM_THREADS",
-        "VECLIB_MAXIMUM_THREADS",
-    ),
-    "1",
-)
 _ANSWER_SECONDS = 10.0
 # Of a close's time limit, this much is kept for ending what is left by force.
 _FORCE_SECONDS = 0.6
@@ -62,7 +52,7 @@ class Worker(Protocol):
         """Reports on a worker that has died or is stuck. Afterwards it writes nothing more."""
 
     def retire(self, grace: float) -> None:
-        """Lets it close its envs and leave, for up to ``grace`` seconds."""
+        """Lets it close its envs and leave. It has ``grace`` seconds to begin that."""
 
     def resident_bytes(self) -> int:
         """0 if it has gone, which the next request will show."""
@@ -107,16 +97,11 @@ class SupervisorClient:
         self._exitcode: int | None = None
         self._is_ready = False
         self._ids = itertools.count(1)
-        self._kill_at = 0.0
         self.worker_pids: set[int] = set()
 
     def launch(self, inheritance: Inheritance, environ: Mapping[str, str], *, forks: bool) -> None:
-        _refuse_endless_imports()
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        caps = {} if "OMP_NUM_THREADS" in {**os.environ, **environ} else _THREAD_CAPS
-        with open(_core.anonymous_file(), "wb") as setup, self._connection() as far_end:
-            setup.write(marshal.dumps((list(map(str, path)), pickle.dumps(inheritance))))
-            setup.flush()
+        caps = {} if "OMP_NUM_THREADS" in {**os.environ, **environ} else THREAD_CAPS
+        with setup_file(pickle.dumps(inheritance)) as setup, self._connection() as far_end:
             passed = (far_end.fileno(), self._slots_file)
             self._popen = subprocess.Popen(
                 interpreter_command(supervisor.__name__, setup.fileno(), (*passed, forks)),
@@ -126,17 +111,17 @@ class SupervisorClient:
             )
             self._pid = self._popen.pid
 
-    def launch_by_fork(self, recipes: Sequence[Recipe]) -> None:
+    def launch_by_fork(self, preloaded: Preloaded) -> None:
         pickling.register_classes_before_fork()
+        preloaded = dataclasses.replace(preloaded, unseeded_generators=unseeded_generators())
+        stop_openmp_threads()
         # The fork lets go of every batch's files, this one's too.
         with self._connection() as far_end, open(os.dup(self._slots_file), "rb") as slots:
             self._pid = fork()
             if self._pid == 0:
                 self.abandon()
                 pickling.inherit_classes_after_fork()
-                supervisor.main_after_fork(
-                    Line(far_end), slots.fileno(), Preloaded(recipes=recipes)
-                )
+                supervisor.main_after_fork(Line(far_end), slots.fileno(), preloaded)
 
     @contextlib.contextmanager
     def _connection(self) -> Iterator[socket.socket]:
@@ -203,15 +188,18 @@ class SupervisorClient:
         self._kill()
         return None
 
-    def close(self, timeout: float) -> bool:
+    def close(self, timeout: float | None) -> bool:
         """Hang up on the workers first. Returns whether all of them ended by themselves."""
+        grace = None if timeout is None else max(timeout - _FORCE_SECONDS, timeout / 2)
         if self._line is not None and self._is_ready:
-            grace = max(timeout - _FORCE_SECONDS, timeout / 2)
-            self._kill_at = time.monotonic() + max(timeout, grace + _FORCE_SECONDS) - 0.1
             with contextlib.suppress(OSError):
-                self._line.send({"do": "close", "grace": grace})
+                self._line.send({"do": "close", "timeout": grace})
+        elif timeout is not None and self._is_ready and not self._await_exit(timeout):
+            self._kill()  # It was told to wait for ever, by a close that Ctrl-C cut short.
+            return False
         self.abandon()
-        self._await_exit(self._kill_at - time.monotonic())
+        if self._is_ready:
+            self._await_exit(math.inf if grace is None else grace + _FORCE_SECONDS - 0.1)
         self._kill()
         return self._exitcode != supervisor.KILLED_WORKERS
 
@@ -221,7 +209,7 @@ class SupervisorClient:
             self._line = None
 
     def forget(self) -> None:
-        """For a fork of the caller, to which the supervisor does not belong."""
+        """For a fork of the main process, to which the supervisor does not belong."""
         self.abandon()
         self._pid = None
         if self._popen is not None:
@@ -240,7 +228,7 @@ class SupervisorClient:
         self.worker_pids.clear()
 
     def _await_exit(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
+        clock = Stopwatch()
         while self._pid is not None and self._exitcode is None:
             try:
                 pid, status = os.waitpid(self._pid, os.WNOHANG)
@@ -250,21 +238,8 @@ class SupervisorClient:
                 self._exitcode = os.waitstatus_to_exitcode(status)
                 if self._popen is not None:
                     self._popen.returncode = self._exitcode
-            elif time.monotonic() >= deadline:
+            elif clock.seconds() >= seconds:
                 return False
             else:
-                time.sleep(0.001)
+                time.sleep(0.001 if clock.seconds() < 1 else 0.02)
         return True
-
-
-def _refuse_endless_imports() -> None:
-    """A module that starts a batch as it is imported would have each worker start another."""
-    if not os.environ.get(WORKER_VARIABLE, "").endswith(f"-{os.getpid()}"):
-        return
-    for name, module in list(sys.modules.items()):
-        spec = getattr(module, "__dict__", {}).get("__spec__")
-        if getattr(spec, "_initializing", False):
-            raise RuntimeError(
-                f"a worker imported {name!r} to build its envs, and that module starts a batch "
-                "of its own as it is imported; move that code into a function"
-            )

@@ -45,6 +45,8 @@ _backends: weakref.WeakSet[RayBackend] = weakref.WeakSet()
 
 
 class RayBackend(ProcessBackend):
+    is_remote = True
+
     def __init__(
         self,
         cluster: Ray,
@@ -57,16 +59,17 @@ class RayBackend(ProcessBackend):
         super().__init__(recipes, rules, places, start_method, env_timeout)
         self._cluster = cluster
         self._groups: list[grouping.Group] = []
-        inheritance = pickle.dumps(self._inheritance)
+        inheritance = pickle.dumps(self._source)
         self._launch_config = LaunchConfig(inheritance, _own_path(), [], start_method, env_timeout)
         self._blocks: tuple[list[Block], int] | None = None
         self._relay = RelayThread()
         _backends.add(self)
 
     def _start_worker(self, place: Place) -> RemoteWorker:
-        if not any(group.is_manned and place in group.places for group in self._groups):
+        origin = self._places[place.number]  # Workers that isolate envs share its reservation.
+        if not any(group.is_manned and origin in group.places for group in self._groups):
             self._start_actors()
-        actor = next(group.actor for group in self._groups if place in group.places)
+        actor = next(group.actor for group in self._groups if origin in group.places)
         assert actor is not None
         pid = actor.ask("start_worker", place, timeout=None)
         return RemoteWorker(pid, self._relay.connect(actor, pid), actor, self._relay)
@@ -226,13 +229,12 @@ class RayBackend(ProcessBackend):
     # The end
 
     def _end_workers(self, timeout: float | None) -> bool:
-        timeout = CLOSE_SECONDS if timeout is None else timeout
         # Without its head node, Ray takes a minute to refuse a kill.
-        longest = timeout + 2 * _TRAVEL_SECONDS
+        longest = None if timeout is None else timeout + 2 * _TRAVEL_SECONDS
         return self._relay.stop(partial(self._close_actors, timeout), longest)
 
-    def _close_actors(self, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout + _TRAVEL_SECONDS
+    def _close_actors(self, timeout: float | None) -> bool:
+        deadline = time.monotonic() + (timeout or 0) + _TRAVEL_SECONDS
         closes = {}
         for group in self._groups:
             if group.actor is not None and group.is_manned:
@@ -241,13 +243,21 @@ class RayBackend(ProcessBackend):
         had_time = True
         for actor, close in closes.items():
             try:
+                if timeout is None:
+                    _await_while_alive(actor, close)
+                    deadline = time.monotonic() + _TRAVEL_SECONDS
                 had_time &= actor.answer(close, max(deadline - time.monotonic(), 0))
             except WorkerError:  # One that had died took its envs with it.
-                had_time &= time.monotonic() < deadline
+                had_time &= timeout is None or time.monotonic() < deadline
         for group in self._groups:
             if group.actor is not None:
                 group.actor.kill()
         return had_time
+
+
+def _await_while_alive(actor: Actor, call: Any) -> None:
+    while not ray.wait([call], timeout=_TRAVEL_SECONDS)[0]:
+        actor.ask("greet", timeout=CLOSE_SECONDS)
 
 
 def _check_greeting(actor: Actor, greeting: Any) -> None:
@@ -280,5 +290,5 @@ def _own_path() -> list[str]:
 @atexit.register
 def _close_before_ray_does() -> None:
     for backend in list(_backends):
-        backend.close(CLOSE_SECONDS)
+        backend.close_implicitly()
     await_farewells(CLOSE_SECONDS + _TRAVEL_SECONDS)

@@ -166,7 +166,7 @@ class FastenvNode:
     def resident_bytes(self, pid: int) -> int:
         return worker.resident_bytes() if (worker := self._workers.get(pid)) else 0
 
-    def close(self, timeout: float) -> bool:
+    def close(self, timeout: float | None) -> bool:
         for worker in list(self._workers.values()):
             worker.channel.hang_up()
         with self._supervising:

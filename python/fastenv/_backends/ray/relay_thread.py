@@ -108,7 +108,7 @@ class RelayThread:
                     self.disconnect(actor, pid)
                 self._routes.pop(actor, None)
 
-    def stop(self, farewell: Callable[[], bool], timeout: float) -> bool:
+    def stop(self, farewell: Callable[[], bool], timeout: float | None) -> bool:
         """Runs ``farewell`` once, on the relay's thread. Returns its result, or False if late."""
         with self._lock:
             if not self._is_stopped:

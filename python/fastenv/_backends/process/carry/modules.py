@@ -1,0 +1,173 @@
+"""The attributes of modules and classes that differ from what a fresh import gives."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import marshal
+import os
+import pickle
+import subprocess
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+
+import fastenv._core as _core
+from fastenv._backends.process.carry import fingerprints
+from fastenv._backends.process.carry.fingerprints import Fingerprints, Path, fingerprint
+from fastenv._backends.process.carry.reach import Reach, is_installed
+from fastenv._backends.process.launch import interpreter_command, setup_file
+from fastenv._common.errors import summary_of
+from fastenv._common.pickling import Pickler
+from fastenv._worker.recipe import FORK_ADVICE
+
+_CODE = (types.FunctionType, type, staticmethod, classmethod, property)
+_PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
+
+# By module. None for one that a clean interpreter cannot import.
+_fresh: dict[str, Fingerprints | None] = {}
+
+
+class Change(NamedTuple):
+    module: str
+    path: Path
+    value: Any
+    expected: bytes | None = None  # For code, whose pickle may be only its name.
+    is_deleted: bool = False
+
+    @property
+    def name(self) -> str:
+        return ".".join((self.module, *self.path))
+
+
+class _ChangePickler(Pickler):
+    """``functools.wraps`` gives a patch the name of what it replaces, so that name will not do."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.FunctionType:
+            module = str(value.__globals__.get("__name__"))
+            if value.__module__ != module and not is_installed(module):
+                return self._dynamic_function_reduce(value)
+        return super().reducer_override(value)
+
+
+def _dumps(value: object) -> bytes:
+    return _ChangePickler(to_worker=True).dumps(value)
+
+
+def pickle_changes(reach: Reach) -> tuple[list[str], bytes]:
+    """Their names, and the changes. Raises if one that the envs may use cannot be sent."""
+    changes: dict[str, Change] = {}
+    while found := [each for each in _changes_in(reach) if each.name not in changes]:
+        changes |= {each.name: each for each in found}
+        reach.add(each.value for each in found)  # A patch may use further modules.
+    carried = []
+    for change in changes.values():
+        try:
+            _dumps(change)
+            carried.append(change)
+        except Exception as error:
+            if _is_needed(change, reach):
+                raise pickle.PicklingError(
+                    f"the script changed {change.name}, which the envs may use, and its value "
+                    f"cannot be pickled for a worker ({summary_of(error)}). {FORK_ADVICE}"
+                ) from error
+    return [each.name for each in carried], _dumps(carried)
+
+
+def _is_needed(change: Change, reach: Reach) -> bool:
+    is_users = not is_installed(change.module) or _is_users_code(change.value)
+    return is_users and (change.path[-1] in reach.names or isinstance(change.value, _CODE))
+
+
+def _is_users_code(value: Any) -> bool:
+    value = getattr(value, "__func__", value) if isinstance(value, _CODE) else value
+    if isinstance(value, types.FunctionType):
+        return not is_installed(str(value.__globals__.get("__name__")))
+    return not is_installed(str((value if isinstance(value, type) else type(value)).__module__))
+
+
+def _changes_in(reach: Reach) -> Iterator[Change]:
+    names = [name for name in list(sys.modules) if name in reach.modules and name != "__main__"]
+    _import_afresh([name for name in names if name not in _fresh])
+    for name in names:
+        if (fresh := _fresh[name]) is None:
+            continue
+        now = dict(fingerprints.attributes_of(sys.modules[name]))
+        for path, value in now.items():
+            is_in_new_class = len(path) > 1 and path[:-1] not in fresh
+            if is_in_new_class or not _may_matter(name, path, value, reach):
+                continue
+            if fresh.get(path) != (own := fingerprint(value)):
+                yield Change(name, path, value, own if isinstance(value, _CODE) else None)
+        for path in fresh.keys() - now.keys():
+            is_own = len(path) == 1 or any(each[:-1] == path[:-1] for each in now)
+            if is_own and path[-1] in reach.names and not is_installed(name):
+                yield Change(name, path, None, is_deleted=True)
+
+
+def _may_matter(module: str, path: Path, value: Any, reach: Reach) -> bool:
+    """A library's private data is its own business: mostly caches and handles."""
+    if value is gym.registry:
+        return False
+    is_mentioned = path[-1] in reach.names
+    if not is_installed(module):
+        return is_mentioned or len(path) > 1 or not isinstance(value, _CODE)
+    if _is_users_code(value):
+        return is_mentioned or len(path) > 1
+    if module.partition(".")[0] in sys.stdlib_module_names or path[-1].startswith("_"):
+        return reach.follows(module) and is_mentioned and type(value) in _PLAIN[:5]
+    is_registry = module.startswith("gym.") and path == ("registry",)
+    return is_registry or (is_mentioned and isinstance(value, (*_PLAIN, *_CODE)))
+
+
+def _import_afresh(names: list[str]) -> None:
+    """In this process's environment, so that what a worker's own variables change stays its own."""
+    if not names:
+        return
+    with (
+        setup_file(pickle.dumps((names, sys.argv))) as setup,
+        open(_core.anonymous_file(), "rb") as result,
+    ):
+        subprocess.run(
+            interpreter_command(fingerprints.__name__, setup.fileno(), [result.fileno()]),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=(setup.fileno(), result.fileno()),
+        )
+        if not (size := os.fstat(result.fileno()).st_size):
+            own = [name for name in names if not is_installed(name)] or names
+            raise pickle.PicklingError(
+                f"a new interpreter died as it imported {', '.join(own):.300}, so what the script "
+                f"changed there is not known. {FORK_ADVICE}"
+            )
+        found = marshal.loads(os.pread(result.fileno(), size, 0))
+    _fresh.update({name: found.get(name) for name in names})
+
+
+def apply_changes(names: list[str], pickled: bytes) -> str | None:
+    """Returns why that failed, if it did."""
+    name = ", ".join(names)
+    try:
+        changes: list[Change] = pickle.loads(pickled)
+        # All are imported first, as they were in the script before it changed any.
+        modules = [importlib.import_module(change.module) for change in changes]
+        for change, module in zip(changes, modules, strict=True):
+            name = change.name
+            holder = functools.reduce(getattr, change.path[:-1], module)
+            if change.is_deleted:
+                delattr(holder, change.path[-1])
+            elif change.expected not in (None, fingerprint(change.value)):
+                raise ValueError("its defaults or its closure were changed in place")
+            else:
+                setattr(holder, change.path[-1], change.value)
+    except Exception as error:
+        return (
+            f"the script changed {name:.500}, and a worker cannot do the same "
+            f"({summary_of(error)}). {FORK_ADVICE}"
+        )
+    return None

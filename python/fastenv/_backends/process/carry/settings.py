@@ -1,0 +1,120 @@
+"""The switches of Python and its libraries that a script commonly sets."""
+
+from __future__ import annotations
+
+import linecache
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class _Handler(NamedTuple):
+    """One that writes neither to a file nor to standard output becomes one for standard error."""
+
+    level: int
+    text_format: str | None
+    date_format: str | None
+    style: str
+    file: str | None
+    uses_stdout: bool
+
+    @classmethod
+    def of(cls, handler: logging.Handler) -> _Handler:
+        formatter: Any = handler.formatter or logging.Formatter()
+        styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
+        return cls(
+            handler.level,
+            getattr(formatter, "_fmt", None) if type(formatter) is logging.Formatter else None,
+            getattr(formatter, "datefmt", None),
+            styles.get(type(formatter._style), "%")
+            if type(formatter) is logging.Formatter
+            else "%",
+            getattr(handler, "baseFilename", None),
+            getattr(handler, "stream", None) is sys.stdout,
+        )
+
+    def build(self) -> logging.Handler:
+        handler: logging.Handler = logging.StreamHandler(sys.stdout if self.uses_stdout else None)
+        if self.file is not None and os.path.exists(self.file):  # Another machine may lack it.
+            handler = logging.FileHandler(self.file, encoding="utf-8", delay=True)
+        handler.setLevel(self.level)
+        style: Any = self.style
+        handler.setFormatter(logging.Formatter(self.text_format, self.date_format, style))
+        return handler
+
+
+@dataclass
+class Settings:
+    loggers: dict[str, tuple[int, bool, list[_Handler]]]
+    logging_floor: int
+    warning_filters: list[tuple[Any, ...]]
+    numpy_errors: dict[str, Any]
+    recursion_limit: int
+    torch: dict[str, Any]  # The argument of each setter whose default the script changed.
+    sources: dict[str, list[str]]  # For tracebacks, and for reading the envs' code.
+
+    @classmethod
+    def capture(cls, script_files: Iterable[str]) -> Settings:
+        known = {"": logging.root, **logging.root.manager.loggerDict}
+        return cls(
+            loggers={
+                name: (logger.level, logger.propagate, handlers)
+                for name, logger in known.items()
+                if isinstance(logger, logging.Logger)
+                and ((handlers := _handlers_of(logger)) or logger.level or not logger.propagate)
+            },
+            logging_floor=logging.root.manager.disable,
+            warning_filters=[
+                (action, message, (category.__module__, category.__name__), *rest)
+                for action, message, category, *rest in warnings.filters
+                if isinstance(category, type)
+            ],
+            numpy_errors={k: v for k, v in np.geterr().items() if v not in ("call", "log")},
+            recursion_limit=sys.getrecursionlimit(),
+            torch=_torch_switches(),
+            sources={file: linecache.getlines(file) for file in script_files},
+        )
+
+    def apply(self) -> None:
+        """After the imports, as in the script."""
+        for name, (level, propagates, handlers) in self.loggers.items():
+            logger = logging.getLogger(name)
+            logger.setLevel(level)
+            logger.propagate = propagates
+            logger.handlers[:] = [each.build() for each in handlers] or [*logger.handlers]
+        logging.disable(self.logging_floor)
+        warnings.resetwarnings()
+        for action, message, (module, name), *rest in self.warning_filters:
+            if isinstance(category := getattr(sys.modules.get(module), name, None), type):
+                warnings.filters.append((action, message, category, *rest))  # type: ignore[attr-defined]
+        np.seterr(**self.numpy_errors)
+        sys.setrecursionlimit(self.recursion_limit)
+        if torch := sys.modules.get("torch"):
+            for setter, value in self.torch.items():
+                getattr(torch, setter)(getattr(torch, value) if "dtype" in setter else value)
+        for file, lines in self.sources.items():
+            linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+
+
+def _handlers_of(logger: logging.Logger) -> list[_Handler]:
+    handlers = [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
+    return list(dict.fromkeys(map(_Handler.of, handlers)))
+
+
+def _torch_switches() -> dict[str, Any]:
+    if not hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
+        return {}
+    assert torch is not None
+    switches = {
+        "set_default_dtype": (str(torch.get_default_dtype()).removeprefix("torch."), "float32"),
+        "set_grad_enabled": (torch.is_grad_enabled(), True),
+        "use_deterministic_algorithms": (torch.are_deterministic_algorithms_enabled(), False),
+        "set_float32_matmul_precision": (torch.get_float32_matmul_precision(), "highest"),
+    }
+    return {setter: value for setter, (value, default) in switches.items() if value != default}

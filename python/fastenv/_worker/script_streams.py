@@ -1,0 +1,110 @@
+"""The script's random state as a batch is made, from which each env's streams follow."""
+
+from __future__ import annotations
+
+import gc
+import hashlib
+import linecache
+import math
+import os
+import random
+import re
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from fastenv._common.global_streams import PYTHON_GENERATOR, torch_generator
+from fastenv._worker.env_streams import StreamSeeds
+
+_BIT_GENERATORS = {np.random.PCG64, np.random.MT19937, np.random.Philox, np.random.SFC64}
+_BIT_GENERATORS |= {np.random.PCG64DXSM}
+_UNSEEDED_RANDOM = re.compile(r"\bRandom\(\s*(None)?\s*\)")
+
+
+class _Batch(Protocol):
+    is_closed: bool
+
+
+_batches_since_seeding: weakref.WeakKeyDictionary[_Batch, int] = weakref.WeakKeyDictionary()
+
+
+class ScriptSeeds(NamedTuple):
+    """One for each library, as a script may seed only one of them."""
+
+    python: int
+    numpy: int
+    torch: int
+
+    def for_env(self, number: int) -> StreamSeeds:
+        return StreamSeeds(*(_mixed(seed, number) for seed in self))
+
+
+def _mixed(*parts: Any) -> int:
+    """63 bits."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
+def read_script_seeds(batch: _Batch) -> ScriptSeeds:
+    """Draws nothing, so that the learner's streams are those of a run on another class.
+
+    Two open batches get different seeds, unless the script seeded NumPy again in between.
+    """
+    numpy: Any = np.random.get_state(legacy=False)
+    if not numpy["has_gauss"] and math.copysign(1, numpy["gauss"]) > 0:
+        # The spare deviate is unused and equal to zero either way, and seeding clears the sign.
+        np.random.set_state(numpy | {"gauss": -0.0})
+        _batches_since_seeding.clear()
+    taken = {each for other, each in _batches_since_seeding.items() if not other.is_closed}
+    _batches_since_seeding[batch] = ordinal = min(set(range(len(taken) + 1)) - taken)
+    numpy_state = [np.asarray(part).tolist() for part in numpy["state"].values()]
+    torch = torch_generator()
+    torch_state = numpy_state if torch is None else torch.get_state().numpy().tobytes()
+    states = random.getstate(), numpy_state, torch_state
+    return ScriptSeeds(*(_mixed(state, at, ordinal) for at, state in enumerate(states)))
+
+
+def unseeded_generators() -> list[Any]:
+    """The generators that were made with no seed, whose stream every fork would repeat."""
+    kinds = {*_BIT_GENERATORS, random.Random}
+    found = [each for each in gc.get_objects() if type(each) in kinds]
+    plain = [each for each in found if type(each) is random.Random and each is not PYTHON_GENERATOR]
+    unseeded = [each for each in found if _has_fresh_entropy(getattr(each, "seed_seq", None))]
+    return unseeded + (list(_made_without_seed(plain)) if plain else [])
+
+
+def _has_fresh_entropy(sequence: Any) -> bool:
+    """NumPy takes 128 bits from the system, which is far more than people type."""
+    entropy = getattr(sequence, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**96 and not sequence.spawn_key
+
+
+def _made_without_seed(generators: list[random.Random]) -> Iterator[random.Random]:
+    """A ``Random`` does not show how it was seeded, but the module that holds it does."""
+    identities = set(map(id, generators))
+    standard_library = os.path.dirname(random.__file__)
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        file = str(namespace.get("__file__", ""))
+        if file.startswith(standard_library) and "-packages" not in file:
+            continue
+        values = list(namespace.values())
+        for value in values[:]:
+            name = namespace.get("__name__")
+            if name in (type(value).__module__, isinstance(value, type) and value.__module__):
+                values += getattr(value, "__dict__", {}).values()
+        held = [value for value in values if id(value) in identities]
+        source = "".join(linecache.getlines(file, namespace)) if held else ""
+        if not source or _UNSEEDED_RANDOM.search(source):
+            yield from held
+
+
+def separate(generators: list[Any], worker: int) -> None:
+    """Gives this worker's copies streams that no other worker's have."""
+    for generator in generators:
+        if isinstance(generator, random.Random):
+            generator.seed(_mixed(generator.getrandbits(64), worker))
+        else:
+            generator.state = type(generator)(_mixed(generator.random_raw(), worker)).state
