@@ -1,11 +1,14 @@
 import gc
 import os
+import signal
 import time
 
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Under `nohup ... &` it is ignored, here and in every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -177,16 +177,21 @@ def test_killing_the_caller_ends_stuck_workers_and_their_children(tmp_path, meth
         assert eventually(lambda: not any(map(is_running, pids)), 3)
 
 
-def test_killing_the_caller_during_a_stuck_import_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("is_imported", [False, True])
+def test_killing_the_caller_during_a_stuck_import_leaves_nothing(tmp_path, is_imported):
     (tmp_path / "slow.py").write_text(
         "import os, rigs\n"
         "def make(): ...\n"
         "if 'FASTENV_WORKER' in os.environ:\n"
-        "    print(os.getpid(), flush=True)\n"
+        "    with open('pid', 'w') as file: print(os.getpid(), file=file)\n"
         "    rigs.misbehave('hang holding the GIL')\n"
     )
-    with start_script(tmp_path, "import fastenv, slow; fastenv.VectorEnv([slow.make])") as caller:
-        pid = int(caller.stdout.readline())
+    source = f"import fastenv{', slow' * is_imported}, gymnasium as gym\n"
+    source += "gym.register('Slow-v0', 'slow:make')\n"
+    source += "fastenv.VectorEnv([lambda: gym.make('Slow-v0')], context='forkserver')"
+    with start_script(tmp_path, source) as caller:
+        assert eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+        pid = int((tmp_path / "pid").read_text())
         caller.kill()
         assert eventually(lambda: not is_running(pid), 3)
 

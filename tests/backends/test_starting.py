@@ -1,4 +1,4 @@
-"""Workers start from anywhere, and are like their caller in what matters."""
+"""Workers start from anywhere, and are like the main process in what matters."""
 
 import os
 import pickle
@@ -6,6 +6,7 @@ import random
 import threading
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -15,6 +16,8 @@ from fastenv._backends import placement
 from rigs import Clock, clocks, logged, run_script
 
 methods = pytest.mark.parametrize("method", ["forkserver", "spawn", "fork"])
+clean = partial(fastenv.VectorEnv, context="forkserver")
+cartpole = partial(gym.make, "CartPole-v1")
 
 CLASSES_IN_MAIN = """
 import dataclasses, enum, fastenv, gymnasium as gym, numpy as np
@@ -104,12 +107,12 @@ def test_the_path_the_folder_and_changes_to_the_registry_reach_workers(tmp_path)
         gym.register("Level-v0", "levels:make", disable_env_checker=True)
         gym.register("Unsendable-v0", "levels:make", kwargs={"lock": threading.Lock()})
         gym.spec("CartPole-v1").max_episode_steps = 3
-        with fastenv.VectorEnv([lambda: gym.make("Level-v0")]) as envs:
+        with fastenv.VectorEnv([lambda: gym.make("Level-v0")], context="forkserver") as envs:
             print(envs.get_attr("env_id"))
-        with fastenv.VectorEnv([lambda: gym.make("CartPole-v1")]) as envs:
+        with fastenv.VectorEnv([lambda: gym.make("CartPole-v1")], context="forkserver") as envs:
             print(envs.get_attr("_max_episode_steps"))
         try:
-            fastenv.VectorEnv([lambda: gym.make("Unsendable-v0")])
+            fastenv.VectorEnv([lambda: gym.make("Unsendable-v0")], context="forkserver")
         except Exception as error:
             print("'Unsendable-v0' cannot be sent" in str(error))
         """
@@ -128,8 +131,9 @@ def test_an_env_can_start_processes_and_batches_of_its_own(tmp_path):
                     cpus = pool.apply(os.sched_getaffinity, (0,))
                 with fastenv.VectorEnv([Parent], workers=1) as inner:
                     return forked, spawned, inner.call("poke"), cpus
-        with fastenv.VectorEnv([Parent] * len(os.sched_getaffinity(0))) as envs:
-            print(envs.call_on(0, "delegate") == ((1, 2, (0,), os.sched_getaffinity(0)),))
+        if __name__ == "__main__":
+            with fastenv.VectorEnv([Parent] * len(os.sched_getaffinity(0))) as envs:
+                print(envs.call_on(0, "delegate") == ((1, 2, (0,), os.sched_getaffinity(0)),))
         """
     assert run_script(tmp_path, source) == "True\n"
 
@@ -181,23 +185,24 @@ def test_a_factory_that_cannot_travel_is_named_with_the_way_out():
 
     way_out = r'[\s\S]*start_method="fork"'
     with pytest.raises(pickle.PicklingError, match=f"factory of env 1.*lock{way_out}"):
-        fastenv.VectorEnv(holding(threading.Lock()))
+        clean(holding(threading.Lock()))
     with pytest.raises(pickle.UnpicklingError, match=f"unpickled.*not a number{way_out}.*env 1"):
-        fastenv.VectorEnv(holding(LoadsBadly()))
+        clean(holding(LoadsBadly()))
     with pytest.raises(pickle.PicklingError, match="transform_reward= cannot be pickled"):
-        fastenv.VectorEnv([Clock], transform_reward=threading.Lock().acquire)
+        clean([Clock], transform_reward=threading.Lock().acquire)
     with fastenv.VectorEnv(holding(threading.Lock()), start_method="fork") as envs:
         assert envs.get_attr("env_id") == (0, 1)
 
 
-def test_what_a_factory_holds_is_never_shared_between_envs():
+@pytest.mark.parametrize("options", [{}, {"workers": 2, "context": "forkserver"}])
+def test_what_a_factory_holds_is_never_shared_between_envs(options):
     shared = []
 
     def make():
         shared.append(1)
         return Clock(len(shared))
 
-    with fastenv.VectorEnv([make] * 3, workers=2) as envs:
+    with fastenv.VectorEnv([make] * 3, **options) as envs:
         assert envs.get_attr("env_id") == (1, 1, 1)
 
 
@@ -207,7 +212,6 @@ def test_what_a_factory_holds_is_never_shared_between_envs():
         ("", 1),
         ("threading.Thread(target=threading.Event().wait, daemon=True).start()", 3),
         ("DATA = open(__file__)", 3),
-        ("NOISE = numpy.random.default_rng()", 3),
     ],
 )
 def test_workers_share_one_import_unless_forks_could_not_share_it(tmp_path, at_import, imports):
@@ -218,7 +222,7 @@ def test_workers_share_one_import_unless_forks_could_not_share_it(tmp_path, at_i
     source = """
         import fastenv, gymnasium as gym
         gym.register("Simulator-v0", "simulator:make")
-        fastenv.make_vec("Simulator-v0", 2, "async").close()
+        fastenv.make_vec("Simulator-v0", 2, "async", {"context": "forkserver"}).close()
         """
     assert run_script(tmp_path, source).count("imported") == imports
 
@@ -242,7 +246,8 @@ def test_a_factory_can_set_a_variable_before_its_simulator_is_imported(tmp_path)
 
 def test_a_module_that_starts_a_batch_as_it_is_imported_does_not_multiply(tmp_path):
     (tmp_path / "eager.py").write_text(
-        "import fastenv, rigs\ndef make(): return rigs.Clock()\nfastenv.VectorEnv([make])\n"
+        "import fastenv, rigs\ndef make(): return rigs.Clock()\n"
+        "fastenv.VectorEnv([make], context='spawn')\n"
     )
     source = """
         try:
@@ -318,9 +323,9 @@ def test_global_generators_differ_between_workers_and_follow_the_seed(method):
 
 def test_auto_follows_the_affinity_mask(tmp_path):
     source = """
-        import os, fastenv, rigs
+        import os, fastenv
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        with fastenv.VectorEnv(rigs.clocks(4)) as envs:
+        with fastenv.make_vec("CartPole-v1", 4) as envs:
             print(len(envs.worker_pids))
         """
     assert run_script(tmp_path, source) == "1\n"
@@ -350,7 +355,7 @@ def test_auto_follows_the_cgroup_quota(tmp_path, monkeypatch, membership, files,
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(placement, "allowed_cpus", lambda: list(range(8)))
     monkeypatch.setattr(placement, "usable_cpus", partial(placement.usable_cpus, tmp_path))
-    with fastenv.VectorEnv(clocks(9), context="fork") as envs:
+    with fastenv.VectorEnv([cartpole] * 9, context="fork") as envs:
         assert len(envs.worker_pids) == cpus
 
 

@@ -136,12 +136,13 @@ def start_script(folder, source, **keywords):
     return subprocess.Popen([sys.executable, script], cwd=folder, env=environ, **pipes, **keywords)
 
 
-def run_script(folder, source, **keywords):
-    """Returns the output of a script that must succeed and print no error or warning."""
+def run_script(folder, source, quiet=True, **keywords):
+    """Returns the output of a script that must succeed and, if `quiet`, print no warning."""
     with start_script(folder, source, **keywords) as process:
         try:
             output, errors = process.communicate(timeout=100)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (0, "")
+    assert process.returncode == 0, errors
+    assert not (quiet and errors), errors
     return output

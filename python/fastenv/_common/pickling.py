@@ -10,7 +10,9 @@ from __future__ import annotations
 import copy
 import copyreg
 import io
+import marshal
 import pickle
+import types
 import uuid
 import weakref
 from collections.abc import Callable
@@ -91,6 +93,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, np.ndarray) and not value.flags.writeable:
             # Pickle would keep the flag, and what arrives belongs to its receiver.
             return value.copy().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if type(value) is types.CodeType:  # cloudpickle drops its file, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         is_class = isinstance(value, type)
         if not is_class and forwards_attributes(value):
             parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)

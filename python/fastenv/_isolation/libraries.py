@@ -28,7 +28,7 @@ _KNOWN = FAMILIES | SIMULATORS | _PURE
 _DRAWING = _names("random scipy minigrid mpe2 pettingzoo")
 _UNSAFE = re.compile(
     r"""gymnasium\.(envs\.(phys2d|tabular|functional_jax)|vector|(.*\.)?(register|make_vec)$)
-    | stable_baselines3\.common\.vec_env | fastenv\.(_api|remote|_backends\.ray)
+    | stable_baselines3\.common\.vec_env | fastenv\.(remote|_api\.(?!planning)|VectorEnv|Pool)
     | builtins\.(eval|exec|globals|locals|input|__import__)$ | time\.(sleep|tzset)$
     | asyncio\..*(run|run_coroutine_threadsafe|event_loop)$ | contextlib\.(chdir|redirect)
     | warnings\.(?!warn$|catch_warnings$)

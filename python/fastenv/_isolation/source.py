@@ -23,7 +23,9 @@ def unmangled(name: str) -> str:
 def node_of(function: types.FunctionType) -> FunctionNode | None:
     """None if there is no source, or if it has been edited since the import."""
     code = function.__code__
-    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    # A function that a trainer has sent through cloudpickle has only its module's file.
+    file = function.__globals__.get("__file__") if code.co_filename == "<dynamic-code>" else None
+    source = "".join(linecache.getlines(file or code.co_filename, function.__globals__))
     used = {unmangled(part) for name in code.co_names for part in name.split(".")} - {""}
     nodes = [
         node

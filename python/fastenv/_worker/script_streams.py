@@ -6,7 +6,6 @@ import gc
 import hashlib
 import linecache
 import math
-import os
 import random
 import re
 import sys
@@ -84,21 +83,15 @@ def _has_fresh_entropy(sequence: Any) -> bool:
 def _made_without_seed(generators: list[random.Random]) -> Iterator[random.Random]:
     """A ``Random`` does not show how it was seeded, but the module that holds it does."""
     identities = set(map(id, generators))
-    standard_library = os.path.dirname(random.__file__)
-    for module in list(sys.modules.values()):
-        namespace = getattr(module, "__dict__", {})
-        file = str(namespace.get("__file__", ""))
-        if file.startswith(standard_library) and "-packages" not in file:
-            continue
-        values = list(namespace.values())
-        for value in values[:]:
-            name = namespace.get("__name__")
-            if name in (type(value).__module__, isinstance(value, type) and value.__module__):
-                values += getattr(value, "__dict__", {}).values()
-        held = [value for value in values if id(value) in identities]
-        source = "".join(linecache.getlines(file, namespace)) if held else ""
-        if not source or _UNSEEDED_RANDOM.search(source):
-            yield from held
+    for holder in gc.get_referrers(*generators):
+        is_namespace = type(holder) is dict
+        name = holder.get("__module__", holder.get("__name__")) if is_namespace else None
+        name = name if is_namespace else type(holder).__module__
+        if isinstance(name, str) and name in sys.modules and name != "builtins":
+            namespace = vars(sys.modules[name])
+            source = "".join(linecache.getlines(namespace.get("__file__") or "", namespace))
+            if not source or _UNSEEDED_RANDOM.search(source):
+                yield from (each for each in gc.get_referents(holder) if id(each) in identities)
 
 
 def separate(generators: list[Any], worker: int) -> None:

@@ -70,8 +70,10 @@ class Inheritance:
     def of(cls, recipes: Sequence[Recipe], seeds: ScriptSeeds) -> tuple[Inheritance, list[bytes]]:
         """Also gives each recipe's pickle."""
         _refuse_endless_imports()
-        reach = Reach(recipes)
-        changes = pickle_changes(reach)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Some objects warn when they are merely looked at.
+            reach = Reach(recipes)
+            changes = pickle_changes(reach)
         inheritance = cls(seeds, Settings.capture(reach.files), changes)
         return inheritance, inheritance._pickle_recipes(recipes)
 

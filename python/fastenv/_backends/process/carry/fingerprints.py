@@ -19,6 +19,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 import fastenv._core as _core
+from fastenv._backends.process.carry.reach import is_installed
+from fastenv._worker.main import WORKER_VARIABLE, worker_mark
 
 Path = tuple[str, ...]  # An attribute of a module, or of one of its classes.
 Fingerprints = dict[Path, bytes]
@@ -80,7 +82,10 @@ def _parts_of(value: Any) -> Iterator[Any]:
         code = value.__code__
         yield from (os.path.basename(code.co_filename), code.co_name, code.co_firstlineno)
         yield from (value.__defaults__, value.__kwdefaults__)
-        yield from (cell.cell_contents for cell in value.__closure__ or ())
+        if is_installed(str(value.__globals__.get("__name__"))):  # Its closure may hold a cache.
+            yield vars(value).get("__wrapped__")
+        else:
+            yield from (cell.cell_contents for cell in value.__closure__ or ())
     elif issubclass(cls, (staticmethod, classmethod, types.MethodType)):
         yield value.__func__
     elif issubclass(cls, property):
@@ -114,7 +119,7 @@ def _parts_of(value: Any) -> Iterator[Any]:
 def main(setup: bytes, setup_file: int, result_file: int) -> NoReturn:
     """Runs in a clean interpreter: imports the named modules, and writes their fingerprints."""
     _core.die_with_parent()
-    os.environ["FASTENV_WORKER"] = f"{os.getppid()}-{os.getpid()}"
+    os.environ[WORKER_VARIABLE] = worker_mark(os.getppid(), os.getpid())
     names, sys.argv = pickle.loads(setup)
     for name in names:
         with contextlib.suppress(BaseException):  # A worker that needs it will say why.

@@ -1,0 +1,113 @@
+"""Each env has its own global random streams, whatever the number of workers."""
+
+import os
+import random
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+import fastenv
+from looking import Looker, looks
+
+forked = partial(looks, context="fork")
+DRAWS = {
+    "random": (random.seed, lambda: random.gauss(0, 1)),
+    "numpy": (np.random.seed, lambda: np.random.randn()),
+    "torch": (torch.manual_seed, lambda: torch.randn(1).item()),
+}
+libraries = pytest.mark.parametrize(("seed", "draw"), DRAWS.values(), ids=DRAWS)
+
+
+class Drawer(Looker):
+    def __init__(self, draw, seed=None):
+        if seed is not None:
+            seed()
+        self.draw, self.first = draw, draw()
+
+    def look(self):
+        return self.draw()
+
+
+def stream(seed, draw, value, count):
+    seed(value)
+    return [draw() for _ in range(count)]
+
+
+@libraries
+@pytest.mark.parametrize("workers", [1, 2, None])
+def test_a_seeded_reset_gives_the_stream_of_that_seed(seed, draw, workers):
+    shown = forked([partial(Drawer, draw)] * 4, steps=2, seed=7, workers=workers)
+    assert shown == [stream(seed, draw, 7 + env_id, 3)[-1] for env_id in range(4)]
+
+
+@libraries
+def test_a_seed_that_the_factory_sets_is_kept(seed, draw):
+    env_fns = [partial(Drawer, draw, partial(seed, 100 + rank)) for rank in range(3)]
+    expected = [stream(seed, draw, 100 + rank, 4)[-1] for rank in range(3)]
+    assert forked(env_fns, steps=2, workers=1) == expected
+
+
+@libraries
+def test_construction_follows_the_scripts_seed_and_draws_nothing_from_it(seed, draw):
+    runs = []
+    for value, workers in ((0, 1), (0, 3), (1, 1)):
+        seed(value)
+        with fastenv.VectorEnv(
+            [partial(Drawer, draw)] * 3, workers=workers, context="fork"
+        ) as envs:
+            runs.append(envs.get_attr("first"))
+        assert [draw()] == stream(seed, draw, value, 1)
+    assert runs[0] == runs[1]
+    assert len({*runs[1], *runs[2]}) == 6
+
+
+def test_two_open_batches_differ_unless_the_script_seeds_again():
+    batch = partial(fastenv.VectorEnv, [partial(Drawer, np.random.rand)], context="fork")
+    np.random.seed(0)
+    with batch() as train, batch() as evaluation:
+        np.random.seed(0)
+        with batch() as again:
+            assert (
+                train.get_attr("first") == again.get_attr("first") != evaluation.get_attr("first")
+            )
+
+
+def test_transforms_draw_from_their_envs_stream():
+    def noisy(observation):
+        return observation + np.random.rand()
+
+    runs = [forked([Looker] * 4, 2, transform_obs=noisy, workers=each) for each in (1, None)]
+    assert runs[0] == runs[1] == [np.random.RandomState(each).rand(3)[-1] for each in range(4)]
+
+
+def test_with_no_workers_the_envs_share_the_scripts_streams():
+    np.random.seed(3)
+    assert looks([partial(Drawer, np.random.rand)] * 2, workers=0) == list(
+        np.random.RandomState(3).rand(4)[2:]
+    )
+
+
+def test_a_rebuilt_env_is_built_alike_but_does_not_repeat_its_episodes():
+    make = partial(Drawer, np.random.rand, partial(np.random.seed, 5))
+    with fastenv.VectorEnv([make], on_failure="restart", context="fork") as envs:
+        first, shown = envs.get_attr("first"), {envs.reset(seed=0)[0].item()}
+        shown |= {envs.step([0])[0].item() for _ in range(3)}
+        os.kill(envs.worker_pids[0], signal.SIGKILL)
+        envs.step([0])
+        assert envs.step([0])[0].item() not in shown
+        assert envs.get_attr("first") == first
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState])
+def test_only_unseeded_generators_are_moved_apart(make):
+    seeded, unseeded = make(3), make()
+    assert len(set(forked([lambda: Drawer(unseeded.random)] * 4))) == 4
+    assert forked([lambda: Drawer(seeded.random)] * 4) == [make(3).random(2)[1]] * 4
+
+
+def test_an_unseeded_random_of_a_module_is_moved_apart(monkeypatch):
+    monkeypatch.setitem(globals(), "PLAIN", random.Random())
+    assert len(set(forked([lambda: Drawer(PLAIN.random)] * 4))) == 4  # noqa: F821
