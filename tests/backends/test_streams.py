@@ -11,6 +11,7 @@ import torch
 
 import fastenv
 from looking import Looker, looks
+from rigs import run_script
 
 forked = partial(looks, context="fork")
 DRAWS = {
@@ -108,6 +109,14 @@ def test_only_unseeded_generators_are_moved_apart(make):
     assert forked([lambda: Drawer(seeded.random)] * 4) == [make(3).random(2)[1]] * 4
 
 
-def test_an_unseeded_random_of_a_module_is_moved_apart(monkeypatch):
-    monkeypatch.setitem(globals(), "PLAIN", random.Random())
-    assert len(set(forked([lambda: Drawer(PLAIN.random)] * 4))) == 4  # noqa: F821
+@pytest.mark.parametrize(("seed", "streams"), [("", 4), ("1", 1)])
+def test_a_random_of_a_module_is_moved_apart_unless_it_was_seeded(tmp_path, seed, streams):
+    source = f"""
+        import random
+        from looking import Looker, looks
+        NOISE = random.Random({seed})
+        class Noisy(Looker):
+            def look(self): return NOISE.random()
+        print(len(set(looks([Noisy] * 4))))
+        """
+    assert run_script(tmp_path, source) == f"{streams}\n"

@@ -434,10 +434,19 @@ class Calls:
                 self.used(frozenset([each]))
             pending += inner - seen
             seen |= inner
+        for key, values in (*keywords, (ANY_FIELD, _data(arguments.loose))):
+            self.program.grow(self.program.keywords, key, values)
         if name in ("make", "_init") and not has_id and not targets:
             self.program.findings.is_complete = False
         self._escape(frozenset(targets), Arguments((), tuple(keywords), _data(arguments.loose)))
         return NOTHING
+
+    def rebuild(self, spec: EnvSpec) -> None:
+        """Reads what built an env whose id was computed, with any keyword that it may have got."""
+        keywords = dict(self.program.keywords)
+        loose = keywords.pop(ANY_FIELD, NOTHING)
+        given = Arguments((refer(spec, spec.id),), tuple(keywords.items()), loose)
+        self._family_call("make", None, given)
 
     def _registered(self, env: str | EnvSpec | WrapperSpec) -> References:
         """What an id or a spec builds. ``gymnasium.make`` copies the keywords in a spec."""

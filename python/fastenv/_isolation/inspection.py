@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from fastenv._common.errors import summary_of
 from fastenv._isolation import libraries
@@ -50,7 +51,9 @@ def inspect_env(env: Any, functions: Sequence[Any] = (), *, exhaustive: bool = F
 
 def inspection_key(functions: Sequence[Any], env: Any = None) -> Hashable:
     """Equal for factories, and their envs, that differ only in numbers such as a seed."""
-    held = frozenset(map(_key, _code_in(env))) if env is not None else None
+    # Each env has its own copy of its spec.
+    code = (getattr(each, "entry_point", each) for each in _code_in(env))
+    held = frozenset(map(_key, code)) if env is not None else None
     return tuple(map(_key, functions)), held, getattr(env, "render_mode", None)
 
 
@@ -153,7 +156,10 @@ def _settle(calls: Calls, roots: list[Any]) -> None:
         program.has_changed = program.is_optional = False
         program.place = "the factory"
         for root in roots:
-            calls.call(refer(root, "the factory"), Arguments())
+            if isinstance(root, EnvSpec):
+                calls.rebuild(root)
+            else:
+                calls.call(refer(root, "the factory"), Arguments())
         for name, cls, member, is_optional in list(program.uncalled_methods()):
             program.is_optional, program.place = is_optional, cls.__name__
             first = refer(cls, cls.__name__) if isinstance(member, classmethod) else NOTHING
@@ -177,7 +183,7 @@ def _code_in(env: Any) -> Iterator[Any]:
         if isinstance(value, types.MethodType) and id(value.__self__) in seen:
             continue
         is_given = cls is types.FunctionType and libraries.is_library(module_of(value))
-        if isinstance(value, _FUNCTIONS) and not is_given:
+        if isinstance(value, (*_FUNCTIONS, EnvSpec)) and not is_given:
             yield value
             continue
         if cls not in classes:
@@ -201,7 +207,7 @@ def _held_by(value: Any) -> Iterable[Any]:
         return itertools.islice(value, _ELEMENTS)
     module = module_of(type(value))
     is_family = libraries.package_of(module) in libraries.FAMILIES
-    if isinstance(value, (type, types.ModuleType, gym.Space, gym.envs.registration.EnvSpec)):
+    if isinstance(value, (type, types.ModuleType, gym.Space)):
         return ()
     if (
         libraries.is_library(module)

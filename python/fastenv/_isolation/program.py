@@ -91,6 +91,7 @@ class Program:
         self.classes: dict[type, None] = {}
         # By name alone, as the class of an env's own object is not known.
         self.fields: dict[str, References] = {}
+        self.keywords: dict[str, References] = {}  # Given to `gymnasium.make` and the like.
         self.members: dict[str, list[tuple[type, Any]]] = defaultdict(list)
         self.imports: dict[str, None] = {}  # Of modules that are not loaded yet.
         self.has_changed = False

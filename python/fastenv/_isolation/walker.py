@@ -204,6 +204,14 @@ class Walker:
         return refer(function.namespace.get(name, vars(builtins).get(name)), name)
 
     def _assign_from(self, target: ast.expr, value: ast.expr) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+            parts = (*target.elts, *value.elts)
+            is_plain = not any(isinstance(each, ast.Starred) for each in parts)
+            if is_plain and len(target.elts) == len(value.elts):
+                for part, values in zip(target.elts, [*map(self._value, value.elts)], strict=True):
+                    self._new_containers.discard(getattr(part, "id", ""))
+                    self._assign(part, values)
+                return
         if isinstance(target, ast.Name):
             is_new = isinstance(value, _NEW_CONTAINERS) and target.id not in self._locals
             (self._new_containers.add if is_new else self._new_containers.discard)(target.id)
