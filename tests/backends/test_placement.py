@@ -110,7 +110,7 @@ def test_hidden_state_gives_what_async_vector_env_does(
             del gym.registry[f"{name}_helper-v0"], sys.modules[name], sys.modules[f"{name}_helper"]
     assert shown[:, 0].tolist() == expected
     assert workers == 4 or place == "instance"
-    assert workers == 2 or place != "instance"
+    assert workers == 2 or place != "instance" or kind == "iterator"  # Its factory holds one.
 
 
 @pytest.mark.slow

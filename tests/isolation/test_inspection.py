@@ -216,10 +216,15 @@ def test_a_reason_says_where_and_what(load):
 
 
 def test_an_exhaustive_inspection_lists_all_that_is_changed(load):
-    make = load("TABLE['log'].append(1); time.sleep(0); GRID[0] = 1; Base.count = 1")
+    make = load(
+        "TABLE['log'].append(1); time.sleep(0); GRID[0] = RNG.random(); Base.count = 1",
+        "RNG = np.random.default_rng()",
+    )
     module = sys.modules[make.__module__]
     findings = inspect_env(make(), exhaustive=True)
-    assert list(map(id, findings.written)) == [id(module.TABLE["log"]), id(module.GRID)]
+    assert list(map(id, findings.written)) == [
+        *map(id, (module.TABLE["log"], module.RNG, module.GRID))
+    ]
     assert findings.assigned == [(module.Base, "count")]
 
 

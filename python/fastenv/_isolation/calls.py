@@ -128,7 +128,7 @@ class Calls:
             return NOTHING
         if owner.kind is Kind.SPACE and name in ("sample", "np_random"):
             program.note_writes(itself)
-        if owner.kind is Kind.IMMUTABLE or isinstance(value, Function):
+        if owner.kind in (Kind.IMMUTABLE, Kind.OPAQUE) or isinstance(value, Function):
             return NOTHING
         if owner.kind is Kind.MODULE and libraries.is_library(value.__name__):
             return self._library_attribute(value, name)
