@@ -10,21 +10,21 @@ from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
 
-# Envs that wait gain from a worker each; the others take the default.
-OPTIONS = {"waiting": {"workers": 32}, "slow_reset": {"workers": 16}}
+# Envs that wait get a worker each, so their limit is a loop for each too.
+LOOPS = {"waiting": 32, "slow_reset": 16}
 # A turn must be long enough to hold its share of slow resets.
 SCHEDULES = {"slow_reset": {"rounds": 5, "seconds": 0.4}}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_against_peers(name, race, report):
-    workload, options = WORKLOADS[name], OPTIONS.get(name, {})
+    workload, options = WORKLOADS[name], {}
     ours = [
         contenders.gymnasium_face(options),
         contenders.sb3_face(options),
         contenders.gymnasium_face({"workers": 0}, "workers=0"),
     ]
-    limit = contenders.limit(contenders.limit_loops(workload.num_envs, options.get("workers", 0)))
+    limit = contenders.limit(contenders.limit_loops(workload.num_envs, LOOPS.get(name, 0)))
     results = race(workload, [*ours, *contenders.PEERS, limit], **SCHEDULES.get(name, {}))
 
     gymnasium_face, sb3_face, no_workers = (results[each.name] for each in ours)

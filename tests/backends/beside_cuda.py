@@ -59,7 +59,13 @@ def rollout(envs):
 
 @pytest.mark.parametrize(
     ("env_fn", "method"),
-    [(cartpole, "fork"), (cartpole, "forkserver"), (OnGpu, "forkserver"), (OnGpu, "spawn")],
+    [
+        (cartpole, "fork"),
+        (cartpole, "forkserver"),
+        (cartpole, None),
+        (OnGpu, None),
+        (OnGpu, "spawn"),
+    ],
 )
 def test_rollouts_equal_gymnasiums(env_fn, method):
     found = rollout(fastenv.VectorEnv([env_fn] * 4, workers=2, start_method=method))
