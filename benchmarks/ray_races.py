@@ -10,7 +10,7 @@ import numpy as np
 import fastenv
 import ray_harness
 from fastenv.cli.bench.comparison import Setup, compare
-from fastenv.cli.bench.contenders import Contender, gymnasium_face
+from fastenv.cli.bench.contenders import Contender, vector_env
 from fastenv.cli.bench.steppers import Stepper, sample_actions
 from workloads import WORKLOADS
 
@@ -77,11 +77,11 @@ class BareCalls(ActorForEachEnv):
 
 def on_ray(name, workers, **settings):
     cluster = fastenv.remote.Ray(num_cpus=0, start_timeout=600, **settings)
-    return gymnasium_face({"workers": workers, "cluster": cluster}, name)
+    return vector_env({"workers": workers, "cluster": cluster}, name)
 
 
 WAITING = WORKLOADS["waiting"].num_envs
-ON_THIS_MACHINE = gymnasium_face({"workers": WAITING}, LOCAL)
+ON_THIS_MACHINE = vector_env({"workers": WAITING}, LOCAL)
 # Dozens of actors take CPU time even when idle, so they get a race of their own.
 RACES = {
     "cartpole64": (

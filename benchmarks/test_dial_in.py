@@ -167,7 +167,7 @@ def test_against_local_workers(race, report):
         Contender(name, "fastenv", partial(Learner, partial(stream_client, workers=workers), 8))
         for name, workers in (("connect", 1), ("connect -w 0", 0))
     )
-    local = contenders.gymnasium_face({"workers": 8})
+    local = contenders.vector_env({"workers": 8})
     results = race(WORKLOADS["waiting"], [ours, in_client, local], rounds=15, seconds=0.5)
     report(
         "8 clients with a worker each, against 8 local workers (target: 0.5x)",

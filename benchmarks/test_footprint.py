@@ -25,16 +25,16 @@ def resident_bytes(pids):
 
 
 @pytest.mark.parametrize(
-    ("make_env", "make_face"),
+    ("make_env", "make_class"),
     [
-        pytest.param(Null, contenders.gymnasium_face, id="plain-gymnasium"),
-        pytest.param(Eventful, contenders.gymnasium_face, id="eventful-gymnasium"),
-        pytest.param(Eventful, contenders.sb3_face, id="eventful-sb3"),
+        pytest.param(Null, contenders.vector_env, id="plain-gymnasium"),
+        pytest.param(Eventful, contenders.vector_env, id="eventful-gymnasium"),
+        pytest.param(Eventful, contenders.sb3_vec_env, id="eventful-sb3"),
     ],
 )
-def test_memory(make_env, make_face, measure, report, short, request):
+def test_memory(make_env, make_class, measure, report, short, request):
     steps_a_stretch = (100_000 if short else 10_000_000) // STRETCHES
-    with contextlib.closing(make_face({}).build(make_env, NUM_ENVS)) as stepper:
+    with contextlib.closing(make_class({}).build(make_env, NUM_ENVS)) as stepper:
         envs = stepper.envs
 
         def seconds_per_step():

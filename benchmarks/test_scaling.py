@@ -15,19 +15,19 @@ pytestmark = pytest.mark.timeout(900)
 def test_action_masks(race, report):
     callers = [
         each._replace(name=f"{each.name}.env_method", build=partial(MaskCalls, each.build))
-        for each in (contenders.sb3_face({}), contenders.DUMMY, contenders.SUBPROC)
+        for each in (contenders.sb3_vec_env({}), contenders.DUMMY, contenders.SUBPROC)
     ]
-    gymnasium_face, sb3_face = contenders.gymnasium_face({}), contenders.sb3_face({})
+    vector_env, sb3_vec_env = contenders.vector_env({}), contenders.sb3_vec_env({})
     workload = Workload(Masked, WORKLOADS["null"].num_envs)
-    results = race(workload, [*callers, gymnasium_face, sb3_face])
+    results = race(workload, [*callers, vector_env, sb3_vec_env])
     for caller in (results[each.name] for each in callers):
         report(
             f'env_method("action_masks") on {workload.num_envs} envs, in fastenv\'s null steps',
             caller.name,
             us_a_call=1e6 * workload.num_envs / caller.steps_per_second,
             spread=caller.spread,
-            vector_env_steps=results[gymnasium_face.name].ratio_to(caller),
-            sb3_face_steps=results[sb3_face.name].ratio_to(caller),
+            vector_env_steps=results[vector_env.name].ratio_to(caller),
+            sb3_class_steps=results[sb3_vec_env.name].ratio_to(caller),
         )
 
 
@@ -35,7 +35,7 @@ def test_action_masks(race, report):
 def test_many_envs(name, race, report, short, request):
     sizes = [64, 256] if short else [64, 256, 1024, 4096, 16_384]
     # SyncVectorEnv shows how much of any growth is the envs' own, as they outgrow the caches.
-    classes = {"ours": contenders.gymnasium_face({}), "sync": contenders.SYNC}
+    classes = {"ours": contenders.vector_env({}), "sync": contenders.SYNC}
     entrants = [
         contenders.resized(contender, size, f"{key} {size}")
         for key, contender in classes.items()

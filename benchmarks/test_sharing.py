@@ -13,7 +13,7 @@ from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
 
-STEPPERS = [contenders.gymnasium_face({}), *contenders.PEERS]
+STEPPERS = [contenders.vector_env({}), *contenders.PEERS]
 every_job = pytest.mark.parametrize("job", ["cartpole64", "cheetah", "learning"])
 
 

@@ -20,31 +20,31 @@ SCHEDULES = {"slow_reset": {"rounds": 5, "seconds": 0.4}}
 def test_against_peers(name, race, report):
     workload, options = WORKLOADS[name], {}
     ours = [
-        contenders.gymnasium_face(options),
-        contenders.sb3_face(options),
-        contenders.gymnasium_face({"workers": 0}, "workers=0"),
+        contenders.vector_env(options),
+        contenders.sb3_vec_env(options),
+        contenders.vector_env({"workers": 0}, "workers=0"),
     ]
     limit = contenders.limit(contenders.limit_loops(workload.num_envs, LOOPS.get(name, 0)))
     results = race(workload, [*ours, *contenders.PEERS, limit], **SCHEDULES.get(name, {}))
 
-    gymnasium_face, sb3_face, no_workers = (results[each.name] for each in ours)
+    vector_env, sb3_vec_env, no_workers = (results[each.name] for each in ours)
     sb3_peer = fastest(results[each.name] for each in (contenders.DUMMY, contenders.SUBPROC))
     report(
         "Throughput: VectorEnv, unless the column says otherwise",
         name,
-        steps_per_second=gymnasium_face.steps_per_second,
-        spread=gymnasium_face.spread,
+        steps_per_second=vector_env.steps_per_second,
+        spread=vector_env.spread,
         fastest_peer=results.fastest_peer.name,
-        vs_fastest_peer=gymnasium_face.ratio_to(results.fastest_peer),
-        share_of_limit=gymnasium_face.ratio_to(results.limit),
-        sb3_face_vs_sb3=sb3_face.ratio_to(sb3_peer),
+        vs_fastest_peer=vector_env.ratio_to(results.fastest_peer),
+        share_of_limit=vector_env.ratio_to(results.limit),
+        sb3_class_vs_sb3=sb3_vec_env.ratio_to(sb3_peer),
         no_workers_vs_sync=no_workers.ratio_to(results[contenders.SYNC.name]),
     )
 
 
 def test_episode_hook(race, report):
-    hooked = contenders.gymnasium_face({"on_episode_end": lambda episode: None}, "hooked")
-    plain = contenders.gymnasium_face({}, "plain")
+    hooked = contenders.vector_env({"on_episode_end": lambda episode: None}, "hooked")
+    plain = contenders.vector_env({}, "plain")
     results = race(WORKLOADS["null"], [hooked, plain], rounds=90)
     report(
         "With an on_episode_end hook",
@@ -65,7 +65,7 @@ def single_cpu():
 
 @pytest.mark.usefixtures("single_cpu")
 def test_one_cpu(race, report):
-    confined = contenders.gymnasium_face({"workers": 2})
+    confined = contenders.vector_env({"workers": 2})
     results = race(WORKLOADS["cartpole64"], [confined, contenders.SYNC], rounds=90)
     report(
         "Two workers confined to one CPU",

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fastenv.cli.bench import batched, contenders
-from fastenv.cli.bench.runner import Runner
+from fastenv.cli.bench.contender_process import ContenderProcess
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.timeout(900)
 WHEELS = Path(__file__).parent.parent / "build/benchmarked"
 # A process keeps the luck of its memory layout, so each build gets several.
 COPIES = 3
-IN_CALLER = contenders.gymnasium_face({"workers": 0})
+IN_CALLER = contenders.vector_env({"workers": 0})
 CASES = {
-    "null": ("null", contenders.gymnasium_face({})),
+    "null": ("null", contenders.vector_env({})),
     "null, workers=0": ("null", IN_CALLER),
     "info, workers=0": ("info", IN_CALLER),
     "cartpole64, native": ("cartpole64", batched.NATIVE),
@@ -52,24 +52,24 @@ def start(contender, workload, folder, *, is_wheel):
         if is_wheel:
             patch.setattr(sys, "executable", str(folder / "venv/bin/python"))
             patch.syspath_prepend(folder)
-        return Runner(build, shows_output=True)
+        return ContenderProcess(build, shows_output=True)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_against_the_local_build(case, unpacked, measure, report, short, request):
     name, contender = CASES[case]
-    runners, speeds = [], {True: [], False: []}
-    request.addfinalizer(partial(Runner.stop_all, runners, 10))
+    processes, speeds = [], {True: [], False: []}
+    request.addfinalizer(partial(ContenderProcess.stop_all, processes, 10))
     turns = []
     for is_wheel in [True, False] * (1 if short else COPIES):
-        runners.append(start(contender, WORKLOADS[name], unpacked, is_wheel=is_wheel))
-        runners[-1].wait_until_built(120)
-        turns.append((runners[-1], speeds[is_wheel]))
+        processes.append(start(contender, WORKLOADS[name], unpacked, is_wheel=is_wheel))
+        processes[-1].wait_until_built(120)
+        turns.append((processes[-1], speeds[is_wheel]))
     shuffler = random.Random(0)
 
     def seconds_per_step():
-        for runner, own in shuffler.sample(turns, len(turns)):
-            own.append(runner.take_turn(0.04, 120).steps_per_second)
+        for process, own in shuffler.sample(turns, len(turns)):
+            own.append(process.take_turn(0.04, 120).steps_per_second)
         return 1 / speeds[True][-1]
 
     measure(seconds_per_step, rounds=2 if short else 25)

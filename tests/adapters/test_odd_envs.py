@@ -59,13 +59,13 @@ def check_against_plain_loop(factories, steps):
     rollouts = [plain_loop(env, SEED + i, actions[:, i]) for i, env in enumerate(references)]
     assert any(row[4] is not None for rows in rollouts for row in rows[1:]), "no episode ended"
     with (
-        fastenv.VectorEnv(factories, workers=2, autoreset_mode="SameStep") as gymnasium_face,
-        fastenv.sb3.VecEnv(factories, workers=0) as sb3_face,
+        fastenv.VectorEnv(factories, workers=2, autoreset_mode="SameStep") as vector_env,
+        fastenv.sb3.VecEnv(factories, workers=0) as sb3_vec_env,
     ):
-        sb3_face.seed(SEED)
+        sb3_vec_env.seed(SEED)
         for envs, first in [
-            (gymnasium_face, gymnasium_face.reset(seed=SEED)[0]),
-            (sb3_face, sb3_face.reset()),
+            (vector_env, vector_env.reset(seed=SEED)[0]),
+            (sb3_vec_env, sb3_vec_env.reset()),
         ]:
             for env_id, rows in enumerate(rollouts):
                 assert_equal(row_of(first, env_id), rows[0])
@@ -73,7 +73,7 @@ def check_against_plain_loop(factories, steps):
                 result = step_on_either_face(envs, row)
                 for env_id, rows in enumerate(rollouts):
                     observation, reward, terminated, truncated, final = rows[step]
-                    if envs is sb3_face:
+                    if envs is sb3_vec_env:
                         reward, truncated = np.float32(reward), truncated and not terminated
                     found = [row_of(column, env_id) for column in result]
                     assert_equal(found, [observation, reward, terminated, truncated, final])

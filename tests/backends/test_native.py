@@ -278,7 +278,7 @@ def test_gymnasiums_vector_wrappers_and_calls_work():
 
 
 @pytest.mark.parametrize("mode", ["native", "sync", "async", None])
-def test_the_sb3_face_matches_monitored_dummy_vec_env(mode):
+def test_the_sb3_class_matches_monitored_dummy_vec_env(mode):
     from stable_baselines3.common.env_util import make_vec_env
 
     from fastenv import sb3

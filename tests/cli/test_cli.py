@@ -7,7 +7,6 @@ import os
 import pty
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from xml.etree import ElementTree
 
 import gymnasium as gym
 import matplotlib
+import numpy as np
 import psutil
 import pytest
 
@@ -25,6 +25,7 @@ from fastenv._backends.placement import usable_cpus
 from fastenv.cli import main
 from fastenv.cli.bench import plot
 from fastenv.cli.bench.report import print_report
+from fastenv.cli.bench.split import PARTS
 
 # Unlike `python -m`, the installed script does not have the working directory on its path.
 FASTENV = Path(sys.executable).with_name("fastenv")
@@ -88,7 +89,7 @@ def test_help_has_examples_and_imports_no_torch():
 
 
 @pytest.mark.slow
-def test_json_covers_both_faces_every_peer_and_the_limit():
+def test_json_covers_both_classes_every_peer_and_the_limit():
     skipped = ["--skip=split", "--skip=EnvPool"]
     done = run("bench", "CartPole-v1", *SHORT, "--workers", "1", *skipped, "--json")
     assert done.returncode == 0, done.stderr
@@ -99,18 +100,20 @@ def test_json_covers_both_faces_every_peer_and_the_limit():
     assert (native["ratio_to_fastest_peer"], native["share_of_limit"]) == (ratio, None)
     peers = ["SyncVectorEnv", "AsyncVectorEnv", "DummyVecEnv", "SubprocVecEnv"]
     assert list(rows) == ["fastenv.VectorEnv", "fastenv.sb3.VecEnv", *peers, "limit"]
-    assert (report["format_version"], report["split"], report["sweep"]) == (1, [], None)
+    assert (report["format_version"], report["split"], report["sweep"]) == (2, [], None)
     assert report["versions"]["gymnasium"] == gym.__version__
     assert report["hardware"]["usable_cpus"] == usable_cpus()
     assert report["settings"]["workers"] == 1
     assert report["settings"]["limit_loops"] == min(usable_cpus(), 2)
-    medians = {name: statistics.median(row["rounds"]) for name, row in rows.items()}
-    assert report["fastest_peer"] == max(peers, key=medians.get)
+    rates = {
+        name: np.average(row["rounds"], weights=row["round_seconds"]) for name, row in rows.items()
+    }
+    assert report["fastest_peer"] == max(peers, key=rates.get)
     for name, row in rows.items():
         assert len(row["rounds"]) == 3
-        assert row["steps_per_second"] == medians[name] > 0
-        assert row["ratio_to_fastest_peer"] == medians[name] / medians[report["fastest_peer"]]
-        assert row["share_of_limit"] == medians[name] / medians["limit"]
+        assert row["steps_per_second"] == rates[name] > 0
+        assert row["ratio_to_fastest_peer"] == rates[name] / rates[report["fastest_peer"]]
+        assert row["share_of_limit"] == rates[name] / rates["limit"]
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +123,10 @@ def swept(tmp_path_factory):
     command = [sys.executable, "-c", f"{hide}; from fastenv.cli import main; sys.exit(main())"]
     keywords = ["-k", "size=(2, 3)", "--env-kwarg", "label=[bold]a b"]
     options = ["-n1", "--rounds=2", "--seconds=0.01", "--sweep", "--plot=a.png", "--verbose"]
+    options.append("--policy-ms=0.01")
     with own_folder(tmp_path_factory.mktemp("swept")) as folder:
         done = run(
-            "bench", "mine:Noisy", *keywords, *options, "--json", command=command, cwd=folder
+            "bench", "./mine.py:Noisy", *keywords, *options, "--json", command=command, cwd=folder
         )
     assert done.returncode == 0, done.stderr
     return SimpleNamespace(report=json.loads(done.stdout), stderr=done.stderr, folder=folder)
@@ -147,21 +151,24 @@ def test_a_factory_gets_its_keywords_and_cannot_spoil_the_json(swept):
 def test_the_split_is_in_the_json(swept):
     (row,) = swept.report["split"]
     assert (row["name"], row["error"]) == ("fastenv.VectorEnv", None)
-    assert list(row["seconds"]) == list(row["shares"]) == ["env", "waiting", "overhead"]
+    assert list(row["seconds"]) == list(row["shares"]) == list(PARTS)
+    assert swept.report["profile"]["layers"][0]["name"] == "Noisy"
     assert row["seconds"]["waiting"] == 0  # There is one worker.
-    assert min(row["seconds"]["env"], row["seconds"]["overhead"], row["timer_seconds"]) > 0
+    assert min(row["seconds"]["steps"], row["seconds"]["overhead"], row["timer_seconds"]) > 0
+    assert row["seconds"]["policy"] == pytest.approx(1e-5)
     assert sum(row["shares"].values()) == pytest.approx(1)
 
 
 @pytest.mark.slow
 def test_a_sweep_ends_in_code_that_builds_the_recommended_batch(swept, capsys):
     sweep = swept.report["sweep"]
-    rates = {(row["num_envs"], row["workers"]): row["steps_per_second"] for row in sweep["results"]}
-    assert {(1, 0), (1, 1), (4, 0), (4, 4)} <= set(rates)
+    rates = {
+        (row["num_envs"], "auto" if row["is_auto"] else row["workers"]): row["steps_per_second"]
+        for row in sweep["results"]
+    }
+    assert {(1, "auto"), (1, 0), (1, 1), (4, 0), (4, 4)} <= set(rates)
     best = sweep["recommended"]
-    assert best["steps_per_second"] == rates[best["num_envs"], best["workers"]]
-    assert best["steps_per_second"] >= 0.85 * max(rates.values())
-    assert best["ratio_to_given"] == best["steps_per_second"] / rates[1, 1]
+    assert best["is_given"] or best["vs_given"]["interval"][0] > 1
     assert sweep["for_given_size"]["num_envs"] == 1
 
     print_report(swept.report)
@@ -186,14 +193,14 @@ def test_the_plot_shows_the_figures_and_the_users_text_as_it_is(swept, folder):
     speed = f"{report['results'][0]['steps_per_second']:,.0f}"
     for words in ("price='$a^^b$'", speed, "cannot run", "overhead", "4 envs", "recommended"):
         assert words in text
-    assert text.index("SyncVectorEnv") < text.index("fastenv native") < text.index("With no Python")
+    assert text.index("SyncVectorEnv") < text.index("fastenv native") < text.index("with no Python")
 
 
 @pytest.fixture(scope="module")
 def in_a_terminal(tmp_path_factory):
     """What a run on an id of the user's own prints, and what it draws on stderr."""
     others = skipping(*SB3_ROWS, "SyncVectorEnv", "AsyncVectorEnv", "limit", "split")
-    options = ["-n4", "-w1", "--rounds=3", "--seconds=0.3"]
+    options = ["-n4", "-w0", "--rounds=3", "--seconds=0.01"]
     ours, theirs = pty.openpty()
     drawn = b""
     with (
@@ -216,9 +223,9 @@ def in_a_terminal(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_fastenvs_advice_reaches_the_user(in_a_terminal):
-    assert "4 envs, fastenv on 1 worker" in in_a_terminal.printed
-    assert "workers=" in in_a_terminal.printed.partition("Warning: ")[2]
+def test_a_warning_in_fastenvs_row_reaches_the_user(in_a_terminal):
+    assert "4 envs, fastenv on 0 workers" in in_a_terminal.printed
+    assert "the server is slow" in in_a_terminal.printed.partition("Warning: ")[2]
 
 
 @pytest.mark.slow
@@ -289,7 +296,10 @@ def complaint(monkeypatch, capfd):
         (["Cartpole-v1"], 1, "did you mean 'CartPole-v1'?"),
         (["CartPole-v1", "-k", "colour=red"], 1, "unexpected keyword argument 'colour'"),
         (["absent:make"], 1, "there is no module 'absent'; install it"),
-        (["mine.py:Recorder"], 1, "as it is imported: mine"),
+        (["cartpole"], 1, "did you mean 'CartPole-v1'?"),
+        (["CartPole-v1", "--policy-ms", "-1"], 2, "milliseconds"),
+        (["./mine.py"], 1, "./mine.py:make"),
+        (["./absent.py:make"], 1, "there is no file ./absent.py"),
         (["mine:"], 1, "module:factory"),
         (["mine:Brokn"], 1, "did you mean 'Broken'?"),
         (["mine:returns_nothing"], 1, "returned None; make it return one env"),

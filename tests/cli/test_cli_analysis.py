@@ -2,17 +2,20 @@
 
 import contextlib
 import itertools
+import sys
 import time
 
+import gymnasium as gym
 import pytest
 
 from cli_envs import Recorder
-from fastenv._backends.placement import usable_cpus
-from fastenv.cli.bench import contenders, split, sweep
+from fastenv.cli.bench import contenders, plot, split, sweep
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
-from fastenv.cli.bench.results import Result, Results
+from fastenv.cli.bench.profile import profile_env
+from fastenv.cli.bench.results import Result, ResultSet
 from fastenv.cli.bench.split import Readings, TimerCost
 from fastenv.cli.bench.sweep import Cell
+from fastenv.cli.errors import CommandError
 
 
 def test_the_parts_of_a_known_timeline():
@@ -24,17 +27,17 @@ def test_the_parts_of_a_known_timeline():
         Readings(1, every_step(10, 30)),
         Readings(1, every_step(34, 90)),
         Readings(2, every_step(20, 30)),
-        Readings(2, every_step(32, 40)),
+        Readings(2, every_step(32, 40), reset_times=every_step(32, 40)),
     ]
     # The workers are in envs for 76 and 18, and idle beside the other for 0 and 60.
     free = split.split_steps([100, 200, 300], readings, TimerCost(0, 0))
-    assert free == {"env": 47, "waiting": 30, "overhead": 23, "timers": 0}
-    costly = split.split_steps([100, 200, 300], readings, TimerCost(inside=1, outside=2))
-    assert costly == {"env": 45, "waiting": 30, "overhead": 19, "timers": 6}
+    assert [free[part] for part in (*split.PARTS, "timers")] == [43, 4, 30, 23, 0, 0]
+    costly = split.split_steps([100, 200, 300], readings, TimerCost(inside=1, outside=2), policy=5)
+    assert [costly[part] for part in (*split.PARTS, "timers")] == [41.5, 3.5, 30, 14, 5, 6]
 
 
-@pytest.mark.parametrize("make_face", [contenders.gymnasium_face, contenders.sb3_face])
-def test_steps_and_resets_are_env_time_and_the_rest_is_overhead(make_face, monkeypatch):
+@pytest.mark.parametrize("make_class", [contenders.vector_env, contenders.sb3_vec_env])
+def test_steps_and_resets_are_env_time_and_the_rest_is_overhead(make_class, monkeypatch):
     # On this clock a reading takes no time, a call of an env 3 s, and a transform 1 s.
     now = 0
 
@@ -50,15 +53,18 @@ def test_steps_and_resets_are_env_time_and_the_rest_is_overhead(make_face, monke
         def reset(self, **keywords):
             return taking(3, super().reset(**keywords))
 
-    face = make_face({"workers": 0, "transform_obs": lambda observation: taking(1, observation)})
-    with contextlib.closing(split.probe(face).build(lambda: Slow(length=1), 2)) as probe:
+    contender = make_class(
+        {"workers": 0, "transform_obs": lambda observation: taking(1, observation)}
+    )
+    with contextlib.closing(split.probe(contender).build(lambda: Slow(length=1), 2)) as probe:
         ticks = itertools.count()
         with monkeypatch.context() as patch:
             patch.setattr(time, "perf_counter", lambda: now + next(ticks) * 1e-9)
             probe.steps_per_second(0, 1)
     # SB3 steps and resets in each call; Gymnasium does one or the other.
-    calls = 4 if make_face is contenders.sb3_face else 2
-    expected = {"env": 3 * calls, "waiting": 0, "overhead": calls, "timers": 0}
+    calls = 4 if make_class is contenders.sb3_vec_env else 2
+    expected = {"steps": 1.5 * calls, "resets": 1.5 * calls, "overhead": calls}
+    expected |= {"waiting": 0, "policy": 0, "timers": 0}
     assert probe.details() == pytest.approx(expected, abs=1e-6)
 
 
@@ -72,20 +78,58 @@ def test_a_worker_that_finishes_first_is_waiting():
             time.sleep(self.seconds)
             return super().step(action)
 
-    face = contenders.gymnasium_face({"workers": 2, "start_method": "fork"})
-    with contextlib.closing(split.probe(face).build(lambda: FirstSleeps(999), 2)) as probe:
-        seconds = 1 / probe.steps_per_second(0, 0.1)
+    contender = contenders.vector_env({"workers": 2, "start_method": "fork"})
+    with contextlib.closing(split.probe(contender).build(lambda: FirstSleeps(999), 2)) as probe:
+        seconds = 2 / probe.steps_per_second(0, 0.1)
     parts = probe.details()
-    assert parts["env"] >= 0.0099
+    assert parts["steps"] >= 0.0099
     assert parts["waiting"] >= 0.005
     assert sum(parts.values()) == pytest.approx(seconds, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("length", "reset_seconds", "expected"),
+    [(50, 20, (50, True)), (50, 0.001, (None, False)), (10**6, 10**4, (None, True))],
+    ids=["slow-resets", "quick-resets", "no-end-in-time"],
+)
+def test_a_profile_gives_each_layers_own_time(length, reset_seconds, expected, monkeypatch):
+    now = 0
+
+    class Costing(gym.Wrapper):
+        def __init__(self, env, seconds):
+            super().__init__(env)
+            self.seconds = seconds
+
+        def step(self, action):
+            nonlocal now
+            now += self.seconds[0]
+            return self.env.step(action)
+
+        def reset(self, **keywords):
+            nonlocal now
+            now += self.seconds[1]
+            return self.env.reset(**keywords)
+
+    env = Costing(Costing(Recorder(length), (3, reset_seconds)), (1, 0))
+    with monkeypatch.context() as patch:
+        for clock in ("perf_counter", "process_time"):
+            patch.setattr(time, clock, lambda: now)
+        profile = profile_env(env, 16, 2, least_seconds=10, most_seconds=10**5)
+    assert (profile.episode_length, profile.resets_matter) == expected
+    assert [layer.name for layer in profile.layers] == ["Costing", "Costing", "Recorder"]
+    assert [layer.step_seconds for layer in profile.layers] == pytest.approx([1, 3, 0])
+    assert [layer.reset_seconds for layer in profile.layers] == pytest.approx([0, reset_seconds, 0])
+
+
+def test_no_whisker_reaches_a_negative_speed():
+    assert plot.whiskers([{"steps_per_second": 100, "spread": 3}]) == [[75], [100]]
+
+
 def test_the_grid_has_the_given_batch_and_no_idle_workers():
     cells = sweep.grid(Cell(64, 5), cpus=8)
-    assert [cell.workers for cell in cells if cell.num_envs == 16] == [0, 4, 5, 8, 16]
-    assert [cell.workers for cell in cells if cell.num_envs == 64] == [0, 4, 5, 8, 16, 64]
-    assert [cell.workers for cell in cells if cell.num_envs == 256] == [0, 4, 5, 8, 16]
+    assert [cell.workers for cell in cells if cell.num_envs == 16] == [None, 0, 4, 5, 16]
+    assert [cell.workers for cell in cells if cell.num_envs == 64] == [None, 0, 4, 5, 16, 64]
+    assert [cell.workers for cell in cells if cell.num_envs == 256] == [None, 0, 4, 5, 16]
     assert len(cells) == 16
 
 
@@ -95,36 +139,76 @@ def test_the_grid_has_the_given_batch_and_no_idle_workers():
         ({(8, 0): 50, (8, 8): 91, (32, 32): 100}, (8, 8)),
         ({(8, 0): 50, (8, 8): 89, (32, 32): 100}, (32, 32)),
         ({(2000, 0): 96, (2000, 2000): 100}, (2000, 0)),
-        ({(2000, 0): 100, (2000, usable_cpus()): 96}, (2000, usable_cpus())),
-        ({(2000, 0): 100, (2000, usable_cpus()): 94}, (2000, 0)),
+        ({(2000, 0): 100, (2000, None): 96}, (2000, None)),
+        ({(2000, 0): 100, (2000, None): 94}, (2000, 0)),
     ],
 )
 def test_more_envs_and_unusual_workers_have_to_earn_their_place(rates, expected):
     assert sweep.recommend({Cell(*cell): rate for cell, rate in rates.items()}) == expected
 
 
+def raced(rounds_by_cell, workers=None):
+    return ResultSet(
+        (cell.name, Result("", "fastenv", rounds, [1] * len(rounds), workers=workers))
+        for cell, rounds in rounds_by_cell.items()
+    )
+
+
 def test_batches_that_fail_or_do_not_fit_are_reported_and_not_recommended():
     cells = failed, slow, large = [Cell(4, 0), Cell(4, 4), Cell(16, 0)]
-    assert sweep.that_fit(cells, bytes_an_env=2**30, free_bytes=20 * 2**30) == [failed, slow]
-    results = Results({failed.name: Result("", "fastenv", error="one a process")})
-    results[slow.name] = Result("", "fastenv", [5.0])
-    found = sweep.as_json(cells, results, large, NamedEnv("A-v0"), is_id=True)
-    assert [bool(row["error"]) for row in found["results"]] == [True, False, True]
-    assert found["recommended"]["workers"] == 4
-    assert found["recommended"]["ratio_to_given"] is found["for_given_size"] is None
+    assert sweep.that_fit(cells, bytes_per_env=2**30, free_bytes=20 * 2**30) == [failed, slow]
+    results = raced({failed: [], slow: [5.0]})
+    results[failed.name].fail("one per process")
+    assert [bool(row["error"]) for row in sweep.rows_as_json(cells, results)] == [True, False, True]
+    best = sweep.candidates(cells, results, large, cpus=2)
+    assert best == {"recommended": slow, "for_given_size": None}
+
+
+@pytest.mark.parametrize(("auto_workers", "expected"), [(2, 0), (8, None)])
+def test_envs_that_fastenv_keeps_apart_are_not_told_to_share(auto_workers, expected):
+    rounds = {Cell(8, None): [10], Cell(8, 0): [99]}
+    best = sweep.candidates(list(rounds), raced(rounds, auto_workers), Cell(8, None), cpus=2)
+    assert best["recommended"] == Cell(8, expected)
+
+
+@pytest.mark.parametrize(
+    ("second_race", "expected"), [([20, 21, 19], (4, 2)), ([30, 6, 9], (None, 1)), ([], (None, 1))]
+)
+def test_a_gain_is_promised_only_if_a_second_race_shows_it(second_race, expected):
+    given, other = Cell(4, None), Cell(4, 4)
+    rerun = raced({given: [10, 10, 10], other: second_race})
+    advice = sweep.advice_as_json(other, given, rerun, NamedEnv("A-v0"), is_id=True)
+    assert (advice["workers"], advice["ratio_to_given"]) == expected
+
+
+def built_by(env, *, is_id):
+    imports, expression = env.source(is_id=is_id)
+    exec(imports, names := {})
+    return eval(expression, names)
 
 
 @pytest.mark.parametrize(
     ("name", "is_id"), [("cli_envs:Waiting-v0", True), ("cli_envs:Waiting", False)]
 )
 def test_code_to_paste_builds_the_env(name, is_id):
-    module, expression = NamedEnv(name, {"length": 7}).source(is_id=is_id)
-    assert eval(expression, {module: __import__(module)}).unwrapped.length == 7
+    assert built_by(NamedEnv(name, {"length": 7}), is_id=is_id).unwrapped.length == 7
+
+
+def test_a_path_names_an_env_even_inside_a_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    package = tmp_path / "it's here" / "typed_package"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("size = 3")
+    (package / "env.py").write_text("from . import size\nmake = lambda: size")
+    env = NamedEnv(f"{package}/env.py:make")
+    assert built_by(env, is_id=False) == env.load()() == 3
+    (tmp_path / "json.py").write_text("loads = None")
+    with pytest.raises(CommandError, match="rename the file"):
+        NamedEnv(f"{tmp_path}/json.py:loads").load()
 
 
 def test_code_to_paste_keeps_odd_names_and_values(tmp_path, monkeypatch):
     (tmp_path / "odd-name.py").write_text("make = dict")
     monkeypatch.syspath_prepend(tmp_path)
     keywords = parse_keywords(["a='); exit(3) #\n", "lambda=1e999", "c=[(1,), {2: 'x'}]"])
-    module, expression = NamedEnv("odd-name:make", keywords).source(is_id=False)
-    assert eval(expression, {module: __import__(module)}) == keywords
+    assert built_by(NamedEnv("odd-name:make", keywords), is_id=False) == keywords

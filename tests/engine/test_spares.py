@@ -118,7 +118,7 @@ def test_explicit_resets_get_their_own_options_and_a_schedule_is_asked_once_an_e
         assert len({envs.reset()[0][0, 0, 1] for _ in range(4)}) == 4
 
 
-def test_the_sb3_face_gives_the_final_observation_and_then_the_twins_first():
+def test_the_sb3_class_gives_the_final_observation_and_then_the_twins_first():
     with fastenv.sb3.VecEnv(**twins(1, length=1)) as envs:
         envs.reset()
         envs.set_wrapper_attr("level", 2)

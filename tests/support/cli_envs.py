@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
@@ -64,6 +65,7 @@ class Fussy(Recorder):
 
 class Waiting(Recorder):
     def step(self, action):
+        warnings.warn("the server is slow", stacklevel=1)
         time.sleep(0.005)
         return super().step(action)
 
@@ -74,9 +76,15 @@ class Broken(Recorder):
 
 
 class Stuck(Recorder):
-    """Starts a simulator in a session of its own, says so in a file, and never answers."""
+    """Starts a simulator in a session of its own, says so in a file, and never answers.
+
+    The first to be stepped, which is the one that is profiled, raises instead.
+    """
 
     def step(self, action):
+        if not Path("profiled").exists():
+            Path("profiled").touch()
+            raise RuntimeError("not yet")
         command = [sys.executable, "-c", "import time; time.sleep(600)"]
         self.simulator = subprocess.Popen(command, start_new_session=True)
         Path("stuck").touch()

@@ -14,9 +14,8 @@ import typer
 
 import fastenv.remote
 from fastenv._common.limits import MAX_ENVS
-from fastenv.cli.bench.comparison import TRACEBACK_HINT
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
-from fastenv.cli.errors import CommandError, describe
+from fastenv.cli.errors import TRACEBACK_HINT, CommandError, describe
 from fastenv.cli.flags import parsed, worker_options
 
 
@@ -26,7 +25,7 @@ def connect(
         str,
         typer.Argument(
             metavar="ENV",
-            help="An id, module:id or module:factory. A module may be in the working directory.",
+            help="An id, module:id, module:factory or file.py:factory.",
         ),
     ],
     num_envs: Annotated[
@@ -41,7 +40,7 @@ def connect(
             "--env-kwarg",
             "-k",
             metavar="NAME=VALUE",
-            help="A keyword for the env: a Python literal, or else text. Repeatable.",
+            help="A keyword for the env: Python or JSON, or else text. Repeatable.",
         ),
     ] = None,
     wrapper: Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+TRACEBACK_HINT = "--verbose shows the traceback"
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _LONGEST_LINE = 500
 

@@ -22,7 +22,7 @@ def parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parse
 
 
 def worker_options(text: str) -> Options:
-    if text == "auto":
+    if text.lower() == "auto":
         return {}
     if not text.isdecimal() or int(text) > MAX_ENVS:
         raise ValueError(f"give auto, 0 (no worker processes) or a number of them, not {text!r}")

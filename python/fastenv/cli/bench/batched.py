@@ -1,4 +1,4 @@
-"""The rows that step an id's envs with no Python env: a kernel, EnvPool and Gymnasium's own."""
+"""The rows that step no Python env: a kernel, EnvPool, and Gymnasium's and ALE's own."""
 
 from __future__ import annotations
 
@@ -13,14 +13,10 @@ from gymnasium.envs import registration
 
 from fastenv._api.make_vec import make_vec
 from fastenv._api.planning import plan_batch
-from fastenv.cli.bench.comparison import Setup
+from fastenv.cli.bench import atari
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import Factory
-from fastenv.cli.bench.runner import Runner, RunnerError
 from fastenv.cli.bench.steppers import SEED, GymnasiumStepper, Timed
-from fastenv.cli.errors import CommandError
-
-_CLOSE_SECONDS = 1.0
 
 
 def _id_and_keywords(factory: Factory) -> tuple[str, dict[str, Any]]:
@@ -34,8 +30,12 @@ def _vectorized(make: Callable[..., Any], mode: str, factory: Factory, num_envs:
 
 
 def _envpool(factory: Factory, num_envs: int) -> Timed:
+    return _envpool_with(_id_and_keywords(factory)[0], {}, factory, num_envs)
+
+
+def _envpool_with(env_id: str, keywords: dict[str, Any], _: Factory, num_envs: int) -> Timed:
     envpool = importlib.import_module("envpool")
-    envs = envpool.make_gymnasium(_id_and_keywords(factory)[0], num_envs=num_envs, seed=SEED)
+    envs = envpool.make_gymnasium(env_id, num_envs=num_envs, seed=SEED, **keywords)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "EnvPool seeds are fixed")
         return GymnasiumStepper(envs)
@@ -46,30 +46,36 @@ GYMNASIUM = Contender(
     "Gymnasium batched", "batched", partial(_vectorized, gym.make_vec, "vector_entry_point")
 )
 ENVPOOL = Contender("EnvPool", "batched", _envpool, needs="envpool")
-ROWS = (NATIVE, GYMNASIUM, ENVPOOL)
+ALE = "ALE vector env"
+NAMES = (NATIVE.name, GYMNASIUM.name, ALE, ENVPOOL.name)
 
 
-def existing(setup: Setup) -> list[Contender]:
-    """The rows that exist for a registered id. Finding out imports the user's code and EnvPool."""
-    runner = Runner(partial(_existing_names, setup), shows_output=setup.verbose)
-    try:
-        names = runner.wait_until_built(setup.timeout).splitlines()
-    except RunnerError as error:
-        raise CommandError(str(error)) from None
-    finally:
-        Runner.stop_all([runner], _CLOSE_SECONDS)
-    return [row for row in ROWS if row.name in names]
-
-
-def _existing_names(setup: Setup) -> str:
-    env_id, keywords = _id_and_keywords(setup.load_factory())
-    exists = {
-        NATIVE.name: _has_kernel(env_id, keywords),
-        GYMNASIUM.name: registration._find_spec(env_id).vector_entry_point is not None,
+def rows_for(
+    env: Any, id_factory: Factory | None, skipped: list[str]
+) -> tuple[list[Contender], list[str]]:
+    """The rows that do the same work as ``env``, and notes on those that cannot."""
+    wants_envpool = ENVPOOL.name not in skipped and ENVPOOL.is_installed
+    rows = []
+    if atari.is_atari(env):
+        try:
+            settings = atari.settings_of(env)
+        except atari.NoEqualError as error:
+            return [], [f"ALE's vector env and EnvPool are left out, as they lack {error}"]
+        if GYMNASIUM.name not in skipped:  # It is the id's vector_entry_point.
+            rows.append(Contender(ALE, "batched", partial(atari.build_ale, settings)))
+        env_id, keywords = atari.envpool_arguments(settings)
+        if wants_envpool and settings["maxpool"] and _is_in_envpool(env_id):
+            rows.append(ENVPOOL._replace(build=partial(_envpool_with, env_id, keywords)))
+    elif id_factory is not None:
+        env_id, keywords = _id_and_keywords(id_factory)
+        if _has_kernel(env_id, keywords):
+            rows.append(NATIVE)
+        if registration._find_spec(env_id).vector_entry_point is not None:
+            rows.append(GYMNASIUM)
         # Its keywords are not Gymnasium's.
-        ENVPOOL.name: not keywords and ENVPOOL.is_installed and _is_in_envpool(env_id),
-    }
-    return "\n".join(name for name, found in exists.items() if found)
+        if wants_envpool and not keywords and _is_in_envpool(env_id):
+            rows.append(ENVPOOL)
+    return [row for row in rows if row.name not in skipped], []
 
 
 def _has_kernel(env_id: str, keywords: dict[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,19 +12,21 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from fastenv._backends.placement import place_workers, usable_cpus
+from fastenv._backends.placement import usable_cpus
 from fastenv._common.limits import MAX_ENVS
 from fastenv.cli.bench import batched, contenders, plot, split, sweep
-from fastenv.cli.bench.comparison import TRACEBACK_HINT, Setup, check_env, compare, count_turns
+from fastenv.cli.bench.comparison import Setup, compare, count_turns
 from fastenv.cli.bench.contenders import Contender
+from fastenv.cli.bench.inspection import inspect
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.bench.report import make_report, print_report
-from fastenv.cli.bench.results import Results
-from fastenv.cli.errors import CommandError
+from fastenv.cli.bench.results import ResultSet
+from fastenv.cli.errors import TRACEBACK_HINT, CommandError
 from fastenv.cli.flags import parsed, worker_options
 
 _LONGEST_WAIT = 86_400
 _SPLIT = "split"
+_UNFUSED = "fastenv unfused"
 
 
 def bench(
@@ -31,7 +34,7 @@ def bench(
         str,
         typer.Argument(
             metavar="ENV",
-            help="An id, module:id or module:factory. A module may be in the working directory.",
+            help="An id, module:id, module:factory or file.py:factory.",
         ),
     ],
     num_envs: Annotated[
@@ -49,11 +52,16 @@ def bench(
             "--env-kwarg",
             "-k",
             metavar="NAME=VALUE",
-            help="A keyword for the env: a Python literal, or else text. Repeatable.",
+            help="A keyword for the env: Python or JSON, or else text. Repeatable.",
         ),
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each stepper.")] = 20,
-    seconds: Annotated[float, typer.Option(metavar="S", help="Length of a turn.")] = Setup.seconds,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", help="Least length of a turn.")
+    ] = Setup.seconds,
+    policy_ms: Annotated[
+        float, typer.Option(metavar="MS", help="Compute this long before each step, as a policy.")
+    ] = 0,
     skip: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Leave out this row, or the split. Repeatable."),
@@ -86,7 +94,7 @@ def bench(
     [bold]Examples[/bold]
       fastenv bench CartPole-v1 --num-envs 64
       fastenv bench ale_py:ALE/Pong-v5 -k frameskip=2
-      fastenv bench my_envs:make_env --num-envs 32 --workers 32
+      fastenv bench ./my_envs.py:make_env --num-envs 32 --policy-ms 3
       fastenv bench my_envs:make_env --sweep --plot bench.png
       fastenv bench HalfCheetah-v5 --rounds 50 --json > cheetah.json
     """
@@ -99,46 +107,55 @@ def bench(
         parsed("--seconds", _duration, seconds),
         parsed("--timeout", _duration, timeout),
         verbose,
+        parsed("--policy-ms", _policy_seconds, policy_ms),
+        rounds=rounds,
     )
-    worker_count = len(place_workers(num_envs, options))
-    loops = contenders.limit_loops(num_envs, worker_count)
-    faces = [contenders.gymnasium_face(options), contenders.sb3_face(options)]
-    everyone = [*faces, *contenders.PEERS, contenders.limit(loops), *batched.ROWS]
-    wanted = parsed("--skip", lambda names: _without(names, everyone), skip or [])
+    classes = [contenders.vector_env(options), contenders.sb3_vec_env(options)]
+    loops = contenders.limit_loops(num_envs, int(options.get("workers") or 0))
+    others = [*contenders.PEERS, contenders.limit(loops)]
+    names = [*(each.name for each in [*classes, *others]), _UNFUSED, *batched.NAMES, _SPLIT]
+    skipped = parsed("--skip", lambda given: _row_names(given, names), skip or [])
     if plot_path is not None:
         parsed("--plot", plot.check_path, plot_path)
         plot.check_matplotlib()
 
-    is_id = check_env(setup)
-    existing = batched.existing(setup) if is_id else []
-    wanted = [each for each in wanted if each in existing or each not in batched.ROWS]
+    found = inspect(setup, skipped)
+    setup = replace(setup, profile=found.profile)
+    unfused = (
+        [contenders.vector_env({**options, "fuse": False}, _UNFUSED)] if found.is_fused else []
+    )
+    wanted = [*classes, *unfused, *others, *found.batched_rows]
+    wanted = [each for each in wanted if each.name not in skipped]
     if not any(each.is_installed for each in wanted):
         raise typer.BadParameter("nothing is left to time; skip fewer rows", param_hint="'--skip'")
-    results, memory = _measure(setup, [each for each in wanted if each.is_installed], rounds)
+    results, memory = _measure(setup, [each for each in wanted if each.is_installed])
 
+    counts = [each.workers for each in results.with_role("fastenv") if each.workers is not None]
     settings: dict[str, Any] = {
         "env": env,
         "env_kwargs": {name: _for_json(value) for name, value in keywords.items()},
         "num_envs": num_envs,
-        "workers": worker_count,
+        "workers": counts[0] if counts else None,
         "limit_loops": loops,
         "rounds": rounds,
         "seconds": seconds,
+        "policy_ms": policy_ms,
+        "whole_episodes": setup.episode_length is not None,
     }
-    report = make_report(settings, results, [each.name for each in wanted if not each.is_installed])
-    working = [face for face in faces if face.name in results and results[face.name].rounds]
-    if working and _SPLIT not in (skip or []):
-        probes = [split.probe(face) for face in working]
-        splits, _ = _measure(setup, probes, min(rounds, split.MOST_ROUNDS), "Split: ")
+    not_installed = [each.name for each in wanted if not each.is_installed]
+    report = make_report(settings, results, not_installed, found)
+    working = [each for each in classes if each.name in results and results[each.name].rounds]
+    if working and _SPLIT not in skipped:
+        shorter = replace(setup, rounds=min(rounds, split.MOST_ROUNDS))
+        splits, _ = _measure(shorter, [split.probe(each) for each in working], "Split: ")
         report["split"] = [split.as_json(result) for result in splits.values()]
     if sweeps:
-        given = sweep.Cell(num_envs, worker_count)
-        cells = sweep.grid(given, usable_cpus())
+        given = sweep.Cell(
+            num_envs, min(int(options["workers"] or 0), num_envs) if options else None
+        )
         # The leanest batch so far is the best guess at what the envs themselves take.
-        bytes_an_env = min(memory, default=0) / num_envs
-        fitting = sweep.that_fit(cells, bytes_an_env, psutil.virtual_memory().available)
-        swept, _ = _measure(setup, [cell.contender for cell in fitting], rounds, "Sweep: ")
-        report["sweep"] = sweep.as_json(cells, swept, given, named_env, is_id=is_id)
+        bytes_per_env = min(memory, default=0) / num_envs
+        report["sweep"] = _sweep(setup, given, bytes_per_env, named_env, is_id=found.is_id)
 
     has_figures = any(result.rounds for result in results.values())
     has_figures |= bool(report["sweep"] and report["sweep"]["recommended"])
@@ -153,11 +170,26 @@ def bench(
         raise CommandError(f"{ours[0].name} cannot run {env}: {ours[0].error} ({TRACEBACK_HINT})")
 
 
+def _sweep(
+    setup: Setup, given: sweep.Cell, bytes_per_env: float, env: NamedEnv, *, is_id: bool
+) -> dict[str, Any]:
+    cells = sweep.grid(given, usable_cpus())
+    fitting = sweep.that_fit(cells, bytes_per_env, psutil.virtual_memory().available)
+    swept, _ = _measure(setup, [cell.contender for cell in fitting], "Sweep: ")
+    best = sweep.candidates(fitting, swept, given, usable_cpus())
+    finalists = dict.fromkeys(filter(None, [given, *best.values()]))
+    rerun, _ = _measure(setup, [cell.contender for cell in finalists], "Sweep's check: ")
+    return {"results": sweep.rows_as_json(cells, swept)} | {
+        key: sweep.advice_as_json(cell, given, rerun, env, is_id=is_id)
+        for key, cell in best.items()
+    }
+
+
 def _measure(
-    setup: Setup, entrants: list[Contender], rounds: int, stage: str = ""
-) -> tuple[Results, list[int]]:
+    setup: Setup, entrants: list[Contender], stage: str = ""
+) -> tuple[ResultSet, list[int]]:
     """Also returns the bytes of memory that each whole batch took."""
-    console = Console(stderr=True)
+    console, rounds = Console(stderr=True), setup.rounds
     # Redrawn between turns only: a thread that drew the bar would take CPU from the one timed.
     progress = Progress(
         console=console,
@@ -183,12 +215,18 @@ def _duration(seconds: float) -> float:
     return seconds
 
 
-def _without(names: list[str], everyone: list[Contender]) -> list[Contender]:
-    known = [contender.name for contender in everyone] + [_SPLIT]
-    for name in names:
-        if name not in known:
+def _policy_seconds(milliseconds: float) -> float:
+    if not 0 <= milliseconds <= _LONGEST_WAIT:
+        raise ValueError(f"give milliseconds, from 0 to {_LONGEST_WAIT}, not {milliseconds:g}")
+    return milliseconds / 1000
+
+
+def _row_names(given: list[str], known: list[str]) -> list[str]:
+    spellings = {name.lower(): name for name in known}
+    for name in given:
+        if name.lower() not in spellings:
             raise ValueError(f"there is no row {name!r}; give one of {', '.join(known)}")
-    return [contender for contender in everyone if contender.name not in names]
+    return [spellings[name.lower()] for name in given]
 
 
 def _for_json(value: Any) -> Any:

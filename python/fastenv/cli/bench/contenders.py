@@ -22,7 +22,7 @@ from fastenv.cli.errors import CommandError
 Role = Literal["fastenv", "peer", "limit", "native", "batched"]
 
 # What a forked interpreter soon comes to own, before any env.
-LEAST_BYTES_A_PROCESS = 8 * 2**20
+LEAST_BYTES_PER_PROCESS = 8 * 2**20
 
 
 class Contender(NamedTuple):
@@ -38,12 +38,12 @@ class Contender(NamedTuple):
         return self.needs is None or importlib.util.find_spec(self.needs) is not None
 
 
-def gymnasium_face(options: Options, name: str = "fastenv.VectorEnv") -> Contender:
-    return Contender(name, "fastenv", partial(_gymnasium_face, options))
+def vector_env(options: Options, name: str = "fastenv.VectorEnv") -> Contender:
+    return Contender(name, "fastenv", partial(_vector_env, options))
 
 
-def sb3_face(options: Options) -> Contender:
-    build = partial(_sb3_face, options)
+def sb3_vec_env(options: Options) -> Contender:
+    build = partial(_sb3_vec_env, options)
     return Contender("fastenv.sb3.VecEnv", "fastenv", build, needs="stable_baselines3")
 
 
@@ -63,11 +63,11 @@ def limit_loops(num_envs: int, workers: int) -> int:
     return min(num_envs, max(usable_cpus(), workers))
 
 
-def _gymnasium_face(options: Options, factory: Factory, num_envs: int) -> Timed:
+def _vector_env(options: Options, factory: Factory, num_envs: int) -> Timed:
     return GymnasiumStepper(VectorEnv([factory] * num_envs, **options))
 
 
-def _sb3_face(options: Options, factory: Factory, num_envs: int) -> Timed:
+def _sb3_vec_env(options: Options, factory: Factory, num_envs: int) -> Timed:
     from fastenv.sb3 import VecEnv
 
     return SB3Stepper(VecEnv([factory] * num_envs, **options))
@@ -101,8 +101,8 @@ def _subproc(factory: Factory, num_envs: int) -> Timed:
 
 
 def _check_room_for_processes(count: int) -> None:
-    # Two peers start a process an env at the same time.
-    if 2 * count * LEAST_BYTES_A_PROCESS > psutil.virtual_memory().available:
+    # Two peers start a process per env at the same time.
+    if 2 * count * LEAST_BYTES_PER_PROCESS > psutil.virtual_memory().available:
         raise CommandError(f"its {count:,} processes would not fit in the free memory")
 
 

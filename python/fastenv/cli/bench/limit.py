@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
 from multiprocessing.connection import Connection
@@ -12,7 +13,7 @@ from typing import Any
 
 from fastenv._backends.placement import place_workers
 from fastenv.cli.bench.naming import Factory
-from fastenv.cli.bench.steppers import BareStepper, Timed
+from fastenv.cli.bench.steppers import BareStepper, Sample, Timed
 from fastenv.cli.errors import CommandError, describe
 
 
@@ -33,15 +34,28 @@ class SideBySide:
 
     def steps_per_second(self, start_at: float, stop_at: float) -> float:
         # With one deadline for all, no loop is timed on CPUs that the others have left.
-        for connection in self._connections:
-            connection.send((start_at, stop_at))
-        return float(sum(self._replies()))
+        return float(sum(self._ask("steps_per_second", start_at, stop_at)))
+
+    def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
+        replies = self._ask("skip_to_mid_episode", length)
+        return replies[0][0], sum(num_envs for _, num_envs in replies)
+
+    def run_calls(self, calls: int) -> Sample:
+        samples = self._ask("run_calls", calls)
+        seconds = statistics.fmean(each.seconds for each in samples)
+        steps = sum(each.steps_per_second * each.seconds for each in samples)
+        return Sample(steps / seconds, seconds)
 
     def close(self) -> None:
         for connection in self._connections:
             connection.close()
         for process in self._processes:
             process.join()
+
+    def _ask(self, method: str, *arguments: float) -> list[Any]:
+        for connection in self._connections:
+            connection.send((method, arguments))
+        return self._replies()
 
     def _replies(self) -> list[Any]:
         replies = [connection.recv() for connection in self._connections]
@@ -57,7 +71,8 @@ class SideBySide:
             with contextlib.closing(build()) as stepper:
                 connection.send(None)
                 while True:
-                    connection.send(stepper.steps_per_second(*connection.recv()))
+                    method, arguments = connection.recv()
+                    connection.send(getattr(stepper, method)(*arguments))
         except Exception as error:
             with contextlib.suppress(OSError):
                 connection.send(CommandError(describe(error)))

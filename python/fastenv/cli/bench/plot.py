@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from fastenv.cli.bench import report as wording
 from fastenv.cli.bench.report import Report
 from fastenv.cli.bench.results import BATCHED_ROLES
-from fastenv.cli.bench.split import PARTS
 from fastenv.cli.errors import CommandError, describe
 
 if TYPE_CHECKING:
@@ -27,7 +26,13 @@ _ROLE_COLOURS = {
     "native": "#00614a",
     "batched": "#4d5866",
 }
-_PART_COLOURS = {"env": "#56b4e9", "waiting": "#f0e442", "overhead": "#e69f00"}
+_PART_COLOURS = {
+    "steps": "#56b4e9",
+    "resets": "#cc79a7",
+    "waiting": "#f0e442",
+    "overhead": "#e69f00",
+    "policy": "#d0d5da",
+}
 _SIZE_COLOURS = ("#56b4e9", "#0072b2", "#1b2a41")
 _WIDTH_INCHES = 9.0
 _TITLE_COLUMNS = 75
@@ -93,38 +98,53 @@ def save(report: Report, path: Path) -> None:
 
 
 def _speed_groups(report: Report) -> list[tuple[str, list[dict[str, Any]]]]:
-    """Each has its own peers, and on one scale the batched rows would flatten the others."""
+    """Each has its own peers, and on one scale the batched rows could flatten the others."""
     python = [row for row in report["results"] if row["role"] not in BATCHED_ROLES]
     batched = [row for row in report["results"] if row["role"] in BATCHED_ROLES]
     against = f", and as a multiple of {report['fastest_peer']}" if report["fastest_peer"] else ""
-    return [(f"Env steps a second{against}", python), ("With no Python env", batched)]
+    ours = [
+        row | {"vs_fastest_peer": row["vs_fastest_batched"]}
+        for row in python[:1]
+        if row["vs_fastest_batched"]
+    ]
+    return [
+        (f"Env steps a second{against}", python),
+        ("Against engines with no Python env", ours + batched),
+    ]
 
 
 def _measured_splits(report: Report) -> list[dict[str, Any]]:
     return [row for row in report["split"] if not row["error"]]
 
 
-def _whisker(row: dict[str, Any]) -> float:
-    return float((row["steps_per_second"] or 0) * (row["spread"] or 0))
+def whiskers(rows: list[dict[str, Any]]) -> list[list[float]]:
+    """How far each interval reaches below and above its rate. None reaches 0."""
+    pairs = [(row["steps_per_second"] or 0, row["spread"] or 0) for row in rows]
+    below = [rate - rate / (1 + spread) for rate, spread in pairs]
+    # One wild interval would flatten all the bars.
+    return [below, [rate * min(spread, 1) for rate, spread in pairs]]
 
 
 def _speed_label(row: dict[str, Any]) -> str:
     if row["error"]:
         return "cannot run"
-    ratio = row["ratio_to_fastest_peer"]
-    return f"{row['steps_per_second']:,.0f}" + (f" ({ratio:.2f}x)" if ratio else "")
+    label = f"{row['steps_per_second']:,.0f}"
+    if row["vs_fastest_peer"]:
+        label += f"  {wording.ratio_text(row['vs_fastest_peer'])}"
+    return label
 
 
 def _draw_speeds(axes: Axes, report: Report, *, rows: list[dict[str, Any]], title: str) -> None:
     bars = axes.barh(
         [wording.row_name(row, report) for row in rows],
         [row["steps_per_second"] or 0 for row in rows],
-        xerr=[_whisker(row) for row in rows],
+        xerr=whiskers(rows),
         color=[_ROLE_COLOURS[row["role"]] for row in rows],
         error_kw={"linewidth": 0.8},
     )
     axes.bar_label(bars, [_speed_label(row) for row in rows], padding=4, fontsize=9)
-    axes.margins(x=0.25)
+    axes.margins(x=0.3)
+    axes.set_xlim(left=0)
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(_short_number)
     axes.set_title(title, loc="left", fontsize=11)
@@ -133,7 +153,7 @@ def _draw_speeds(axes: Axes, report: Report, *, rows: list[dict[str, Any]], titl
 def _draw_split(axes: Axes, report: Report) -> None:
     rows = _measured_splits(report)
     names, starts = [row["name"] for row in rows], [0.0] * len(rows)
-    for part in PARTS:
+    for part in wording.shown_parts(report):
         shares = [row["shares"][part] for row in rows]
         bars = axes.barh(names, shares, left=starts, color=_PART_COLOURS[part], label=part)
         labels = [
@@ -146,18 +166,18 @@ def _draw_split(axes: Axes, report: Report) -> None:
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter("{x:.0%}")
     axes.set_title("One step of the batch", loc="left", fontsize=11)
-    axes.legend(ncols=3, loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0)
+    axes.legend(ncols=5, loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderaxespad=0)
 
 
 def _draw_sweep(axes: Axes, report: Report) -> None:
     rows = [row for row in report["sweep"]["results"] if not row["error"]]
-    counts = sorted({row["workers"] for row in rows})
+    counts = wording.workers_labels(report["sweep"]["results"])
     for size, colour in zip(sorted({row["num_envs"] for row in rows}), _SIZE_COLOURS, strict=False):
         line = [row for row in rows if row["num_envs"] == size]
         axes.errorbar(
-            [counts.index(row["workers"]) for row in line],
+            [counts.index(wording.workers_label(row)) for row in line],
             [row["steps_per_second"] for row in line],
-            [_whisker(row) for row in line],
+            whiskers(line),
             color=colour,
             marker="o",
             elinewidth=0.8,
@@ -165,7 +185,7 @@ def _draw_sweep(axes: Axes, report: Report) -> None:
         )
     best = report["sweep"]["recommended"]
     axes.scatter(
-        [counts.index(best["workers"])],
+        [counts.index(wording.workers_label(best))],
         [best["steps_per_second"]],
         s=220,
         facecolors="none",
@@ -173,7 +193,7 @@ def _draw_sweep(axes: Axes, report: Report) -> None:
         linewidths=2,
         label="recommended",
     )
-    axes.set_xticks(range(len(counts)), [str(each) for each in counts])
+    axes.set_xticks(range(len(counts)), counts)
     axes.set_xlabel("workers")
     axes.margins(y=0.1)
     axes.set_ylim(bottom=0)

@@ -18,9 +18,9 @@ from fastenv._adapters.adapt import as_gymnasium_env
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.naming import Factory
 from fastenv.cli.bench.results import Result
-from fastenv.cli.bench.steppers import Stepper
+from fastenv.cli.bench.steppers import Sample, Stepper
 
-PARTS = ("env", "waiting", "overhead")
+PARTS = ("steps", "resets", "waiting", "overhead", "policy")
 MOST_ROUNDS = 7
 # Every reading is kept until the turn ends.
 _LONGEST_TURN = 2.0
@@ -33,6 +33,7 @@ class Readings(NamedTuple):
 
     pid: int
     times: Sequence[float]
+    reset_times: Sequence[float] = ()  # Those of ``times`` that belong to resets.
 
 
 class TimerCost(NamedTuple):
@@ -45,7 +46,7 @@ class TimerCost(NamedTuple):
 class Stopwatch(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
-        self._times = array("d")
+        self._times, self._reset_times = array("d"), array("d")
 
     def step(self, action: Any) -> Any:
         self._times.append(time.perf_counter())
@@ -57,11 +58,13 @@ class Stopwatch(gym.Wrapper[Any, Any, Any, Any]):
         self._times.append(time.perf_counter())
         result = self.env.reset(**keywords)
         self._times.append(time.perf_counter())
+        self._reset_times += self._times[-2:]
         return result
 
     def take_readings(self) -> Readings:
-        times, self._times = self._times, array("d")
-        return Readings(os.getpid(), times)
+        readings = Readings(os.getpid(), self._times, self._reset_times)
+        self._times, self._reset_times = array("d"), array("d")
+        return readings
 
 
 class _Empty(gym.Env[Any, Any]):
@@ -69,7 +72,7 @@ class _Empty(gym.Env[Any, Any]):
         pass
 
 
-def _seconds_a_call(step: Callable[[Any], Any]) -> float:
+def _seconds_per_call(step: Callable[[Any], Any]) -> float:
     began = time.perf_counter()
     # Called from C, as the stepping loop calls it.
     collections.deque(map(step, range(_CALIBRATION_CALLS)), maxlen=0)
@@ -80,23 +83,27 @@ def _timer_cost() -> TimerCost:
     watch = Stopwatch(_Empty())
     inside, whole = [], []
     for _ in range(_CALIBRATION_ROUNDS):
-        bare = _seconds_a_call(watch.env.step)
-        whole.append(_seconds_a_call(watch.step) - bare)
+        bare = _seconds_per_call(watch.env.step)
+        whole.append(_seconds_per_call(watch.step) - bare)
         inside.append(float(np.diff(watch.take_readings().times)[::2].mean()) - bare)
     within = max(statistics.median(inside), 0.0)
     return TimerCost(within, max(statistics.median(whole) - within, 0.0))
 
 
 def split_steps(
-    boundaries: Sequence[float], readings: Iterable[Readings], cost: TimerCost
+    boundaries: Sequence[float], readings: Iterable[Readings], cost: TimerCost, policy: float = 0
 ) -> dict[str, float]:
     """The seconds of each part of the mean step, as the mean worker lives through it.
 
-    ``boundaries`` is the caller's clock between steps. Every worker has a call in every step.
+    ``boundaries`` is the main process's clock between steps. Every worker has a call in every step.
     """
     by_worker = collections.defaultdict(list)
-    for pid, times in readings:
+    in_resets = 0.0
+    for pid, times, reset_times in readings:
         by_worker[pid].append(np.reshape(times, (-1, 2)))
+        entries, exits = np.reshape(reset_times, (-1, 2)).T
+        is_timed = (boundaries[0] <= entries) & (entries < boundaries[-1])
+        in_resets += float((exits - entries - cost.inside)[is_timed].sum())
     firsts, lasts = [], []
     in_envs, calls = 0.0, 0
     for envs in by_worker.values():
@@ -111,11 +118,14 @@ def split_steps(
     env, calls_each = in_envs / steps / len(by_worker), calls / steps / len(by_worker)
     anyone_busy = np.max(lasts, axis=0) - np.min(firsts, axis=0)
     waiting = float((anyone_busy - np.subtract(lasts, firsts)).mean())
-    rest = (boundaries[-1] - boundaries[0]) / steps - env - waiting
+    rest = (boundaries[-1] - boundaries[0]) / steps - env - waiting - policy
+    resets = max(in_resets, 0.0) / steps / len(by_worker)
     return {
-        "env": max(env - calls_each * cost.inside, 0.0),
+        "steps": max(env - calls_each * cost.inside - resets, 0.0),
+        "resets": resets,
         "waiting": waiting,
         "overhead": max(rest - calls_each * cost.outside, 0.0),
+        "policy": policy,
         "timers": calls_each * sum(cost),
     }
 
@@ -125,20 +135,35 @@ def _with_stopwatch(factory: Factory) -> Stopwatch:
 
 
 class _Probe:
-    def __init__(self, face: Contender, factory: Factory, num_envs: int) -> None:
-        stepper = face.build(partial(_with_stopwatch, factory), num_envs)
+    def __init__(self, contender: Contender, factory: Factory, num_envs: int) -> None:
+        stepper = contender.build(partial(_with_stopwatch, factory), num_envs)
         assert isinstance(stepper, Stepper)
         self._stepper = stepper
         self._call = getattr(stepper.envs, "env_method", None) or stepper.envs.call
         self._details: dict[str, float] = {}
 
+    def add_pause(self, seconds: float) -> None:
+        self._stepper.add_pause(seconds)
+
     def steps_per_second(self, start_at: float, stop_at: float) -> float:
-        """Calls of the batch's ``step``, as this rate is not reported."""
+        """Counts resets as steps, as this rate is not reported."""
         seconds = min(stop_at - start_at, _LONGEST_TURN)
-        self._stepper.time_calls(min(start_at, time.perf_counter() + seconds))
-        boundaries = self._stepper.time_calls(time.perf_counter() + seconds)
-        self._details = split_steps(boundaries, self._call("take_readings"), _timer_cost())
-        return (len(boundaries) - 1) / (boundaries[-1] - boundaries[0])
+        self._stepper.clock_calls(min(start_at, time.perf_counter() + seconds), 2)
+        return self._split(time.perf_counter() + seconds, 2).steps_per_second
+
+    def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
+        return self._stepper.skip_to_mid_episode(length)
+
+    def run_calls(self, calls: int) -> Sample:
+        return self._split(0, calls)
+
+    def _split(self, deadline: float, least_calls: int) -> Sample:
+        stepper = self._stepper
+        boundaries = stepper.clock_calls(deadline, least_calls)
+        readings = self._call("take_readings")
+        self._details = split_steps(boundaries, readings, _timer_cost(), stepper.pause_seconds)
+        rows, seconds = (len(boundaries) - 1) * len(readings), boundaries[-1] - boundaries[0]
+        return Sample(rows / seconds, seconds, self._details)
 
     def details(self) -> dict[str, float]:
         return self._details
@@ -147,18 +172,18 @@ class _Probe:
         self._stepper.close()
 
 
-def probe(face: Contender) -> Contender:
-    return face._replace(build=partial(_Probe, face))
+def probe(contender: Contender) -> Contender:
+    return contender._replace(build=partial(_Probe, contender))
 
 
 def as_json(result: Result) -> dict[str, Any]:
     row: dict[str, Any] = {"name": result.name, "error": result.error}
     if result.error:
         return row | {"seconds": None, "shares": None, "timer_seconds": None}
-    seconds = {part: result.median_of(part) for part in PARTS}
+    seconds = {part: result.mean_of(part) for part in PARTS}
     whole = sum(seconds.values())
     return row | {
         "seconds": seconds,
         "shares": {part: value / whole if whole else 0.0 for part, value in seconds.items()},
-        "timer_seconds": result.median_of("timers"),
+        "timer_seconds": result.mean_of("timers"),
     }

@@ -6,7 +6,8 @@ import abc
 import copy
 import itertools
 import time
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import gymnasium as gym
 import numpy as np
@@ -21,11 +22,32 @@ _FEWEST_BATCHES = 16
 _SECONDS_BETWEEN_CLOCK_READS = 0.0005
 
 
+class Sample(NamedTuple):
+    """What one turn measured."""
+
+    steps_per_second: float
+    seconds: float
+    details: Mapping[str, float] = {}
+
+
 class Timed(Protocol):
     def steps_per_second(self, start_at: float, stop_at: float) -> float:
         """Steps untimed until ``start_at``, then timed until ``stop_at``, on ``perf_counter``."""
 
     def close(self) -> None: ...
+
+
+class Counted(Timed, Protocol):
+    """A ``Timed`` that can also run for a number of calls, so as to play whole episodes."""
+
+    def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
+        """Returns the calls of ``step`` that an episode takes, and the number of envs.
+
+        Timing begins half an episode from where the first ones end. Then a whole number of
+        episodes holds its share of resets, even if their lengths vary a little.
+        """
+
+    def run_calls(self, calls: int) -> Sample: ...
 
 
 @runtime_checkable
@@ -37,7 +59,7 @@ class Itemised(Protocol):
 
 
 def sample_actions(space: Any, num_envs: int) -> list[list[Any]]:
-    """Batches of one action an env. They are seeded, so every process draws the same."""
+    """Batches of one action per env. They are seeded, so every process draws the same."""
     space = copy.deepcopy(space)
     space.seed(SEED)
     pool = [space.sample() for _ in range(_DISTINCT_ACTIONS)]
@@ -51,12 +73,29 @@ def _as_columns(space: gym.Space[Any], rows: list[Any]) -> Any:
     return concatenate(space, rows, columns)
 
 
+def _each_after(seconds: float, items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
+        until = time.perf_counter() + seconds
+        while time.perf_counter() < until:
+            pass
+        yield item
+
+
 class Stepper(abc.ABC):
     """Takes over an env or a batch, resets it, and steps it through pre-sampled actions."""
 
+    calls_per_reset = 0
+
     def __init__(self, envs: Any, actions: list[Any]) -> None:
         self.envs = envs
-        self._actions = itertools.cycle(actions)
+        self.pause_seconds = 0.0
+        self._actions: Iterator[Any] = itertools.cycle(actions)
+        self._calls_made = 0
+
+    def add_pause(self, seconds: float) -> None:
+        """Before each step, computes for that long, as a policy does."""
+        self.pause_seconds += seconds
+        self._actions = _each_after(seconds, self._actions)
 
     @abc.abstractmethod
     def advance(self, calls: int) -> None:
@@ -74,15 +113,28 @@ class Stepper(abc.ABC):
         seconds = time.perf_counter() - began
         return self.count_steps(calls) / seconds
 
-    def time_calls(self, deadline: float) -> list[float]:
+    def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
+        period = length + self.calls_per_reset
+        self.run_calls(max(round((period / 2 - self._calls_made) % period), 1))
+        return period, getattr(self.envs, "num_envs", 1)
+
+    def run_calls(self, calls: int) -> Sample:
+        began = time.perf_counter()
+        self.advance(calls)
+        seconds = time.perf_counter() - began
+        self._calls_made += calls
+        return Sample(self.count_steps(calls) / seconds, seconds)
+
+    def clock_calls(self, deadline: float, least_calls: int) -> list[float]:
         """The clock before the first call of ``step`` and after each. No steps are counted."""
         step, clock = self.envs.step, time.perf_counter
         times = [clock()]
         for actions in self._actions:
             step(actions)
             times.append(now := clock())
-            if now >= deadline and len(times) > 2:
+            if now >= deadline and len(times) > least_calls:
                 break
+        self._calls_made += len(times) - 1
         return times
 
     def _advance_until(self, deadline: float, chunk: int) -> int:
@@ -94,6 +146,7 @@ class Stepper(abc.ABC):
             before, now = now, time.perf_counter()
             if now - before < _SECONDS_BETWEEN_CLOCK_READS:
                 chunk *= 2
+        self._calls_made += calls
         return calls
 
     def close(self) -> None:
@@ -102,6 +155,8 @@ class Stepper(abc.ABC):
 
 class GymnasiumStepper(Stepper):
     """For Gymnasium's default mode, in which the call after a done resets instead of stepping."""
+
+    calls_per_reset = 1
 
     def __init__(self, envs: Any) -> None:
         space = envs.single_action_space

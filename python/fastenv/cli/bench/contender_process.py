@@ -17,21 +17,22 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import psutil
 
-from fastenv.cli.bench.steppers import Itemised, Timed
+from fastenv.cli.bench.steppers import Itemised, Sample, Timed
 from fastenv.cli.errors import CommandError, describe, one_line
 
 _BOOTSTRAP = """\
 import sys
 descriptor, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
-from fastenv.cli.bench.runner import serve
+from fastenv.cli.bench.contender_process import serve
 serve(int(descriptor))
 """
 _STDERR = 2
@@ -39,21 +40,16 @@ _STDERR = 2
 _LEAD_IN_SHARE = 0.1
 
 
-class RunnerError(Exception):
+class ContenderError(Exception):
     """The contender raised, died or ran out of time."""
 
 
-class Turn(NamedTuple):
-    steps_per_second: float
-    details: dict[str, float]
+class ContenderProcess:
+    """Starts at once, and builds in the background an object that has ``close``."""
 
-
-class Runner:
-    """Starts at once, and builds in the background. A ``build`` that only checks returns text."""
-
-    def __init__(self, build: Callable[[], Timed | str], *, shows_output: bool) -> None:
+    def __init__(self, build: Callable[[], Any], *, shows_output: bool) -> None:
         self.warnings: list[str] = []
-        order = cloudpickle.dumps(build)
+        message = cloudpickle.dumps(build)
         self._connection, theirs = multiprocessing.Pipe()
         output = _STDERR if shows_output else subprocess.DEVNULL
         with theirs:
@@ -66,18 +62,26 @@ class Runner:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self._send(order)
+        self._send(message)
 
-    def wait_until_built(self, timeout: float) -> str:
-        return str(self._reply(timeout))
+    def wait_until_built(self, timeout: float) -> None:
+        self._reply(timeout)
 
     def memory_bytes(self) -> int:
         """Over the process and its descendants, with a page that they share counted once."""
-        return sum(map(_data_bytes, [self._process.pid, *(each.pid for each in self._family())]))
+        return sum(
+            map(_data_bytes, [self._process.pid, *(each.pid for each in self._descendants())])
+        )
 
-    def take_turn(self, seconds: float, timeout: float) -> Turn:
-        self._send(cloudpickle.dumps(seconds))
-        return Turn(*self._reply(timeout, after=seconds * (1 + _LEAD_IN_SHARE)))
+    def ask(self, function: Callable[[Any], Any], timeout: float, expected: float = 0) -> Any:
+        """Calls ``function`` on the built object. ``timeout`` runs from the ``expected`` end."""
+        self._send(cloudpickle.dumps(function))
+        return self._reply(timeout, after=expected)
+
+    def take_turn(self, seconds: float, timeout: float) -> Sample:
+        expected = seconds * (1 + _LEAD_IN_SHARE)
+        sample: Sample = self.ask(partial(_timed_turn, seconds), timeout, expected)
+        return sample
 
     def _send(self, message: bytes) -> None:
         # If the process has ended, the wait for its reply says so.
@@ -87,12 +91,12 @@ class Runner:
     def _reply(self, timeout: float, after: float = 0) -> Any:
         try:
             if not self._connection.poll(after + timeout):
-                raise RunnerError(f"no answer in {timeout:g} s (--timeout allows more)")
+                raise ContenderError(f"no answer in {timeout:g} s (--timeout allows more)")
             reply, warned = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise RunnerError(self._cause_of_death()) from None
+            raise ContenderError(self._cause_of_death()) from None
         self.warnings += warned
-        if isinstance(reply, RunnerError):
+        if isinstance(reply, ContenderError):
             raise reply
         return reply
 
@@ -104,33 +108,40 @@ class Runner:
             return f"its process was killed ({signal.strsignal(-status)})"
         return f"its process ended with status {status}"
 
-    def _family(self) -> list[psutil.Process]:
+    def _descendants(self) -> list[psutil.Process]:
         if self._process.returncode is None:
             with contextlib.suppress(psutil.Error):
                 return psutil.Process(self._process.pid).children(recursive=True)
         return []
 
     @staticmethod
-    def stop_all(runners: Sequence[Runner], patience: float) -> None:
-        """Lets each close its envs for ``patience`` seconds, then kills whatever is left."""
-        deadline = time.monotonic() + patience
-        family = []
+    def stop_all(processes: Sequence[ContenderProcess], grace_seconds: float) -> None:
+        """Lets each close its envs for ``grace_seconds`` seconds, then kills whatever is left."""
+        deadline = time.monotonic() + grace_seconds
+        descendants = []
         try:
-            for runner in runners:
-                family += runner._family()
-                runner._connection.close()
-            for runner in runners:
+            for process in processes:
+                descendants += process._descendants()
+                process._connection.close()
+            for process in processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    runner._process.wait(max(deadline - time.monotonic(), 0))
+                    process._process.wait(max(deadline - time.monotonic(), 0))
         finally:
-            for runner in runners:
-                family += runner._family()
+            for process in processes:
+                descendants += process._descendants()
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(runner._process.pid, signal.SIGKILL)
-                runner._process.wait()
-            for process in family:
+                    os.killpg(process._process.pid, signal.SIGKILL)
+                process._process.wait()
+            for descendant in descendants:
                 with contextlib.suppress(psutil.Error):
-                    process.kill()
+                    descendant.kill()
+
+
+def _timed_turn(seconds: float, timed: Timed) -> Sample:
+    start_at = time.perf_counter() + seconds * _LEAD_IN_SHARE
+    rate = float(timed.steps_per_second(start_at, start_at + seconds))
+    taken = max(time.perf_counter() - start_at, seconds)
+    return Sample(rate, taken, timed.details() if isinstance(timed, Itemised) else {})
 
 
 def _data_bytes(pid: int) -> int:
@@ -145,31 +156,25 @@ def _data_bytes(pid: int) -> int:
 
 
 def serve(descriptor: int) -> None:
-    """The runner's side. It ends when the other side hangs up."""
+    """The child's side. It ends when the other side hangs up."""
     connection = Connection(descriptor)
-    # A worker that held this end would hide the runner's death.
+    # A worker that held this end would hide the process's death.
     os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=connection.close)
     warned: list[str] = []
     warnings.showwarning = lambda message, *_, **__: warned.append(one_line(str(message)))
 
-    def reply(value: Turn | RunnerError | str) -> None:
+    def reply(value: Any) -> None:
         with contextlib.suppress(ConnectionError):
             connection.send((value, warned))
         warned.clear()
 
     try:
-        timed = connection.recv()()
-        if isinstance(timed, str):
-            reply(timed)
-            return
-        reply("")
-        with contextlib.closing(timed):
-            while (seconds := _next_order(connection)) is not None:
+        with contextlib.closing(connection.recv()()) as built:
+            reply(None)
+            while (function := _next_request(connection)) is not None:
                 try:
-                    start_at = time.perf_counter() + seconds * _LEAD_IN_SHARE
-                    rate = float(timed.steps_per_second(start_at, start_at + seconds))
-                    reply(Turn(rate, timed.details() if isinstance(timed, Itemised) else {}))
+                    reply(function(built))
                 except Exception as error:
                     # Reported before the close, in which a broken peer may hang.
                     reply(_failure(error))
@@ -177,16 +182,16 @@ def serve(descriptor: int) -> None:
         reply(_failure(error))
 
 
-def _next_order(connection: Connection) -> float | None:
+def _next_request(connection: Connection) -> Any:
     try:
-        return float(connection.recv())
+        return connection.recv()
     except (EOFError, ConnectionError):
         return None
 
 
-def _failure(error: Exception) -> RunnerError:
+def _failure(error: Exception) -> ContenderError:
     if not isinstance(error, CommandError) or error.__cause__:
         traceback.print_exception(error)
     if isinstance(error, (EOFError, BrokenPipeError, ConnectionResetError)):
-        return RunnerError(f"one of its processes ended ({describe(error)})")
-    return RunnerError(describe(error))
+        return ContenderError(f"one of its processes ended ({describe(error)})")
+    return ContenderError(describe(error))
