@@ -41,3 +41,18 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
 def derived_seed(base: int | None, env_id: int, number: int) -> int:
     """A seed of 31 bits, which old simulators take too. With no base it is random."""
     return int(np.random.SeedSequence(base, spawn_key=(env_id, number)).generate_state(1)[0]) >> 1
+
+
+def seating_generator(seed: int) -> np.random.Generator:
+    """Draws a game's seats and opponents. The game gets ``seed`` too, and must not draw alike."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(7,)))
+
+
+def player_seeds(match_seed: int, count: int) -> list[int]:
+    """A seed for each seat's agent in one game of a tournament."""
+    return list(map(int, np.random.SeedSequence(match_seed, spawn_key=(0,)).generate_state(count)))
+
+
+def generator_seed(agent_seed: int, number: int) -> int:
+    """The seed of one of the generators that an agent in a game holds."""
+    return int(np.random.SeedSequence(agent_seed, spawn_key=(number,)).generate_state(1)[0])

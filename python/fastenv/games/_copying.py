@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium import Space
 
 from fastenv._common.pickling import forwards_attributes
+from fastenv._common.seeds import generator_seed
 
 Memo = dict[int, Any]  # As deepcopy's: from an original's id to what replaces it in the copy.
 
@@ -60,7 +61,7 @@ def reseed(parts: Iterable[Any], seed: int) -> None:
     kinds = np.random.Generator, np.random.RandomState, random.Random, Space, torch_generator
     generators: list[Any] = [part for part in parts if isinstance(part, kinds)]
     for number, generator in enumerate(generators):
-        own = int(np.random.SeedSequence(seed, spawn_key=(number,)).generate_state(1)[0])
+        own = generator_seed(seed, number)
         if isinstance(generator, np.random.Generator):
             generator.bit_generator.state = type(generator.bit_generator)(own).state
         else:

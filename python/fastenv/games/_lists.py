@@ -35,7 +35,7 @@ def from_lists(
 ) -> Any:
     """Returns a ``ParallelEnv`` with the seats "player_0", "player_1" and so on.
 
-    The env gets its own state of ``random`` and ``np.random``, which ``reset(seed=)`` seeds. If
+    The env gets its own ``random``, ``np.random`` and torch streams, seeded by ``reset``. If
     it has ``act``, its agents can play as "builtin"; if it has ``get_json_info`` and
     ``set_json_info``, snapshots use them.
 

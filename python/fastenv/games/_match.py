@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
 from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD, in_play, is_turn_based, retire
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._common.seeds import player_seeds
 from fastenv.games._lineup import Team, seat_named
 from fastenv.games._players import Player, moves_of
 
@@ -104,12 +105,10 @@ class _MatchRunner:
         self, config: TournamentConfig, setup: MatchSetup, game: Any, watch: Callable[[Any], None]
     ) -> None:
         self.config, self.setup, self.game, self.watch = config, setup, game, watch
-        seeds = np.random.SeedSequence(setup.seed, spawn_key=(0,))
+        seeds = player_seeds(setup.seed, len(setup.agents))
         self.players = {
-            seat: Player(game, seat, config.agents[name], name, int(seed))
-            for (seat, name), seed in zip(
-                setup.agents.items(), seeds.generate_state(len(setup.agents)), strict=True
-            )
+            seat: Player(game, seat, config.agents[name], name, seed)
+            for (seat, name), seed in zip(setup.agents.items(), seeds, strict=True)
         }
         self.length = 0
         self.returns = dict.fromkeys(self.players, 0.0)

@@ -21,6 +21,7 @@ from fastenv._adapters.pettingzoo.protocol import (
     tell_index,
 )
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._common.seeds import seating_generator
 from fastenv.games._lineup import Team, check_game, pools_of
 from fastenv.games._players import Player, moves_of, name_of
 
@@ -29,7 +30,6 @@ Info = dict[Any, Any]
 ROTATE, DRAWN = "rotate", "random"
 
 _MAX_RESETS = 1000
-_OWN_STREAM = (7,)  # A spawn key: the game gets the same seed, and must not make our draws.
 # Not forwarded: these take the inner game's seats, which the wrapper renames or hides.
 _BY_INNER_SEAT = (
     *("raw_observation", "builtin_actions", "prepare_agent", "whole_action"),
@@ -100,8 +100,7 @@ class WithOpponents:
 
     def _start_episode(self, seed: int | None, options: Info | None) -> None:
         if seed is not None:
-            sequence = np.random.SeedSequence(seed, spawn_key=_OWN_STREAM)
-            self._generator = np.random.default_rng(sequence)
+            self._generator = seating_generator(seed)
             self._global_generators.seed(self._new_seed())
         if self._next_game_fn is not None:
             game = self._next_game_fn()

@@ -5,15 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Literal
 
-import gymnasium as gym
 import numpy as np
 
 from fastenv._adapters.pettingzoo.protocol import game_name, seats_of
-from fastenv._api.vector_env import VectorEnv
+from fastenv._api.hosted import HostedObjects
 from fastenv._backends.placement import place_workers
 from fastenv._common.errors import mark
 from fastenv._common.global_streams import GlobalStreams
@@ -25,7 +24,7 @@ from fastenv.games._players import checked_agent, name_of
 from fastenv.games._results import Results, summarize
 
 # Enough to even out long and short games, and few enough for their demonstrations to fit a reply.
-_GAMES_A_CALL = 32
+_GAMES_PER_CALL = 32
 
 
 def tournament(
@@ -81,8 +80,7 @@ def tournament(
     config = TournamentConfig(
         game_fn, named, sides, winners, max_steps, _chosen(demonstrations, named, name)
     )
-    generator = np.random.default_rng(secrets.randbits(63) if seed is None else seed)
-    setups = list(_schedule(entrants, sides, seats, episodes, generator))
+    setups = list(_schedule(entrants, sides, seats, episodes, np.random.default_rng(seed)))
     played = _play_all(config, setups, options, start_method)
     kept = [each for _, shown in played for each in shown]
     return summarize(name, config, [match for match, _ in played], kept)
@@ -158,23 +156,17 @@ def _schedule(
             yield MatchSetup(first + turn, int(generator.integers(2**31)), agents)
 
 
-class _Referee(gym.Env[Any, Any]):
-    """An env only so that a batch will host it. It is never stepped."""
-
-    observation_space = action_space = gym.spaces.Discrete(1)
-
-    def __init__(self, config: TournamentConfig, index: int) -> None:
-        self._config, self._index = config, index
-
-    def play(self, shares: list[list[MatchSetup]]) -> list[tuple[Match, list[Demonstration]]]:
-        played = []
-        for setup in shares[self._index]:
-            try:
-                played.append(play(self._config, setup))
-            except Exception as error:
-                mark(error, f"game {setup.number} of the tournament")
-                raise
-        return played
+def _play_share(
+    config: TournamentConfig, setups: list[MatchSetup]
+) -> list[tuple[Match, list[Demonstration]]]:
+    played = []
+    for setup in setups:
+        try:
+            played.append(play(config, setup))
+        except Exception as error:
+            mark(error, f"game {setup.number} of the tournament")
+            raise
+    return played
 
 
 def _play_all(
@@ -183,22 +175,14 @@ def _play_all(
     options: Options,
     start_method: StartMethod | None,
 ) -> list[tuple[Match, list[Demonstration]]]:
+    def make_host() -> SimpleNamespace:
+        return SimpleNamespace(play=functools.partial(_play_share, config))
+
     workers = len(place_workers(len(setups), options))
-    count = max(workers, 1)
-    referees = VectorEnv(
-        [functools.partial(_Referee, config, index) for index in range(count)],
-        workers=workers,
-        start_method=start_method,
-        cluster=options.get("cluster"),
-    )
-    played = []
-    try:
-        for first in range(0, len(setups), count * _GAMES_A_CALL):
-            batch = setups[first : first + count * _GAMES_A_CALL]
-            shares = [batch[index::count] for index in range(count)]
-            played += [each for share in referees.call("play", shares) for each in share]
-    except BaseException:
-        referees.close(terminate=True)
-        raise
-    referees.close()
+    count, played = max(workers, 1), []
+    with HostedObjects([make_host] * count, options | {"workers": workers}, start_method) as hosts:
+        for first in range(0, len(setups), count * _GAMES_PER_CALL):
+            batch = setups[first : first + count * _GAMES_PER_CALL]
+            shares = hosts.call_each("play", [(batch[index::count],) for index in range(count)])
+            played += [each for share in shares for each in share]
     return sorted(played, key=lambda each: each[0].number)
