@@ -45,7 +45,8 @@ def from_lists(
     Args:
         env: Its ``reset()`` returns a list of observations. Its ``step`` takes a list of actions,
             and returns a list of observations, a list of rewards, one done and one info.
-        seats: How many there are. By default the env is reset once to count them.
+        seats: How many there are. Unless it is given, the env is reset once to count them.
+            Pommerman is reset once in any case, to measure its observations.
         featurize: Makes what a learner sees of one raw observation. By default, the env's own
             ``featurize`` if it has one.
         observation_space, action_space: Of one seat, after ``featurize``. By default the env's,
