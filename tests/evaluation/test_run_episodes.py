@@ -129,9 +129,16 @@ def test_envs_that_use_global_generators(way, where):
     assert random.random() == random.Random(1).random()
 
 
-def test_an_env_that_starts_drawing_late_is_warned_of():
-    with pytest.warns(RuntimeWarning, match="own_global_rng=True"):
-        run_episodes(partial(Gambler, 150), idle, episodes=70, seed=0, workers=0).summary()
+@in_caller_and_workers
+def test_a_rare_draw_and_a_transforms_draws_depend_on_the_seed_alone(where):
+    class Rare(Clock):
+        def step(self, action):
+            self.gain = np.random.rand() if self.t == 149 else 0.0
+            return super().step(action)
+
+    noisy = {"transform_obs": lambda seen: seen + np.random.rand()}
+    play = partial(run_episodes, partial(Rare, length=150), idle, episodes=6, seed=0, **noisy)
+    assert scores(play(num_envs=6, **where)) == scores(play(num_envs=1, workers=0))
 
 
 def test_a_random_agent_is_the_same_anywhere():
@@ -153,8 +160,8 @@ def test_a_random_agent_is_the_same_anywhere():
     assert scores(play(num_envs=5, **FORKED)) == scores(play(**FORKED)) == alone
 
 
-def test_episodes_of_many_stints_in_one_process(monkeypatch):
-    monkeypatch.setattr("fastenv._evaluation.agent_env._STINT_SECONDS", 0)
+def test_episodes_of_many_time_slices_in_one_process(monkeypatch):
+    monkeypatch.setattr("fastenv._evaluation.agent_env._SLICE_SECONDS", 0)
     play = partial(run_episodes, Gambler, episodes=9, seed=0, workers=0)
     assert scores(play(agent_fn=lambda: idle, num_envs=4)) == scores(play(idle))
 
@@ -227,6 +234,9 @@ def test_the_summary_is_the_same_in_any_order():
         min(returns),
         max(returns),
         statistics.fmean(lengths),
+        None,
+        None,
+        {},
     )
 
 
@@ -390,6 +400,21 @@ def test_stopping_early_closes_everything(way, stop, tmp_path):
         ({"reset_schedule": print}, ValueError, "no reset_schedule="),
         ({"spare_fns": [Uneven]}, ValueError, "no spare_fns="),
         ({"record_episodes": True}, ValueError, "no record_episodes="),
+        ({"env_fn": {}}, ValueError, "no tasks"),
+        ({"env_fn": {1: Uneven}}, TypeError, "task name 1"),
+        ({"env_fn": {"a": "CartPole-v1"}}, ValueError, r"env_fn\['a'\]="),
+        ({"env_fn": lambda env=Uneven(): env, "num_envs": 2}, ValueError, "the same object"),  # noqa: B008
+        ({"seed": []}, ValueError, "at least one"),
+        ({"seed": [1, None]}, TypeError, "holds None"),
+        ({"seed": [3, 4, 3]}, ValueError, "repeats 3"),
+        ({"seed": [1, 2], "episodes": 3}, ValueError, "asks for 3 and seed= asks for 2"),
+        ({"reset_options": [{}], "episodes": 3}, ValueError, "reset_options= asks for 1"),
+        ({"reset_options": 3}, ValueError, "reset_options=3"),
+        ({"reset_options": lambda *_: 1 / 0}, ZeroDivisionError, "reset_options, for episode 0"),
+        ({"chunks": 8}, ValueError, "chunks=8"),
+        ({"success": True}, ValueError, "success=True"),
+        ({"success": lambda info: info["won"]}, KeyError, "success="),
+        ({"video_if": bool}, ValueError, "give videos="),
         ({"record_if": bool}, ValueError, "give record="),
     ],
 )

@@ -2,41 +2,53 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
-import secrets
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastenv._agents import as_model
 from fastenv._common.episode import Episode
-from fastenv._common.errors import mark
-from fastenv._common.hooks import listed_hooks
+from fastenv._common.hooks import listed_hooks, run_hooks
 from fastenv._common.options import Hook, Options, Rule, StartMethod, check_options, whole_number
-from fastenv._common.seeds import check_seed
 from fastenv._evaluation.agent_env import AgentConfig
+from fastenv._evaluation.episode_env import EpisodeConfig
 from fastenv._evaluation.episode_scheduler import EpisodeScheduler
 from fastenv._evaluation.players import AgentPlayer, Player, PolicyPlayer
 from fastenv._evaluation.progress import progress_bar
-from fastenv._evaluation.summary import Summary, summed_up
-from fastenv._worker.recipe import Recipe
+from fastenv._evaluation.report import InvalidResultsError
+from fastenv._evaluation.success import Success
+from fastenv._evaluation.summary import Score, Summary, summarize
+from fastenv._evaluation.tasks import EpisodeQueue, checked_seeds, checked_tasks
+from fastenv._evaluation.video import VideoFolder
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
     from fastenv._evaluation.recording import Recorder
 
+ResetOptions = Mapping[str, Any] | None
+
 _REFUSED = {
     "autoreset_mode": "it resets each env itself, with the next episode's seed",
-    "reset_schedule": "it gives episode k the seed `seed + k`; pass reset options in a wrapper",
+    "reset_schedule": "episodes are not tied to envs; pass a list as seed=, or reset_options=",
     "spare_fns": "no env waits for another's reset; raise num_envs instead",
     "record_episodes": "it yields each Episode; to save a dataset, pass record=",
 }
-# With these, what is played is not what the env's spec would make.
-_CHANGING_THE_ENV = ("transform_obs", "transform_reward", "observation_space", "max_episode_steps")
+_APPLIED_TO_EACH_STEP = (
+    "max_episode_steps",
+    "transform_obs",
+    "transform_reward",
+    "observation_space",
+)
 _FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
-_PATH = Rule(lambda value: isinstance(value, (str, os.PathLike)), "the path of a new folder")
+_FOLDER = Rule(lambda value: isinstance(value, (str, os.PathLike)), "the path of a folder")
+_SUCCESS = Rule(
+    lambda value: isinstance(value, str) or callable(value),
+    'an info key such as "is_success", or a function of a step\'s info',
+)
 
 
 class Run:
@@ -45,15 +57,24 @@ class Run:
     It closes when it ends or raises, when a loop over it is left, and when it is dropped.
     """
 
-    def __init__(self, episodes: Generator[Episode, None, None]) -> None:
+    def __init__(
+        self, episodes: Generator[Episode, None, None], task_names: Iterable[str | None]
+    ) -> None:
         self._episodes = episodes
-        self._scores: dict[int, tuple[Any, int]] = {}
+        self._scores: dict[str | None, list[Score]] = {name: [] for name in task_names}
         self._is_in_loop = False
+        self._why_invalid: str | None = None
 
     def __next__(self) -> Episode:
-        episode = next(self._episodes)
+        try:
+            episode = next(self._episodes)
+        except InvalidResultsError as error:
+            self._why_invalid = str(error)
+            raise
         assert episode.seed is not None
-        self._scores[episode.seed] = episode.reward * 1, episode.length  # A vector is copied.
+        reward = episode.reward * 1  # A vector is copied.
+        score = Score(episode.seed, reward, episode.length, episode.success)
+        self._scores[episode.task].append(score)
         return episode
 
     def __iter__(self) -> Iterator[Episode]:
@@ -71,9 +92,11 @@ class Run:
         if not self._is_in_loop:
             for _ in self:
                 pass
-        if not self._scores:
+        if self._why_invalid is not None:
+            raise InvalidResultsError(self._why_invalid)
+        if not any(self._scores.values()):
             raise ValueError("the run was stopped before any episode ended, so it has no summary")
-        return summed_up(self._scores)
+        return summarize(self._scores)
 
     def close(self) -> None:
         """Closes the envs. Episodes that are still being played are dropped."""
@@ -87,109 +110,124 @@ class Run:
 
 
 def run_episodes(
-    env_fn: Callable[[], Any],
+    env_fn: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     policy: Any = None,
     *,
-    episodes: int = 100,
-    seed: int | None = None,
+    episodes: int | None = None,
+    seed: int | Iterable[int] | None = None,
+    reset_options: ResetOptions | Sequence[ResetOptions] | Callable[..., ResetOptions] = None,
     num_envs: int | None = None,
     agent_fn: Callable[..., Any] | None = None,
     deterministic: bool = True,
+    chunks: bool = False,
+    success: Success | None = None,
     record: str | os.PathLike[str] | None = None,
     record_if: Callable[[Episode], Any] | None = None,
+    videos: str | os.PathLike[str] | None = None,
+    video_if: Callable[[Episode], Any] | None = None,
     progress: bool = True,
     start_method: StartMethod | None = None,
     **options: Unpack[Options],
 ) -> Run:
-    """Plays exactly ``episodes`` episodes, episode *k* with the seed ``seed + k``.
+    """Plays exactly ``episodes`` episodes of each task, episode *k* with the seed ``seed + k``.
 
     Args:
-        env_fn: Makes one env.
-        policy: An SB3 model, or a function from a batch of observations to a batch of actions.
-            It also gets ``seeds``, ``steps`` and ``infos``, if it has parameters of those names.
-        seed: None draws one.
-        num_envs: How many episodes are played at once; by default, one a worker.
+        env_fn: Makes one env, or is a dict of such factories by task name. A factory with a
+            ``seed`` parameter, whose default is None or missing, is called for each episode.
+        policy: An SB3 model, or a function from a batch of observations to a batch of actions. It
+            also gets ``seeds``, ``steps``, ``tasks`` and ``infos``, if it has such parameters.
+        episodes: By default 100, or the length of a list given as ``seed`` or ``reset_options``.
+        seed: The first seed, or a list with each episode's. None draws one.
+        reset_options: For each ``reset``: a dict, a list with one for each episode, or a function
+            of the task's name and the episode's index.
+        num_envs: How many episodes are played at once; by default, one per worker.
         agent_fn: In place of ``policy``, makes an agent beside each env, from nothing or from the
             env. An agent is a function of one observation, an object with ``act``, or an SB3 model.
         deterministic: For an SB3 model's ``predict``.
+        chunks: Whether the policy returns K actions for each observation, as ``(n, K, ...)``.
+        success: An info key, or a function of a step's info. True at any step is a success.
         record: A new folder for a Minari dataset. Its name is the id, such as ``expert-v0``.
         record_if: Says from its ``Episode`` whether to record each one.
+        videos: A folder for one MP4 file per episode. The env must render RGB arrays.
+        video_if: Says from its ``Episode`` whether to keep each one's video.
         progress: Whether a terminal shows a bar.
         start_method, options: As for ``Pool``.
     """
     for name, reason in _REFUSED.items():
         if options.pop(name, None) is not None:  # type: ignore[misc]
             raise ValueError(f"run_episodes takes no {name}=, because {reason}")
-    checked = check_options(options, start_method)
-    Rule(callable, 'a function such as `lambda: gymnasium.make("CartPole-v1")`').require(
-        "env_fn", env_fn
-    )
-    whole_number(1).require("episodes", episodes)
+    pool_options: dict[str, Any] = dict(check_options(options, start_method))
+    pool_options["start_method"] = start_method
+    hooks = listed_hooks(pool_options.pop("on_episode_end", None))
+    per_step = {name: pool_options.pop(name, None) for name in _APPLIED_TO_EACH_STEP}
+    tasks = checked_tasks(env_fn)
+    queue = EpisodeQueue(tasks, checked_seeds(seed, episodes, reset_options), reset_options)
     whole_number(1).check("num_envs", num_envs)
     _FLAG.require("deterministic", deterministic)
+    _FLAG.require("chunks", chunks)
     _FLAG.require("progress", progress)
-    if (first := check_seed(seed)) is None:
-        first = secrets.randbits(30)
-    hooks = listed_hooks(checked.pop("on_episode_end", None))
-    for name, function in {
-        "the policy": policy,
-        "agent_fn": agent_fn,
-        "record_if": record_if,
-    }.items():
+    _SUCCESS.check("success", success)
+    _check_output("record", record, "record_if", record_if)
+    _check_output("videos", videos, "video_if", video_if)
+    _refuse_async(
+        {"the policy": policy, "agent_fn": agent_fn, "reset_options": reset_options}
+        | {"success": success, "record_if": record_if, "video_if": video_if}
+    )
+    config = EpisodeConfig(
+        tasks, chunks, success, record is not None, videos is not None, **per_step
+    )
+    player = _player(config, policy, agent_fn, deterministic, pool_options.get("env_timeout"))
+    recorder = None
+    if record is not None:
+        from fastenv._evaluation.recording import Recorder
+
+        recorder = Recorder(record, record_if)
+    return Run(
+        _episodes(
+            partial(EpisodeScheduler, queue, player, success, num_envs, pool_options),
+            partial(progress_bar, queue.total, is_wanted=progress),
+            hooks,
+            recorder,
+            None if videos is None else VideoFolder(videos, video_if, queue),
+            # With any of these, what is played is not what the env's spec would make.
+            keeps_spec=all(value is None for value in per_step.values()),
+        ),
+        [task.name for task in tasks],
+    )
+
+
+def _check_output(name: str, folder: Any, filter_name: str, keep: Any) -> None:
+    _FOLDER.check(name, folder)
+    Rule(callable, "a function of an Episode").check(filter_name, keep)
+    if folder is None and keep is not None:
+        raise ValueError(f"{filter_name}= chooses what {name}= saves; give {name}= a folder too")
+
+
+def _refuse_async(functions: dict[str, Any]) -> None:
+    for name, function in functions.items():
         if inspect.iscoroutinefunction(function):
             raise TypeError(
                 f"{name} is `async def`, and run_episodes awaits only envs; "
                 "give a plain function, or drive the envs through fastenv.aio.Pool"
             )
-    player = _player(env_fn, policy, agent_fn, dict(checked), deterministic, record is not None)
-    seeds = range(first, first + int(episodes))
-    return Run(
-        _episodes(
-            partial(EpisodeScheduler, player, seeds, num_envs, start_method),
-            partial(progress_bar, len(seeds), is_wanted=progress),
-            hooks,
-            _recorder(record, record_if),
-            keeps_spec=checked.keys().isdisjoint(_CHANGING_THE_ENV),
-        )
-    )
 
 
 def _player(
-    env_fn: Callable[[], Any],
-    policy: Any,
-    agent_fn: Any,
-    options: dict[str, Any],
-    deterministic: bool,
-    records: bool,
+    config: EpisodeConfig, policy: Any, agent_fn: Any, deterministic: bool, env_timeout: Any
 ) -> Player:
     if (policy is None) == (agent_fn is None):
         raise TypeError(
             "run_episodes needs either a policy, which acts on batches in this process, or "
             "agent_fn=, which makes an agent beside each env; give one of the two"
         )
-    if agent_fn is None:
-        model = as_model(policy, deterministic=deterministic)
-        if model is None:
-            wanted = "an SB3 model, or a function of a batch of observations"
-            Rule(callable, wanted).require("policy", policy)
-        return PolicyPlayer(env_fn, model or policy, options, records=records)
-    Rule(callable, "a function that makes an agent").require("agent_fn", agent_fn)
-    limit = options.pop("max_episode_steps", None)
-    config = AgentConfig(agent_fn, deterministic, limit, records, options.get("env_timeout"))
-    recipe = Recipe(env_fn, *(options.pop(name, None) for name in Recipe._fields[1:]))
-    return AgentPlayer(recipe, config, options)
-
-
-def _recorder(record: Any, record_if: Any) -> Recorder | None:
-    _PATH.check("record", record)
-    Rule(callable, "a function of an Episode").check("record_if", record_if)
-    if record is None:
-        if record_if is not None:
-            raise ValueError("record_if= chooses what record= saves; give record= a folder too")
-        return None
-    from fastenv._evaluation.recording import Recorder
-
-    return Recorder(record, record_if)
+    if agent_fn is not None:
+        Rule(callable, "a function that makes an agent").require("agent_fn", agent_fn)
+        return AgentPlayer(config, AgentConfig(agent_fn, deterministic, env_timeout))
+    model = as_model(policy, deterministic=deterministic)
+    if model is None:
+        wanted = "an SB3 model, or a function of a batch of observations"
+        Rule(callable, wanted).require("policy", policy)
+    return PolicyPlayer(config, model or policy)
 
 
 def _episodes(
@@ -197,30 +235,23 @@ def _episodes(
     bar: Callable[[], Any],
     hooks: list[Hook],
     recorder: Recorder | None,
+    videos: VideoFolder | None,
     *,
     keeps_spec: bool,
 ) -> Generator[Episode, None, None]:
     scheduler = start()
-    with scheduler.pool as pool, bar() as advance:
+    with scheduler.pool, bar() as advance, contextlib.ExitStack() as outputs:
+        if videos is not None:
+            videos.create()
         if recorder is not None:
-            spec = pool.call_on(0, "spec_as_json")[0] if keeps_spec else None
-            recorder.create(scheduler.player.spaces(pool), spec)
-        for number, (episode, trajectory) in enumerate(scheduler.play(), 1):
+            outputs.callback(recorder.close)
+            recorder.create(scheduler.spaces(), scheduler.env_spec() if keeps_spec else None)
+        for number, (episode, trajectory, video) in enumerate(scheduler.play(), 1):
             episode.number = number
             if recorder is not None and trajectory is not None:
                 recorder.add(episode, trajectory)
+            if videos is not None and video is not None:
+                videos.add(episode, video)
             advance()
-            _announce(episode, hooks)
+            run_hooks(hooks, [episode])
             yield episode
-
-
-def _announce(episode: Episode, hooks: list[Hook]) -> None:
-    errors = []
-    for hook in hooks:
-        try:
-            hook(episode)
-        except Exception as error:
-            mark(error, f"an on_episode_end hook, for the episode with seed {episode.seed}")
-            errors.append(error)
-    if errors:
-        raise errors[0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import greenlet
 
-from fastenv._common import global_streams, private_generators
+from fastenv._common import global_streams
 
 
 def _nothing() -> None:
@@ -70,14 +70,12 @@ class Fiber(greenlet.greenlet):
             except StopIteration as stop:
                 return stop.value
             self.awaited = coroutine
-            installed = private_generators.set_aside()
             streams = global_streams.suspend()
             try:
                 enter, value = coroutine.send, self.parent.switch(signal)
             except BaseException as error:
                 enter, value = coroutine.throw, error
             global_streams.resume(streams)
-            private_generators.take_up(installed)
             self.awaited = None
 
 
