@@ -1,7 +1,6 @@
 """Runs on_ray/ and the conformance suite on a real cluster, and checks what needs none."""
 
 import copy
-import math
 import pickle
 import re
 import subprocess
@@ -89,44 +88,32 @@ def test_the_settings_can_be_copied_with_a_spec(cluster):
 
 
 @pytest.mark.parametrize(
-    ("demands", "nodes", "fits"),
+    ("workers", "size", "demand", "nodes", "fits"),
     [
-        ([{"CPU": 2}] * 3, [{"CPU": 3}, {"CPU": 3}], False),
-        ([{"CPU": 2}, {"CPU": 2}, {"CPU": 1}], [{"CPU": 3}, {"CPU": 2}], True),
-        ([{"CPU": 0.1}] * 10, [{"CPU": 1}], True),
-        ([{"CPU": 1, "carla": 1}], [{"CPU": 1}, {"carla": 1}], False),
-        ([{"GPU": 0.6}] * 3, [{"GPU": 2}], False),
-        ([{}] * 3, [{}], True),
+        (3, 1, {"CPU": 2}, [{"CPU": 3}, {"CPU": 3}], False),
+        (6, 2, {"CPU": 1}, [{"CPU": 3}, {"CPU": 3}], False),
+        (5, 2, {"CPU": 1}, [{"CPU": 3}, {"CPU": 2}], True),
+        (5, 2, {"CPU": 1}, [{"CPU": 2}, {"CPU": 2}], False),
+        (2, 4, {"CPU": 1}, [{"CPU": 1}, {"CPU": 1}], False),
+        (10, 1, {"CPU": 0.1}, [{"CPU": 1}], True),
+        (1, 1, {"CPU": 1, "carla": 1}, [{"CPU": 1}, {"carla": 1}], False),
+        (3, 1, {"GPU": 0.6}, [{"GPU": 2}], False),
+        (3, 1, {}, [{}], True),
     ],
 )
-def test_what_fits_on_a_cluster(demands, nodes, fits):
-    from fastenv._backends.ray.resources import fit
+def test_what_fits_on_a_cluster(workers, size, demand, nodes, fits):
+    from fastenv._backends.ray.resources import could_fit
 
-    assert fit(demands, nodes) == fits
-
-
-@pytest.mark.parametrize(
-    ("count", "rooms", "spread", "dealt"),
-    [
-        (7, {"a": 1, "b": 9, "c": 4, "full": 0}, True, {"a": 1, "b": 3, "c": 3}),
-        (1, {"a": 1, "b": 9}, True, {"b": 1}),
-        (11, {"a": 1, "b": 9, "c": 4}, False, {"b": 9, "c": 2}),
-        (6, {"a": math.inf, "b": math.inf}, True, {"a": 3, "b": 3}),
-    ],
-)
-def test_how_workers_are_dealt_to_nodes(count, rooms, spread, dealt):
-    from fastenv._backends.ray.grouping import deal
-
-    assert deal(count, rooms, spread=spread) == dealt
+    assert could_fit(workers, size, demand, nodes) == fits
 
 
 @pytest.mark.parametrize("parts", [3, 6, 7, 10, 49])
 def test_equal_parts_of_a_gpu_fit_in_one(parts):
-    from fastenv._backends.ray.resources import fit, scaled
+    from fastenv._backends.ray.resources import could_fit, scaled
 
     demand = scaled(fastenv.remote.Ray(num_cpus=0, num_gpus=1 / parts)._demand(), 1)
-    assert fit([demand] * parts, [{"GPU": 1}])
-    assert not fit([demand] * (parts + 1), [{"GPU": 1}])
+    assert could_fit(parts, 1, demand, [{"GPU": 1}])
+    assert not could_fit(parts + 1, 1, demand, [{"GPU": 1}])
 
 
 def test_the_missing_extra_is_named(tmp_path):

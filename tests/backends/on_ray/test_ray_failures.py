@@ -19,7 +19,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import fastenv
 import fastenv.sb3
 from async_envs import WAIT_FOR_EVER, async_clocks
-from fastenv._backends.ray import backend
+from fastenv._backends.ray import backend, resources
 from fastenv._backends.ray.relay_thread import RelayThread
 from fastenv.remote import Ray
 from ray_processes import actor_of
@@ -110,38 +110,38 @@ def test_a_deadline_spares_slow_envs_and_blames_the_async_env_that_holds_the_cpu
             error = caplog.records[0].exc_info[1]
             assert (type(error), error.env_id, error.call) == (kind, 1, "step")
             envs.reset()
-        # To the caller, news that is late looks like a call that is.
-        finish_trade = RelayThread._finish_trade
+        # To the main process, a late report looks like a late call.
+        finish_exchange = RelayThread._finish_exchange
         monkeypatch.setattr(
             RelayThread,
-            "_finish_trade",
-            lambda *late: threading.Timer(1, finish_trade, late).start(),
+            "_finish_exchange",
+            lambda *late: threading.Timer(1, finish_exchange, late).start(),
         )
         assert not envs.step(zeros(envs))[3].any()
         monkeypatch.undo()
 
 
 def test_a_death_that_is_reported_before_the_workers_start_is_not_missed(monkeypatch):
-    connect, finish_trade, deaths = RelayThread.connect, RelayThread._finish_trade, []
+    connect, finish_exchange, deaths = RelayThread.connect, RelayThread._finish_exchange, []
 
-    def note_deaths(courier, route, settled, reports):
-        finish_trade(courier, route, settled, reports)
+    def note_deaths(relay, route, settled, reports):
+        finish_exchange(relay, route, settled, reports)
         deaths.extend(pid for pid, _, is_alive, *_ in reports if not is_alive)
 
-    def connect_too_late(courier, actor, pid):
+    def connect_too_late(relay, actor, pid):
         monkeypatch.setattr(RelayThread, "connect", connect)
         psutil.Process(pid).kill()
         assert eventually(lambda: pid in deaths)
-        return connect(courier, actor, pid)
+        return connect(relay, actor, pid)
 
     options = {"cluster": Ray(spread=False), "on_failure": "restart", "restart_backoff": 0}
     with fastenv.Pool(clocks(2, length=99), workers=2, **options) as pool:
         pool.start()
         pool.recv(2, 60)
         stuck = psutil.Process(pool.worker_pids[0])
-        monkeypatch.setattr(RelayThread, "_finish_trade", note_deaths)
+        monkeypatch.setattr(RelayThread, "_finish_exchange", note_deaths)
         monkeypatch.setattr(RelayThread, "connect", connect_too_late)
-        pool.send([9, 8], [0, 1])  # One hangs, which keeps a trade out, and the other crashes.
+        pool.send([9, 8], [0, 1])  # One hangs, which keeps an exchange out, and the other crashes.
         batch = pool.recv(1, 60)
         assert (batch.env_ids.tolist(), batch.truncated.tolist()) == ([1], [True])
         assert len(set(deaths)) == 2
@@ -149,15 +149,15 @@ def test_a_death_that_is_reported_before_the_workers_start_is_not_missed(monkeyp
 
 
 def test_a_batch_may_be_collected_on_rays_own_thread(tmp_path, monkeypatch):
-    log, finish_trade = tmp_path / "log", RelayThread._finish_trade
+    log, finish_exchange = tmp_path / "log", RelayThread._finish_exchange
     held = [fastenv.VectorEnv(clocks(1, log=log), cluster=Ray(resources={"second": 3}))]
 
     def drop_and_finish(*arguments):
         held.clear()
         gc.collect()
-        finish_trade(*arguments)
+        finish_exchange(*arguments)
 
-    monkeypatch.setattr(RelayThread, "_finish_trade", drop_and_finish)
+    monkeypatch.setattr(RelayThread, "_finish_exchange", drop_and_finish)
     held[0]._engine.driver.post("prepare", 0, ({},), 0)  # Ray answers it, and nobody waits.
     assert eventually(lambda: logged(log, "close"))
     assert eventually(lambda: ray.available_resources()["second"] == 100)
@@ -167,8 +167,8 @@ def test_a_close_during_a_restart_leaves_no_actor(monkeypatch):
     envs = fastenv.VectorEnv(clocks(1), cluster=Ray(resources={"second": 3}), on_failure="restart")
     envs.reset()
     actor_of(envs.worker_pids[0]).kill()
-    live_nodes = backend.resources.live_nodes
-    monkeypatch.setattr(backend.resources, "live_nodes", lambda: envs.close() or live_nodes())
+    live_nodes = resources.live_nodes
+    monkeypatch.setattr(resources, "live_nodes", lambda: envs.close() or live_nodes())
     with pytest.raises(ClosedEnvironmentError):
         envs.step(zeros(envs))
     assert all(group.actor.loss for group in envs._engine.backend._groups)

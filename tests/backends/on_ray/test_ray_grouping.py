@@ -1,12 +1,14 @@
 """Which workers share an actor. The cluster has two nodes of four CPUs."""
 
+import threading
+
 import numpy as np
 import pytest
 import ray
 
 import fastenv
 from compare import assert_same
-from fastenv._backends.ray import grouping, resources
+from fastenv._backends.ray import groups, resources
 from fastenv._backends.ray.actors import Actor
 from fastenv.remote import Ray
 from ray_envs import Located
@@ -44,7 +46,7 @@ def test_a_node_gets_one_actor_and_one_message_a_step_even_beside_another_batch(
         assert_same(play(second), play(local))
         monkeypatch.setattr(Actor, "submit", lambda *call: calls.append(call[1]) or submit(*call))
         second.step(zeros(second))
-        assert calls == ["trade", "trade"]
+        assert calls == ["exchange", "exchange"]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,7 @@ def test_what_workers_reserve_decides_whether_they_share(cluster, workers, sizes
     [(Ray(num_cpus=0, spread=False), [1, 2]), (Ray(workers_per_actor=1), [1] * 3)],
 )
 def test_an_actor_takes_only_so_many(cluster, sizes, monkeypatch):
-    monkeypatch.setattr(grouping, "MOST_TO_AN_ACTOR", 2)
+    monkeypatch.setattr(groups, "MOST_PER_ACTOR", 2)
     with batch(3, cluster) as envs:
         assert sorted(size for node in actor_sizes(envs) for size in node) == sizes
 
@@ -85,35 +87,24 @@ def test_a_nodes_own_number_of_maths_threads_holds(nodes):
             assert envs.call("maths_threads") == ("2", "2")
 
 
-def test_on_a_busy_cluster_each_worker_waits_for_its_own_cpus(monkeypatch, caplog):
-    by_node = grouping.by_node
-    monkeypatch.setattr(resources, "_REPORT_SECONDS", 0.1)
+def test_on_a_busy_cluster_workers_wait_for_their_cpus_and_still_share():
     with batch(1, Ray(num_cpus=4)) as first:
-        assert has_free_cpus(4)
-        monkeypatch.setattr(grouping, "by_node", lambda *a, **k: by_node(*a, **k) or first.close())
+        with pytest.raises(fastenv.WorkerError, match=r"no room .* start_timeout=0\.2"):
+            batch(3, Ray(num_cpus=2, start_timeout=0.2))
+        closing = threading.Timer(0.5, first.close)
+        closing.start()
         with batch(3, Ray(num_cpus=2)) as envs:
-            assert actor_sizes(envs) == [[1], [1, 1]]
-    assert "no room for all 3 workers at once" in caplog.text
+            assert actor_sizes(envs) == [[1], [2]]
+        closing.join()
 
 
-@pytest.mark.parametrize(("collisions", "sizes"), [(1, [[2]]), (5, [[1, 1]])])
-def test_workers_whose_node_was_taken_meanwhile_go_elsewhere(collisions, sizes, monkeypatch):
-    free_by_node, pauses = resources.free_by_node, []
-    stale = {node: own for node, own in free_by_node().items() if "second" in own}
-    monkeypatch.setattr(
-        resources, "free_by_node", lambda: stale if len(pauses) < collisions else free_by_node()
-    )
-    monkeypatch.setattr(resources, "may_be_stale", lambda: False)
-    monkeypatch.setattr(grouping, "pause_after_collision", lambda: pauses.append(has_free_cpus(4)))
-    with batch(1, Ray(num_cpus=4, resources={"second": 1})), batch(2, Ray()) as envs:
-        assert actor_sizes(envs) == sizes
-    assert len(pauses) == collisions
+def test_ctrl_c_while_ray_places_the_workers_leaves_nothing_reserved(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
 
-
-def test_a_ray_that_does_not_report_by_node_still_works(monkeypatch):
-    monkeypatch.delattr(ray._private.state, "available_resources_per_node")
-    with batch(2, Ray(spread=False)) as envs:
-        assert len(set(map(actor_of, envs.worker_pids))) == 2
+    monkeypatch.setattr(resources, "polling", interrupt)
+    for _ in range(5):
+        pytest.raises(KeyboardInterrupt, batch, 8, Ray())
 
 
 def test_the_workers_of_a_lost_node_come_back_together(nodes, caplog):

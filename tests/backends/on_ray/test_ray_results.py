@@ -156,17 +156,17 @@ def test_workers_get_their_resources_and_variables_and_give_them_back(tmp_path):
 @pytest.mark.parametrize("way", ["Ray, lock step", "Ray, `Pool`"])
 def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
     calls, sent, received = [], [], []
-    submit, finish_trade = Actor.submit, RelayThread._finish_trade
+    submit, finish_exchange = Actor.submit, RelayThread._finish_exchange
 
     def note_requests(actor, method, *arguments):
-        if method in ("trade", "post"):
+        if method in ("exchange", "post"):
             calls.append(method)
             sent.extend(len(requests) for _, requests in marshal.loads(arguments[0])[1])
         return submit(actor, method, *arguments)
 
-    def note_replies(courier, route, settled, reports):
+    def note_replies(relay, route, settled, reports):
         received.extend(len(report[1]) for report in reports)
-        finish_trade(courier, route, settled, reports)
+        finish_exchange(relay, route, settled, reports)
 
     factories = [CARTPOLE] * traffic.ENVS
     actions, env_ids = np.ones(traffic.ENVS, np.int64), np.arange(traffic.ENVS)
@@ -174,10 +174,10 @@ def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
     with face(factories, workers=1, cluster=Ray()) as envs:
         envs.reset() if face is fastenv.VectorEnv else (envs.start(), envs.recv(traffic.ENVS))
         monkeypatch.setattr(Actor, "submit", note_requests)
-        monkeypatch.setattr(RelayThread, "_finish_trade", note_replies)
+        monkeypatch.setattr(RelayThread, "_finish_exchange", note_replies)
         if face is fastenv.VectorEnv:
             obs = envs.step(actions)[0]
-            assert calls == ["trade"]
+            assert calls == ["exchange"]
         else:
             envs.send(actions, env_ids)
             obs = envs.recv(traffic.ENVS).obs

@@ -1,4 +1,4 @@
-"""The caller's handle on one actor."""
+"""The main process's handle on one actor."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fastenv._backends.ray.node_actor import FastenvNode
-from fastenv._backends.ray.resources import note_release
 from fastenv._common.errors import EnvTimeoutError, WorkerError, summary_of
 
-# A trade, a post, and questions to the supervisor must not wait for one another.
+# An exchange, a post, and questions to the supervisor must not wait for one another.
 _THREADS = 4
 
 
@@ -78,5 +77,4 @@ class Actor:
         if not self._is_killed and session() == self._session:
             with contextlib.suppress(RayError):
                 ray.kill(self._handle)
-            note_release()
         self._is_killed = True

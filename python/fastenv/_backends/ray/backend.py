@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import logging
 import pickle
 import sys
 import time
@@ -12,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import ray
 from ray.exceptions import ActorDiedError, ActorUnschedulableError
@@ -21,23 +20,16 @@ import fastenv._core as _core
 from fastenv._backends.base import Rules
 from fastenv._backends.placement import Place
 from fastenv._backends.process.backend import ProcessBackend, WorkerSlot
-from fastenv._backends.ray import grouping, resources
 from fastenv._backends.ray.actors import Actor
+from fastenv._backends.ray.groups import ActorConfig, Group, Grouper
 from fastenv._backends.ray.node_actor import Block, LaunchConfig, edition
-from fastenv._backends.ray.relay_thread import RelayThread, await_farewells
+from fastenv._backends.ray.relay_thread import RelayThread, join_relay_threads
 from fastenv._backends.ray.worker import RemoteWorker
 from fastenv._common.errors import WorkerError, add_note, closed_error
 from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._spaces.layout import Layout
 from fastenv._worker.recipe import Recipe
 
-if TYPE_CHECKING:
-    from fastenv._backends.ray.cluster import Ray
-
-logger = logging.getLogger("fastenv")
-
-# After that many claims have lost their node to other work, each worker fends for itself.
-_MOST_COLLISIONS = 5
 # For a close to travel there and back.
 _TRAVEL_SECONDS = 1.0
 
@@ -49,7 +41,7 @@ class RayBackend(ProcessBackend):
 
     def __init__(
         self,
-        cluster: Ray,
+        config: ActorConfig,
         recipes: Sequence[Recipe],
         rules: Rules,
         places: list[Place],
@@ -57,17 +49,21 @@ class RayBackend(ProcessBackend):
         env_timeout: float | None,
     ) -> None:
         super().__init__(recipes, rules, places, start_method, env_timeout)
-        self._cluster = cluster
-        self._groups: list[grouping.Group] = []
+        self._config = config
+        self._grouper = Grouper(config, places)
+        self._groups: list[Group] = []
         inheritance = pickle.dumps(self._source)
-        self._launch_config = LaunchConfig(inheritance, _own_path(), [], start_method, env_timeout)
+        threads = max(int(config.demand.get("CPU", 0)), 1)
+        self._launch_config = LaunchConfig(
+            inheritance, _own_path(), [], start_method, env_timeout, threads
+        )
         self._blocks: tuple[list[Block], int] | None = None
         self._relay = RelayThread()
         _backends.add(self)
 
     def _start_worker(self, place: Place) -> RemoteWorker:
         origin = self._places[place.number]  # Workers that isolate envs share its reservation.
-        if not any(group.is_manned and origin in group.places for group in self._groups):
+        if not any(group.is_running and origin in group.places for group in self._groups):
             self._start_actors()
         actor = next(group.actor for group in self._groups if origin in group.places)
         assert actor is not None
@@ -93,32 +89,28 @@ class RayBackend(ProcessBackend):
 
     def _start_actors(self) -> None:
         """All that are missing. After a failure or Ctrl-C, the next call starts them afresh."""
-        collisions, may_meet_dead_node = 0, self._blocks is not None
-        while True:
-            is_crowded = collisions == _MOST_COLLISIONS
-            try:
-                return self._try_to_start(is_crowded=is_crowded)
-            except WorkerError as error:
-                if isinstance(error.__cause__, ActorUnschedulableError) and not is_crowded:
-                    collisions += 1
-                    grouping.pause_after_collision()
-                elif isinstance(error.__cause__, ActorDiedError) and may_meet_dead_node:
-                    # Ray places actors on a dead node until it notices, which it now has.
-                    may_meet_dead_node = False
-                else:
-                    raise
+        try:
+            self._try_to_start()
+        except WorkerError as error:
+            is_node_dead = isinstance(error.__cause__, (ActorDiedError, ActorUnschedulableError))
+            if self._blocks is None or not is_node_dead:
+                raise
+            # Ray places actors on a dead node until it notices, which it now has.
+            self._try_to_start()
 
-    def _try_to_start(self, *, is_crowded: bool) -> None:
-        self._dismiss_unready()
+    def _try_to_start(self) -> None:
+        self._kill_unready()
         self._require_open()
         try:
-            self._man(is_crowded=is_crowded)
+            self._start_missing()
         finally:
-            self._dismiss_unready()
+            self._kill_unready()
+            if self.is_closed:
+                self._grouper.release()
 
-    def _dismiss_unready(self) -> None:
+    def _kill_unready(self) -> None:
         for group in self._groups:
-            if group.actor is not None and not group.is_manned:
+            if group.actor is not None and not group.is_running:
                 group.is_ready = False
                 self._relay.drop(group.actor)
                 group.actor.kill()
@@ -128,21 +120,20 @@ class RayBackend(ProcessBackend):
         if self.is_closed:
             raise closed_error()
 
-    def _man(self, *, is_crowded: bool) -> None:
+    def _start_missing(self) -> None:
         if not ray.is_initialized():
             raise WorkerError("Ray was shut down while the batch was open; create a new batch")
         kept = [group for group in self._groups if group.is_ready]
         served = {id(place) for group in kept for place in group.places}
         places = [place for place in self._places if id(place) not in served]
-        demand = self._demand_for(len(places))
-        groups = self._grouped(places, demand, is_crowded=is_crowded)
+        groups = self._grouper.form(places, is_restart=self._blocks is not None)
         self._groups = kept + groups
         actors = []
         for group in groups:
-            group.actor = Actor(self._actor_options(group, demand))
+            group.actor = Actor(group.options | {"runtime_env": self._config.runtime_env})
             actors.append(group.actor)
         self._require_open()
-        self._greet(actors, demand)
+        self._greet(actors)
         launches = [
             actor.submit("launch", self._launch_config._replace(places=group.places))
             for actor, group in zip(actors, groups, strict=True)
@@ -153,77 +144,14 @@ class RayBackend(ProcessBackend):
                 actor.ask("attach", *self._blocks, timeout=None)
             group.is_ready = True
 
-    def _grouped(
-        self, places: list[Place], demand: resources.Amounts, *, is_crowded: bool
-    ) -> list[grouping.Group]:
-        cluster = self._cluster
-        if len(places) > 1 and cluster._groups_by_node and resources.can_choose_nodes():
-            # Or each loss would split the batch further. Workers with no CPUs must share the load.
-            spread = cluster.spread and (self._blocks is None or not demand)
-            groups = None if is_crowded else grouping.by_node(places, demand, spread=spread)
-            if groups is not None:
-                return groups
-            logger.warning(
-                "the Ray cluster has no room for all %d workers at once, so each waits for an "
-                "actor of its own, which makes short steps slower; to keep them together, give "
-                "workers_per_actor=",
-                len(places),
-            )
-        return grouping.of_size(places, cluster._group_size)
-
-    def _demand_for(self, workers: int) -> resources.Amounts:
-        """What each of that many new workers will reserve."""
-        demand, nodes = self._cluster._demand(), resources.live_nodes()
-        size = self._cluster._group_size
-        groups = grouping.of_size(self._places, size)
-
-        def all_fit(each: resources.Amounts) -> bool:
-            demands = [resources.scaled(each, len(group.places)) for group in groups]
-            return self._cluster.autoscaling or resources.fit(demands, nodes)
-
-        may_share = self._blocks is not None and not self._cluster.autoscaling and "CPU" in demand
-        if may_share and not (all_fit(demand) and resources.await_cpus(demand["CPU"] * workers)):
-            logger.warning("no CPUs are free for the restarted workers, so they will share")
-            del demand["CPU"]
-        if not all_fit(demand):
-            together = f", {size} to an actor" if size > 1 else ""
-            raise WorkerError(
-                f"the Ray cluster has no room for {len(self._places)} workers with "
-                f"{resources.spell(demand, demand)} each{together}. Its nodes are: "
-                f"{resources.spell_nodes(nodes, demand)}. Ask for less, add nodes or, if they join "
-                "on demand, pass autoscaling=True",
-                call="construction",
-            )
-        return demand
-
-    def _actor_options(self, group: grouping.Group, each: resources.Amounts) -> dict[str, Any]:
-        demand = resources.scaled(each, len(group.places))
-        strategy: object = "SPREAD" if self._cluster.spread else "DEFAULT"
-        if group.node_id is not None:
-            strategy = resources.only_on(group.node_id)
-        return {
-            "num_cpus": demand.pop("CPU", 0),
-            "num_gpus": demand.pop("GPU", 0),
-            "resources": demand,
-            "runtime_env": self._cluster._actors_runtime_env(),
-            "scheduling_strategy": strategy,
-        }
-
-    def _greet(self, actors: list[Actor], demand: resources.Amounts) -> None:
+    def _greet(self, actors: list[Actor]) -> None:
         waiting = {actor.submit("greet"): actor for actor in actors}
-        seconds = self._cluster.start_timeout
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + self._config.start_timeout
         while waiting:
             ready, _ = ray.wait(list(waiting), timeout=max(deadline - time.monotonic(), 0))
             if not ready:
-                raise WorkerError(
-                    f"{len(waiting)} of {len(actors)} Ray actors had not started after "
-                    f"start_timeout={seconds:g} s. Each worker needs "
-                    f"{resources.spell(demand, demand)}, and the cluster now has "
-                    f"{resources.spell(ray.available_resources(), demand)} free. `ray status` "
-                    "shows the rest; raise start_timeout if a runtime_env or a node is on its way",
-                    call="construction",
-                )
+                late = f"{len(waiting)} of {len(actors)} Ray actors had not started"
+                raise self._grouper.late_error(late)
             _check_greeting(waiting.pop(ready[0]), ready[0])
 
     # The end
@@ -237,7 +165,7 @@ class RayBackend(ProcessBackend):
         deadline = time.monotonic() + (timeout or 0) + _TRAVEL_SECONDS
         closes = {}
         for group in self._groups:
-            if group.actor is not None and group.is_manned:
+            if group.actor is not None and group.is_running:
                 with contextlib.suppress(ConnectionError):
                     closes[group.actor] = group.actor.submit("close", timeout)
         had_time = True
@@ -252,6 +180,7 @@ class RayBackend(ProcessBackend):
         for group in self._groups:
             if group.actor is not None:
                 group.actor.kill()
+        self._grouper.release()
         return had_time
 
 
@@ -291,4 +220,4 @@ def _own_path() -> list[str]:
 def _close_before_ray_does() -> None:
     for backend in list(_backends):
         backend.close_implicitly()
-    await_farewells(CLOSE_SECONDS + _TRAVEL_SECONDS)
+    join_relay_threads(CLOSE_SECONDS + _TRAVEL_SECONDS)

@@ -12,6 +12,7 @@ import ray
 
 from fastenv._backends.ray.actors import session
 from fastenv._backends.ray.backend import RayBackend
+from fastenv._backends.ray.groups import ActorConfig
 from fastenv._backends.ray.resources import Amounts, live_nodes, room_on, rounded_down, scaled
 from fastenv._common.options import SECONDS, Cluster, Rule, one_of, whole_number
 
@@ -58,7 +59,7 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Ray(Cluster):
-    """Puts a batch's workers on a Ray cluster, as the ``cluster=`` option of any face.
+    """Puts a batch's workers on a Ray cluster, as the ``cluster=`` option of any batch class.
 
     It holds only settings, so several batches may share one. Ray is connected when a batch is
     made, unless it already is, and stays connected.
@@ -71,7 +72,7 @@ class Ray(Cluster):
         resources: Custom resources for each worker.
         runtime_env: Ray's ``runtime_env`` for the actors.
         spread: Whether to spread the workers over the nodes.
-        workers_per_actor: Workers that share an actor, and with it one message a step. With
+        workers_per_actor: Workers that share an actor, and with it one message per step. With
             "auto", workers that reserve only CPUs share with the others on their node.
         start_timeout: Seconds for the actors to get their resources and their ``runtime_env``.
         autoscaling: Whether nodes may join, so that it is worth waiting for missing resources.
@@ -106,11 +107,6 @@ class Ray(Cluster):
         """How many workers must find room together."""
         return 1 if self.workers_per_actor == "auto" else self.workers_per_actor
 
-    @property
-    def _groups_by_node(self) -> bool:
-        # Ray hands out devices by actor, and a custom resource may stand for one.
-        return self.workers_per_actor == "auto" and self._demand().keys() <= {"CPU"}
-
     def _demand(self) -> Amounts:
         """Of one worker."""
         amounts = {"CPU": self.num_cpus, "GPU": self.num_gpus, **(self.resources or {})}
@@ -121,7 +117,7 @@ class Ray(Cluster):
         # More workers than CPUs gain nothing, however little each one reserves.
         demand = self._demand() | {"CPU": max(self.num_cpus, 1.0)}
         demand = scaled(demand, self._group_size)
-        actors = sum(room_on(node, demand) for node in live_nodes())
+        actors = sum(room_on(node, demand) for node in live_nodes().values())
         return max(int(actors), 1) * self._group_size
 
     def _local_files(self) -> dict[str, Any]:
@@ -133,14 +129,18 @@ class Ray(Cluster):
         kept = {key: given[key] for key in _UPLOAD_KEYS if key in given}
         return {key: own.copy() if isinstance(own, list) else own for key, own in kept.items()}
 
-    def _actors_runtime_env(self) -> dict[str, Any]:
-        """They inherit what was uploaded."""
-        uploads = self._local_files()
-        return {key: own for key, own in (self.runtime_env or {}).items() if key not in uploads}
+    def _actor_config(self) -> ActorConfig:
+        demand, uploads = self._demand(), self._local_files()
+        # Ray hands out devices by actor, and a custom resource may stand for one.
+        is_by_node = self.workers_per_actor == "auto" and demand.keys() <= {"CPU"}
+        size = None if is_by_node else self._group_size
+        # Actors inherit what was uploaded.
+        rest = {key: own for key, own in (self.runtime_env or {}).items() if key not in uploads}
+        return ActorConfig(demand, size, self.spread, self.autoscaling, self.start_timeout, rest)
 
     def _make_backend(self, *arguments: Any) -> RayBackend:
         self._connect()
-        return RayBackend(self, *arguments)
+        return RayBackend(self._actor_config(), *arguments)
 
     def _connect(self) -> None:
         global _uploaded

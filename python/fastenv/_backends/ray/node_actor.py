@@ -22,7 +22,7 @@ from fastenv._backends.placement import Place
 from fastenv._backends.process.diagnosis import culprit_on
 from fastenv._backends.process.launcher import Launcher
 from fastenv._backends.process.supervisor_client import Ending, LocalWorker
-from fastenv._backends.ray.switchboard import Switchboard
+from fastenv._backends.ray.channel_selector import ChannelSelector
 
 WIRE_VERSION = 2
 
@@ -53,6 +53,7 @@ class LaunchConfig(NamedTuple):
     places: list[Place]
     start_method: str | None
     env_timeout: float | None
+    maths_threads: int  # Of each worker.
 
 
 class Block(NamedTuple):
@@ -64,12 +65,12 @@ class Block(NamedTuple):
 
 
 class FastenvNode:
-    """Its calls run on several threads and in any order, but only one ``trade`` at a time."""
+    """Its calls run on several threads and in any order, but only one ``exchange`` at a time."""
 
     def __init__(self) -> None:
         self._slots_file = _core.anonymous_file()
         self._observations: _core.Observations | None = None
-        self._board: Switchboard[int] = Switchboard()
+        self._selector: ChannelSelector[int] = ChannelSelector()
         self._hub = _core.FarHub()
         self._workers: dict[int, LocalWorker] = {}  # Also the dead, until they are asked about.
         self._delivered = 0
@@ -79,15 +80,15 @@ class FastenvNode:
         self._supervising = threading.Lock()
 
     def greet(self) -> list[str]:
-        """Never to be changed, as it must reach a caller of any other edition."""
+        """Never to be changed, as it must reach a main process of any other edition."""
         return [edition(), socket.gethostname()]
 
     def launch(self, config: LaunchConfig) -> None:
         sys.path += [entry for entry in config.path if entry not in sys.path]
-        inheritance, _, places, start_method, env_timeout = config
-        _share_threads(len(places))
-        # A deadline runs from when the caller hears of a call, so it must hear soon.
-        self._patience = min(env_timeout / 4, 1.0) if env_timeout else 1.0
+        inheritance, _, places, start_method, env_timeout, maths_threads = config
+        _set_maths_threads(maths_threads)
+        # A deadline runs from when the main process hears of a call, so it must hear soon.
+        self._longest_wait = min(env_timeout / 4, 1.0) if env_timeout else 1.0
         with self._supervising:
             self._launcher = Launcher(
                 self._slots_file, pickle.loads(inheritance), places, start_method, env_timeout
@@ -102,27 +103,27 @@ class FastenvNode:
             worker = self._launcher.start_worker(place)
         self._workers[worker.pid] = worker
         self._hub.add(worker.pid, worker.channel)
-        self._board.add(worker.channel, worker.pid)
+        self._selector.add(worker.channel, worker.pid)
         return worker.pid
 
-    def post(self, parcel: bytes) -> None:
+    def post(self, message: bytes) -> None:
         """Passes requests on, in the order of their numbers."""
-        number, requests = marshal.loads(parcel)
+        number, requests = marshal.loads(message)
         with self._delivering:
             self._early[number] = requests
             while (due := self._early.pop(self._delivered, None)) is not None:
                 self._missing += self._hub.deliver(due)
                 self._delivered += 1
 
-    def trade(self, parcel: bytes) -> bytes:
+    def exchange(self, message: bytes) -> bytes:
         """Posts, and waits for replies. Also gives how many posts leave nothing more to fetch."""
-        self.post(parcel)
+        self.post(message)
         hub = self._hub
         reports: Reports = []
-        give_up_at = time.monotonic() + self._patience
+        give_up_at = time.monotonic() + self._longest_wait
         while hub.is_owed() and (left := give_up_at - time.monotonic()) > 0:
             hub.mute()
-            dead = [pid for pid, is_alive in self._board.wait(left) if not is_alive]
+            dead = [pid for pid, is_alive in self._selector.wait(left) if not is_alive]
             replies, is_urgent = hub.collect(self._observations)
             reports += replies
             for pid in dead:
@@ -140,7 +141,7 @@ class FastenvNode:
     def _unlink(self, pid: int) -> None:
         self._hub.remove(pid)
         if worker := self._workers.get(pid):
-            self._board.remove(worker.channel)
+            self._selector.remove(worker.channel)
 
     def find_stall(self, pid: int, ticket: int) -> Culprit | None:
         """None if the worker has got beyond this ticket, or has nothing to answer."""
@@ -173,13 +174,11 @@ class FastenvNode:
             return self._launcher.supervisor_client.close(timeout)
 
 
-def _share_threads(workers: int) -> None:
-    """Ray allows an actor a maths thread for each of its CPUs, and each worker would take all."""
-    context, name = ray.get_runtime_context(), "OMP_NUM_THREADS"
-    cpus = context.get_assigned_resources().get("CPU", 0)  # type: ignore[no-untyped-call]
-    is_chosen = name in context.runtime_env.env_vars() or name in _nodes_environ()
-    if os.environ.get(name) == str(int(cpus)) and not is_chosen:
-        os.environ[name] = str(max(int(cpus / workers), 1))
+def _set_maths_threads(count: int) -> None:
+    """Ray's default follows the actor's CPUs, which are not those of one worker."""
+    name, chosen = "OMP_NUM_THREADS", ray.get_runtime_context().runtime_env.env_vars()
+    if name not in chosen and name not in _nodes_environ():
+        os.environ[name] = str(count)
 
 
 def _nodes_environ() -> dict[str, str]:

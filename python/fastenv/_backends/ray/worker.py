@@ -1,4 +1,4 @@
-"""The caller's handle on a worker that runs beside an actor."""
+"""The main process's handle on a worker that runs beside an actor."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ import fastenv._core as _core
 Owner = TypeVar("Owner")
 
 
-class Switchboard(Generic[Owner]):
-    """A channel calls once, and again only after its hub's ``collect`` or at a knock.
+class ChannelSelector(Generic[Owner]):
+    """A channel signals once, and again only after its hub's ``collect`` or an explicit wake-up.
 
     One thread may wait while another adds and removes.
     """
@@ -29,9 +29,9 @@ class Switchboard(Generic[Owner]):
             self._selector.unregister(descriptor)
 
     def wait(self, timeout: float | None) -> list[tuple[Owner, bool]]:
-        """The owners of the channels that have called, and whether the peer is still there."""
-        callers = [key.data for key, _ in self._selector.select(timeout)]
-        return [(owner, channel.end_sleep(True)) for channel, owner in callers]
+        """The owners of the channels that have signalled, and whether the peer is still there."""
+        signalled = [key.data for key, _ in self._selector.select(timeout)]
+        return [(owner, channel.end_sleep(True)) for channel, owner in signalled]
 
     def close(self) -> None:
         self._selector.close()
