@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from fastenv._common.episode import FAILURE_KEY, Episode
 from fastenv._common.hooks import listed_hooks, run_hooks
+from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.options import Hook
 from fastenv.remote._dial_in import infos
 from fastenv.remote._dial_in.registry import RemoteEnv
@@ -22,7 +23,7 @@ class Accounts:
         self.unannounced: deque[Episode] = deque()
 
     def count(self, env_ids: list[int], remotes: list[RemoteEnv]) -> None:
-        """Counts each env's row once, and keeps the episodes that hooks must hear of."""
+        """Counts each env's row once, and keeps the episodes that are due to the hooks."""
         ended = []
         for env_id, remote in zip(env_ids, remotes, strict=True):
             if remote.is_counted:
@@ -67,10 +68,11 @@ class Accounts:
         return self._announcer == threading.get_ident()
 
     def announce(self) -> None:
-        """After Ctrl-C, the next call goes on with the episode after the one that it fell in."""
+        """A first Ctrl-C waits until every hook has had every episode."""
         try:
             self._announcer = threading.get_ident()
-            run_hooks(self._hooks, self._take_unannounced())
+            with interrupts_deferred():
+                run_hooks(self._hooks, self._take_unannounced())
         finally:
             self._announcer = None
 

@@ -1,4 +1,4 @@
-"""A client's pool, waited on together with the orders that come for it."""
+"""A client's pool, waited on together with the commands that come for it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,11 @@ from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError
 from fastenv.remote._dial_in.spaces import Leaves
 
-# A message costs about as much for one row as for many, so rows wait for those that were ordered
+# A message costs about as much for one row as for many, so rows wait for those that were sent
 # at about the same time. They wait longer where workers have other envs to step meanwhile.
 _LINGER_SECONDS, _LINGER_SECONDS_WITH_SHARED_WORKERS = 0.001, 0.01
-# The longest wait that an order cannot end, for when the pool has no descriptor to sleep on.
-_GLANCE_SECONDS = 0.001
+# The longest wait that a command cannot end, for when the pool has no descriptor to sleep on.
+_POLL_SECONDS = 0.001
 
 Command = TypeVar("Command")
 
@@ -43,20 +43,20 @@ class LocalEnvs:
         self._pool, self._poller = pool, poller_of(pool)
         self._seed: int | None = seed
         self._busy: set[int] = set()
-        self._fresh: set[int] = set()  # Ordered since the last batch.
+        self._fresh: set[int] = set()  # Sent a command since the last batch.
         self._awaited: set[int] = set()  # Busy, and not late. To be late is to miss two batches.
         self._due_at = math.inf
         shares_workers = self.count >= 2 * len(pool.worker_pids)
         self._linger = _LINGER_SECONDS_WITH_SHARED_WORKERS if shares_workers else _LINGER_SECONDS
         self._is_asleep = False
-        self._bell, self._ringer = os.pipe()
-        self._ringing = threading.Lock()
+        self._wake_reader, self._wake_writer = os.pipe()
+        self._wake_lock = threading.Lock()
 
     def close(self) -> None:
-        with self._ringing:
+        with self._wake_lock:
             self._is_asleep = False  # A late post must not write to a reused descriptor.
-        os.close(self._bell)
-        os.close(self._ringer)
+        os.close(self._wake_reader)
+        os.close(self._wake_writer)
 
     def begin(self, envs: list[int]) -> None:
         """For a new link. Once a seed has been played, it would only repeat an episode."""
@@ -64,29 +64,29 @@ class LocalEnvs:
 
     def reset(self, envs: list[int], seed: Any = None, options: Any = None) -> None:
         self._pool.reset(envs, seed, options)
-        self._note_ordered(envs)
+        self._note_sent(envs)
 
     def step(self, envs: list[int], actions: Any) -> None:
         self._pool.send(actions, np.array(envs, np.int64))  # The form that it checks fastest.
-        self._note_ordered(envs)
+        self._note_sent(envs)
         self._seed = None
 
-    def _note_ordered(self, envs: list[int]) -> None:
+    def _note_sent(self, envs: list[int]) -> None:
         self._due_at = min(self._due_at, time.monotonic() + self._linger)
         self._fresh.update(envs)
         self._awaited.update(envs)
         self._busy.update(envs)
 
-    def post(self, inbox: queue.SimpleQueue[Command], order: Command) -> None:
+    def post(self, inbox: queue.SimpleQueue[Command], command: Command) -> None:
         """From any thread."""
-        inbox.put(order)
-        with self._ringing:
+        inbox.put(command)
+        with self._wake_lock:
             if self._is_asleep:
                 self._is_asleep = False
-                os.write(self._ringer, b"\0")
+                os.write(self._wake_writer, b"\0")
 
     def events(self, inbox: queue.SimpleQueue[Command]) -> Iterator[Command | Batch]:
-        """Each order that is posted and each batch of results, as it comes."""
+        """Each command that is posted and each batch of results, as it comes."""
         while True:
             if not self._busy or not inbox.empty():
                 yield inbox.get()
@@ -100,7 +100,7 @@ class LocalEnvs:
         """Waits a little, and takes the rows if they are due."""
         missing = self._missing()
         seconds = min(max(self._due_at - time.monotonic(), 0), SLICE_SECONDS)
-        # With every env busy no order can come but the last, so the pool does the waiting.
+        # With every env busy no command can come but the last, so the pool does the waiting.
         if missing and len(self._busy) < self.count:
             seconds = self._sleep(inbox, seconds)
         with contextlib.suppress(WaitTimeoutError):
@@ -120,15 +120,15 @@ class LocalEnvs:
         return self._poller.count_not_ready(self._awaited)
 
     def _sleep(self, inbox: queue.SimpleQueue[Command], seconds: float) -> float:
-        """Until a row or an order comes. Returns how long the pool may still wait."""
+        """Until a row or a command comes. Returns how long the pool may still wait."""
         descriptors = self._poller.descriptors()
         if not descriptors:
-            return min(seconds, _GLANCE_SECONDS)
+            return min(seconds, _POLL_SECONDS)
         poll = select.poll()
-        for descriptor in (self._bell, *descriptors):
+        for descriptor in (self._wake_reader, *descriptors):
             poll.register(descriptor, select.POLLIN)
         self._is_asleep = True
-        if inbox.empty() and self._bell in dict(poll.poll(1000 * seconds)):
-            os.read(self._bell, 4096)
+        if inbox.empty() and self._wake_reader in dict(poll.poll(1000 * seconds)):
+            os.read(self._wake_reader, 4096)
         self._is_asleep = False
         return 0.0
