@@ -1,7 +1,7 @@
 # Needs only Python 3.10+ (3.11+ for the tests), make and a C++20 compiler. Everything else goes into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
-ENV ?= CartPole-v1
+ENV ?= HalfCheetah-v5
 # Many tests wait on processes, so pytest gets more workers than a small machine has CPUs.
 TEST_WORKERS ?= 3
 # The files of tests/ that `make quick` runs, less their slow tests.
@@ -55,7 +55,7 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   shipping-tools clean
 
 bench: install
-	fastenv bench $(ENV) --num-envs 64
+	fastenv bench $(ENV) --num-envs 16
 
 test: test-python test-cpp test-bridge
 
@@ -144,12 +144,14 @@ $(VENV)/.installed: $(VENV)/.build-tools pyproject.toml CMakeLists.txt $(CPP_FIL
 	$(PIP) --no-build-isolation --config-settings=build-dir=build/python --editable .
 	touch $@
 
-# Old releases of gym each get a folder, as one environment cannot hold them all.
-$(VENV)/.test-tools: $(VENV)/.build-tools requirements/test.txt requirements/envs.txt
+# Old releases each get a folder, as one environment cannot hold them all.
+$(VENV)/.test-tools: $(VENV)/.build-tools requirements/test.txt requirements/envs.txt \
+  requirements/oldest.txt
 	$(PIP) -r requirements/test.txt -r requirements/envs.txt
 	set -e; for version in $(OLD_GYMS); do \
 	  $(PIP) --no-deps --upgrade --target $(VENV)/old/gym-$$version gym==$$version gym-notices; \
 	done
+	$(PIP) --no-deps --upgrade --target $(VENV)/old/oldest -r requirements/oldest.txt
 	touch $@
 
 $(TOOLS)/.python: requirements/wheels.txt

@@ -82,7 +82,12 @@ Overlay::Overlay(const py::iterable& replacements, py::object target, const std:
     : target_(std::move(target)), method_(interned(method.c_str())) {
   for (const py::handle each : replacements) {
     const auto parts = each.cast<py::tuple>();
-    replacements_.push_back({parts[0], interned(parts[1].cast<std::string>().c_str()), parts[2]});
+    Replacement replacement{parts[0], interned(parts[1].cast<std::string>().c_str()), parts[2]};
+    if (replacement.layer.is(target_) && replacement.method.is(method_)) {
+      direct_.emplace(std::move(replacement.function));
+    } else {
+      replacements_.push_back(std::move(replacement));
+    }
   }
 }
 
@@ -92,6 +97,12 @@ py::object Overlay::call(py::handle arguments, py::handle keywords) {
 
 py::object Overlay::call_from(std::size_t index, py::handle arguments, py::handle keywords) {
   if (index == replacements_.size()) {
+    if (direct_) {
+      if (PyObject* own = find_item(dict_of(target_), method_);
+          own == nullptr || is_shortcut(own)) {
+        return (*direct_)(arguments, keywords);
+      }
+    }
     return call_python(target_.attr(method_), arguments, keywords);
   }
   const Replacement& replacement = replacements_[index];

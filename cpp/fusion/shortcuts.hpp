@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,6 +62,7 @@ class Overlay : public Callable {
   py::object call_from(std::size_t index, py::handle arguments, py::handle keywords);
 
   std::vector<Replacement> replacements_;
+  std::optional<Function> direct_;  // The replacement of the target's method, which needs no place.
   py::object target_;
   py::object method_;
 };

@@ -1,6 +1,7 @@
 """Fused MuJoCo envs give the bits, types, warnings and errors that Gymnasium's Python gives."""
 
 import inspect
+import itertools
 from functools import partial
 from pathlib import Path
 
@@ -219,6 +220,24 @@ def test_a_physics_callback_runs_as_python():
         finally:
             mujoco.set_mjcb_control(None)
         twins.run_fused(3)
+
+
+def test_the_profiler_goes_on_working():
+    def durations():
+        return [env.data.timer[mujoco.mjtTimer.mjTIMER_STEP].duration for env in twins.envs]
+
+    with Twins(partial(make, "HalfCheetah-v5")) as twins:
+        twins.run_fused(31)
+        fused, python = durations()
+        assert (fused > 0) == (python > 0)  # Old releases have no clock unless one is set.
+        mujoco.set_mjcb_time(itertools.count().__next__)
+        try:
+            twins.call("reset")
+            twins.run_fused(2)
+        finally:
+            mujoco.set_mjcb_time(None)
+        fused, python = durations()
+        assert fused == python > 0
 
 
 def test_an_env_that_renders_to_a_window_runs_as_python():

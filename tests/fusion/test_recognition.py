@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.mujoco import hopper_v5, humanoid_v5, mujoco_env
 from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
+from gymnasium.wrappers import TimeLimit
 
 import fastenv
 from fastenv._fusion import mujoco as family
@@ -197,6 +198,86 @@ def test_a_wrapper_that_copies_its_env_during_a_step(clone):
         twins.run_in_python(3, "unusual arguments")
 
 
+def shallow_copy(env):
+    clone = object.__new__(type(env))
+    clone.__dict__.update(env.__dict__)
+    return clone
+
+
+class LooksAheadByHand(gym.Wrapper):
+    def step(self, action):
+        clone = shallow_copy(self.env)
+        clone.data = copy.deepcopy(clone.data)
+        clone.step(-action)
+        return self.env.step(action)
+
+
+class LooksAheadByCopy(gym.Wrapper):
+    def step(self, action):
+        clone = copy.copy(self.env)
+        clone.env = HopperEnv()
+        clone.step(-action)
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [lambda: LooksAheadByHand(HopperEnv()), lambda: LooksAheadByCopy(TimeLimit(HopperEnv(), 9))],
+)
+def test_a_wrapper_that_makes_shallow_copies_keeps_its_env_in_python(factory):
+    with Twins(factory) as twins:
+        twins.run_in_python(3, "may copy")
+
+
+def test_a_wrapper_that_replaces_its_env():
+    class Rebuilds(gym.Wrapper):
+        def reset(self, **keywords):
+            self.env = HopperEnv(healthy_reward=5)
+            return self.env.reset(**keywords)
+
+    with Twins(lambda: Rebuilds(HopperEnv())) as twins:
+        twins.run_in_python(3, "after the env was built")
+
+
+def test_a_patch_that_was_undone_leaves_no_trace():
+    with fastenv.VectorEnv([HopperEnv], workers=0) as envs:
+        with mock.patch.object(mujoco, "mj_step") as patched:
+            envs.reset(seed=0)
+        envs.step(np.zeros((1, 3)))
+        assert envs.fusion[0][0]["calls"] == {"step": 1, "reset": 1}
+    patched.assert_not_called()
+
+
+def test_gymnasiums_own_wrappers():
+    def factory():
+        inner = gym.wrappers.ClipReward(make("Hopper-v5", max_episode_steps=7), 0, 1)
+        return TimeLimit(TimeLimit(inner, 9), 8)
+
+    def set_limits(*limits):
+        for batch in twins.ours, twins.theirs:
+            outer = batch.envs[0].env
+            for layer, limit in zip([outer, outer.env, outer.env.env.env], limits, strict=True):
+                layer._max_episode_steps = limit
+
+    def fused():
+        return [each["fused"] for each in twins.ours.fusion[0]]
+
+    with Twins(factory) as twins:
+        for limits in (8, 9, 7), (3, 9, 7), (8, np.int64(4), 7), (8, 9, 2.5):
+            set_limits(*limits)
+            twins.run_fused(18)
+        assert twins.episodes >= 12
+        assert fused() == [False, True, True, False, True, True, True, True]
+        with mock.patch.object(TimeLimit, "step", twice(TimeLimit.step)):
+            twins.run(9)
+            assert fused() == [False] * 7 + [True]
+        twins.call("reset")
+        for batch in twins.ours, twins.theirs:
+            batch.envs[0].set_wrapper_attr("_has_reset", False)
+        with pytest.raises(gym.error.ResetNeeded):
+            twins.ours.step(twins.actions())
+
+
 def test_other_numerics_mean_python(monkeypatch):
     exact = family.compiled.sum_of_squares
     monkeypatch.setattr(family.compiled, "sum_of_squares", lambda array: exact(array[::-1].copy()))
@@ -206,17 +287,18 @@ def test_other_numerics_mean_python(monkeypatch):
 
 
 def test_the_report_has_every_layer():
-    factories = [lambda: make("Hopper-v5")] * 2
+    factories = [lambda: gym.wrappers.ClipAction(make("Hopper-v5"))] * 2
     with fastenv.VectorEnv(factories, workers=0) as envs:
         envs.reset(seed=0)
-        envs.step(np.zeros((2, 3), np.float32))
+        for _ in range(3):
+            envs.step(np.zeros((2, 3), np.float32))
         first, second = envs.fusion
     assert first == second
-    names = ["TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "HopperEnv"]
+    names = ["ClipAction", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "HopperEnv"]
     assert [each["layer"] for each in first] == names
-    calls = {"step": 1, "reset": 1}
+    calls = {"step": 3, "reset": 1}
     assert first[-1] == {"layer": "HopperEnv", "fused": True, "reason": None, "calls": calls}
-    assert not first[0]["fused"]
+    assert [each["fused"] for each in first] == [False, True, True, True, True]
     assert "no compiled step" in first[0]["reason"]
 
     with fastenv.VectorEnv(factories, workers=0, fuse=False) as envs:

@@ -40,6 +40,9 @@ def state_of(tap):
         "last": tap.last,
         "data": [getattr(env.data, name) for name in _FIELDS],
         "warnings": [each.number for each in env.data.warning],
+        "profiled": [each.number for each in env.data.timer],
+        "elapsed": tap.has_wrapper_attr("_elapsed_steps")
+        and tap.get_wrapper_attr("_elapsed_steps"),
         "generator": env.np_random.bit_generator.state,
         "names": list(vars(env)),
         "attributes": {name: each for name, each in vars(env).items() if isinstance(each, plain)},

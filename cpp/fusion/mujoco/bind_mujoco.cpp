@@ -24,11 +24,14 @@ class Method : public Callable {
 };
 
 py::tuple make_methods(py::object env, const std::string& name, int version, bool shares_tendons,
-                       py::object module, const py::iterable& callback_addresses) {
+                       const py::object& module, const py::iterable& callback_addresses,
+                       const py::int_& clock_address, const py::int_& built_in_clock) {
   TaskConfig config{.env = std::move(env),
-                    .library = {.module = std::move(module), .callbacks = {}},
+                    .library = Library(module),
                     .is_v5 = version == 5,
                     .shares_tendons = shares_tendons};
+  config.library.clock = static_cast<Clock*>(PyLong_AsVoidPtr(clock_address.ptr()));
+  config.library.built_in_clock = reinterpret_cast<Clock>(PyLong_AsVoidPtr(built_in_clock.ptr()));
   for (const py::handle address : callback_addresses) {
     config.library.callbacks.push_back(static_cast<void* const*>(PyLong_AsVoidPtr(address.ptr())));
   }

@@ -9,19 +9,21 @@
 
 namespace fastenv::fusion::mujoco {
 
+Library::Library(const py::object& module)
+    : model_type(module.attr("MjModel")),
+      data_type(module.attr("MjData")),
+      step(module.attr("mj_step")),
+      contact_forces(module.attr("mj_rnePostConstraint")),
+      clear(module.attr("mj_resetData")),
+      forward(module.attr("mj_forward")) {}
+
 bool Library::has_callback() const {
   return std::ranges::any_of(callbacks, [](void* const* each) { return *each != nullptr; });
 }
 
 Simulation::Simulation(const Library& library, py::object model_object, py::object data_object)
-    : model(std::move(model_object)),
-      data(std::move(data_object)),
-      step_(library.module.attr("mj_step")),
-      contact_forces_(library.module.attr("mj_rnePostConstraint")),
-      clear_(library.module.attr("mj_resetData")),
-      forward_(library.module.attr("mj_forward")) {
-  if (!py::type::of(model).is(library.module.attr("MjModel")) ||
-      !py::type::of(data).is(library.module.attr("MjData"))) {
+    : model(std::move(model_object)), data(std::move(data_object)), library_(&library) {
+  if (!py::type::of(model).is(library.model_type) || !py::type::of(data).is(library.data_type)) {
     throw Declined("its model and data are not a plain MjModel and MjData");
   }
   options_ = model.attr("opt");
@@ -47,7 +49,7 @@ Simulation::Simulation(const Library& library, py::object model_object, py::obje
 }
 
 std::span<double> Simulation::view(py::handle owner, const char* field) {
-  const py::object array = owner.attr(field);
+  const py::object array = py::getattr(owner, field, py::none());
   if (!PyArray_CheckExact(array.ptr()) || PyArray_TYPE(as_array(array)) != NPY_DOUBLE ||
       !PyArray_ISCARRAY(as_array(array))) {
     throw Declined(std::string("MuJoCo's ") + field + " is not a writable float64 array");
@@ -64,15 +66,16 @@ void Simulation::call(py::handle function, py::handle extra) const {
   }));
 }
 
-void Simulation::advance(py::handle action, py::handle steps) const {
+void Simulation::advance(py::handle action, py::handle steps) {
   assign(ctrl_array_, action);
-  call(step_, steps);
-  call(contact_forces_);
+  const SampledProfiler profiler(library_->clock, library_->built_in_clock, ++steps_taken_);
+  call(library_->step, steps);
+  call(library_->contact_forces);
 }
 
-void Simulation::clear() const { call(clear_); }
+void Simulation::clear() const { call(library_->clear); }
 
-void Simulation::forward() const { call(forward_); }
+void Simulation::forward() const { call(library_->forward); }
 
 double Simulation::timestep() const { return options_.attr("timestep"_name).cast<double>(); }
 

@@ -8,23 +8,35 @@
 
 #include "bridge/python.hpp"
 #include "fusion/mujoco/numerics.hpp"
+#include "fusion/mujoco/profiler.hpp"
 
 namespace fastenv::fusion::mujoco {
 
+// Read from the module when the env is recognised, as it may be patched at any other time.
 struct Library {
-  py::object module;
+  explicit Library(const py::object& module);
+
+  py::object model_type;
+  py::object data_type;
+  py::object step;
+  py::object contact_forces;
+  py::object clear;
+  py::object forward;
   std::vector<void* const*> callbacks;  // MuJoCo's variables for physics callbacks.
+  Clock* clock = nullptr;               // Its variable for the profiler's clock.
+  Clock built_in_clock = nullptr;       // What its Python bindings have put there, or null.
 
   [[nodiscard]] bool has_callback() const;
 };
 
 class Simulation {
  public:
-  // Throws Declined unless they are MuJoCo's own classes, in double precision.
+  // Throws Declined unless they are MuJoCo's own classes, in double precision. The library
+  // must outlive this.
   Simulation(const Library& library, py::object model_object, py::object data_object);
 
   // Sets the controls, takes this many physics steps, and computes the contact forces.
-  void advance(py::handle action, py::handle steps) const;
+  void advance(py::handle action, py::handle steps);
   void clear() const;
   // Computes all that follows from `qpos` and `qvel`.
   void forward() const;
@@ -58,10 +70,8 @@ class Simulation {
   std::span<double> view(py::handle owner, const char* field);
   void call(py::handle function, py::handle extra = {}) const;
 
-  py::object step_;
-  py::object contact_forces_;
-  py::object clear_;
-  py::object forward_;
+  const Library* library_;
+  unsigned steps_taken_ = 0;
   py::object options_;
   py::object ctrl_array_;
   std::vector<py::object> views_;

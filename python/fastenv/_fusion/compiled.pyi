@@ -32,6 +32,15 @@ class Overlay(Callable):
         /,
     ) -> None: ...
 
+class ThinWrappers(Callable):
+    def __init__(
+        self,
+        conditions: abc.Iterable[tuple[object, str, str]],
+        time_limits: abc.Iterable[object],
+        inner: object,
+        /,
+    ) -> None: ...
+
 def mujoco_methods(
     env: object,
     name: str,
@@ -39,6 +48,8 @@ def mujoco_methods(
     shares_tendons: bool,
     module: object,
     callback_addresses: list[int],
+    clock_address: int,
+    built_in_clock: int,
     /,
 ) -> tuple[Callable, Callable]: ...
 def sum_of_squares(array: Any, /) -> Any: ...

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import mujoco  # type: ignore[import-untyped]
 import numpy as np
 
-from fastenv._fusion import compiled
+from fastenv._fusion import compiled, thin_wrappers
 from fastenv._fusion.code import NotFused, recognise
 from fastenv._fusion.runs import Refusal, Run
 
@@ -65,9 +65,20 @@ def fuse(layers: list[Any]) -> Iterator[Run | Refusal]:
         _check_sums()
         if task.name == "Humanoid":
             _check_centre_of_mass(type(env).step.__globals__["mass_center"])
+        callbacks = [ctypes.addressof(_variable(name)) for name in _CALLBACKS]
+        clock = _variable("time")
+        built_in_clock = clock.value if mujoco.get_mjcb_time() is None else None
         step, reset = compiled.mujoco_methods(
-            env, task.name, task.version, task.shares_tendons, mujoco, _callback_addresses()
+            env,
+            task.name,
+            task.version,
+            task.shares_tendons,
+            mujoco,
+            callbacks,
+            ctypes.addressof(clock),
+            built_in_clock or 0,
         )
+        yield from thin_wrappers.fuse(layers[:-1])
         yield Run([env], "step", step, step_guard)
         if task.reset is not None:
             recognise(env, "reset", {task.reset: None}, reset_guard, _IGNORED)
@@ -77,15 +88,14 @@ def fuse(layers: list[Any]) -> Iterator[Run | Refusal]:
 
 
 @functools.cache
-def _callback_addresses() -> list[int]:
-    """Where MuJoCo keeps its callbacks. Asking Python for them would slow every step."""
+def _variable(callback: str) -> ctypes.c_void_p:
+    """Where MuJoCo keeps a callback. Asking Python for it would slow every step."""
     try:
         # A search of the extension module goes on into the library that it links.
         library = ctypes.CDLL(sys.modules[mujoco.mj_step.__module__].__file__)
-        variables = [ctypes.c_void_p.in_dll(library, f"mjcb_{name}") for name in _CALLBACKS]
+        return ctypes.c_void_p.in_dll(library, f"mjcb_{callback}")
     except (OSError, ValueError) as error:
         raise NotFused(f"MuJoCo's callbacks cannot be found: {error}") from error
-    return [ctypes.addressof(variable) for variable in variables]
 
 
 @functools.cache

@@ -9,7 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 
+from fastenv._common.errors import summary_of
 from fastenv._fusion import compiled
+from fastenv._fusion.copying import may_copy_shallowly
 from fastenv._fusion.runs import Refusal, Run
 
 # From the innermost env's base class to the module whose `fuse(layers)` yields runs and refusals.
@@ -26,7 +28,8 @@ class FusedEnv:
     def __init__(self, env: Any, *, is_enabled: bool = True) -> None:
         self._env = env
         self._default_reason = "fastenv has no compiled step for it" if is_enabled else "fuse=False"
-        found = _ask_family(_layers_of(env)) if is_enabled else []
+        self._layers = _layers_of(env)
+        found = _plan(self._layers) if is_enabled else []
         self._refusals = [each for each in found if isinstance(each, Refusal)]
         self._shortcuts = [
             (run, compiled.Shortcut(run.layers[0], run.method, run.fast, run.guard))
@@ -53,6 +56,8 @@ class FusedEnv:
             calls[run.method] += shortcut.fused_calls
         reasons = [shortcut.reason for _, shortcut in own if shortcut.reason]
         reasons += [each.reason for each in self._refusals if each.layer is layer]
+        if not any(layer is each for each in self._layers):
+            reasons.append("it was put in place after the env was built")
         steps = [shortcut for run, shortcut in own if run.method != "reset"]
         return {
             "layer": type(layer).__name__,
@@ -70,6 +75,18 @@ def _layers_of(env: Any) -> list[Any]:
             break
         layers.append(inner)
     return layers
+
+
+def _plan(layers: list[Any]) -> list[Run | Refusal]:
+    try:
+        found = _ask_family(layers)
+        copiers = [each for each in layers[:-1] if may_copy_shallowly(type(each))] if found else []
+    except Exception as error:  # The env works without fusing.
+        return [Refusal(layers[-1], f"fastenv could not inspect it: {summary_of(error)}")]
+    if copiers:
+        reason = f"{type(copiers[0]).__name__} may copy the attributes of the env that it wraps"
+        return [Refusal(layer, reason) for layer in layers]
+    return found
 
 
 def _ask_family(layers: list[Any]) -> list[Run | Refusal]:
