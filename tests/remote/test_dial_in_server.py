@@ -27,7 +27,10 @@ def episodes():
 
 @pytest.fixture
 def server(episodes):
-    with serve(on_episode_end=episodes.append) as server:
+    def hook(episode):  # Written in Python, as Ctrl-C cannot fall inside a built-in.
+        episodes.append(episode)
+
+    with serve(on_episode_end=hook) as server:
         yield server
 
 
@@ -320,7 +323,7 @@ def with_ctrl_c(count, function, *arguments):
     points, pressed = itertools.count(), []
 
     def watch(frame, event, _):
-        if frame.f_globals is globals() or event not in ("call", "c_return"):
+        if frame.f_code is with_ctrl_c.__code__ or event not in ("call", "c_return"):
             return
         if next(points) == count:
             pressed.append(True)
@@ -389,7 +392,7 @@ def test_ctrl_c_in_close_leaves_no_port_open():
             assert probe.connect_ex(("127.0.0.1", int(server.address.rpartition(":")[2]))) != 0
 
 
-def test_ctrl_c_in_recv_but_outside_its_hooks_loses_no_row_and_no_episode(server, puppet, episodes):
+def test_ctrl_c_anywhere_in_recv_loses_no_row_and_no_episode(server, puppet, episodes):
     auditor, rewards = Auditor(), []
     for count in itertools.count():
         turn(server, auditor, 2)

@@ -128,8 +128,8 @@ class Adapter(Env):
         if config.generators is None and not config.has_warned_of_seed:
             warnings.warn(
                 f"the seed cannot reach {type(self.adapted).__name__}, which has no reset(seed=), "
-                "seed() or np_random; add one or, if it draws from random or np.random, use "
-                "fastenv.adapt(env, own_global_rng=True)",
+                "seed() or np_random; add one if it has generators of its own. A worker seeds "
+                "random and np.random for it; elsewhere, use adapt(env, own_global_rng=True)",
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -23,6 +23,7 @@ from fastenv._backends.ray.relay_thread import RelayThread
 from fastenv.games import tournament
 from fastenv.remote import Ray
 from ray_envs import Located, balancer
+from ray_processes import actor_of
 from rigs import clocks, eventually, is_running, logged, run_script, zeros
 from toy_games import connect_four, first_legal
 
@@ -143,7 +144,7 @@ def test_workers_get_their_resources_and_variables_and_give_them_back(tmp_path):
         factories, cluster=cluster, worker_env=lambda worker: {"FROM_WORKER_ENV": worker}
     ) as envs:
         pids = envs.worker_pids
-        assert len(pids) == 2  # As many as there are GPUs.
+        assert len(set(map(actor_of, pids))) == 2  # As many as there are GPUs.
         first, *_, last = envs.call("whereabouts")
         assert {first[0], last[0]} == {"0", "1"}
         assert first[1:] + last[1:] == ["a", "0", "a", "1"]

@@ -58,8 +58,8 @@ class _Route:
 class RelayThread:
     """One thread serves a whole batch, and Ray's own thread hands the replies in.
 
-    An actor has at most one ``exchange`` out, so its replies come in order. Requests that cannot wait
-    for its return go by ``post``.
+    An actor has at most one ``exchange`` out, so its replies come in order. Requests that cannot
+    wait for its return go by ``post``.
     """
 
     def __init__(self) -> None:
