@@ -17,10 +17,9 @@ from types import CodeType, FunctionType
 _LIBRARIES = {"gymnasium", "stable_baselines3", "fastenv", "numpy", "torch"}
 
 
-@functools.cache
-def may_copy_shallowly(kind: type) -> bool:
+def may_copy_shallowly(wrapper: object) -> bool:
     """Whether its methods, or functions that they name, use ``copy.copy`` or ``__dict__``."""
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    members = [member for base in type(wrapper).__mro__ for member in vars(base).values()]
     pending = [getattr(each, "__func__", each) for each in members if _is_method(each)]
     seen: set[FunctionType] = set()
     while pending:
@@ -45,6 +44,7 @@ def _is_library(function: FunctionType) -> bool:
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
+@functools.cache
 def _names_in(code: CodeType) -> list[tuple[str, object]]:
     """Each name that the code uses, with the argument of the next instruction."""
     arguments = [each.argval for each in dis.get_instructions(code)]

@@ -80,7 +80,7 @@ def _layers_of(env: Any) -> list[Any]:
 def _plan(layers: list[Any]) -> list[Run | Refusal]:
     try:
         found = _ask_family(layers)
-        copiers = [each for each in layers[:-1] if may_copy_shallowly(type(each))] if found else []
+        copiers = [each for each in layers[:-1] if may_copy_shallowly(each)] if found else []
     except Exception as error:  # The env works without fusing.
         return [Refusal(layers[-1], f"fastenv could not inspect it: {summary_of(error)}")]
     if copiers:
