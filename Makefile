@@ -54,7 +54,10 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   wheels-to-test lint format benchmarks benchmark-wheel wheels bundle install test-tools \
   shipping-tools clean
 
+# The race goes ahead without EnvPool where it has no wheel.
 bench: install
+	$(PIP) "gymnasium[mujoco]"
+	-$(PIP) --only-binary=envpool envpool
 	fastenv bench $(ENV) --num-envs 16
 
 test: test-python test-cpp test-bridge
