@@ -21,16 +21,20 @@ class EnvStep : public fusion::Callable {
   // follows requires null, and holds until code that might change the env has run.
   [[nodiscard]] const char* prepare();
 
-  // Runs the emulator for one step, and returns the reward.
-  py::object act(py::handle action);
+  // The ale_py.Action that an index of the action space stands for.
+  [[nodiscard]] py::object buttons_for(py::handle action) const;
+  // Runs the emulator, and returns the reward.
+  double act(py::handle buttons, long frames);
   [[nodiscard]] bool has_ended() const;
   // The rest of that step's result.
-  StepResult result(py::object reward);
+  StepResult result(double reward);
   [[nodiscard]] py::object info() const;
+  [[nodiscard]] py::object lives() const { return call_function(ale_.lives); }
 
   // What the observation is, unless it holds RAM or sound.
   [[nodiscard]] std::optional<Colours> colours() const { return colours_; }
-  [[nodiscard]] py::handle ale() const { return screen_.ale(); }
+  // Zero if each step draws its own.
+  [[nodiscard]] long fixed_frameskip() const { return fixed_frameskip_; }
   [[nodiscard]] py::handle env() const { return env_; }
   Screen& screen() { return screen_; }
 
@@ -41,22 +45,29 @@ class EnvStep : public fusion::Callable {
   Screen screen_;
 
   py::object frameskip_;
+  long fixed_frameskip_ = 0;
   std::optional<Colours> colours_;
 
   py::object full_strength_ = py::float_(1.0);
   py::object with_truncation_ = py::make_tuple(interned("with_truncation"));
 
+  // Bound once: the emulator evicts from the caches all that a look-up by name would touch.
+  struct Methods {
+    py::object self;
+    py::object act = self.attr("act");
+    py::object game_over = self.attr("game_over");
+    py::object game_truncated = self.attr("game_truncated");
+    py::object lives = self.attr("lives");
+    py::object episode_frame_number = self.attr("getEpisodeFrameNumber");
+    py::object frame_number = self.attr("getFrameNumber");
+  } ale_{screen_.ale()};
+
   struct {
-    py::object act = interned("act");
     py::object action_set = interned("_action_set");
     py::object continuous = interned("continuous");
     py::object episode_frame_number = interned("episode_frame_number");
     py::object frame_number = interned("frame_number");
     py::object frameskip = interned("_frameskip");
-    py::object game_over = interned("game_over");
-    py::object game_truncated = interned("game_truncated");
-    py::object get_episode_frame_number = interned("getEpisodeFrameNumber");
-    py::object get_frame_number = interned("getFrameNumber");
     py::object get_obs = interned("_get_obs");
     py::object grayscale = interned("grayscale");
     py::object lives = interned("lives");

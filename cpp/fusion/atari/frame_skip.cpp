@@ -26,21 +26,28 @@ py::object PreprocessingStep::call(py::handle arguments, py::handle /*keywords*/
   if (frames == 0) {
     return py::str(kOddSkip);
   }
-  inner_.begin(frames);
+  const py::handle action = PyTuple_GET_ITEM(arguments.ptr(), 0);
+  inner_.begin(action, frames);
   py::object total_reward = py::float_(0.0);
   StepResult last;
+  long frame_skip = frames;
+  bool ends_on_lost_life = false;
   for (long frame = 1; frame <= frames; ++frame) {
-    last = inner_.step(PyTuple_GET_ITEM(arguments.ptr(), 0));
+    last = inner_.step(action);
     total_reward += last.reward;
-    py::setattr(wrapper_, names_.game_over, last.terminated);
-    if (is_true(attribute(wrapper_, names_.terminal_on_life_loss))) {
+    // Within a bypass, no code runs that could read or change these.
+    if (frame == 1 || !inner_.are_bypassed()) {
+      py::setattr(wrapper_, names_.game_over, last.terminated);
+      ends_on_lost_life = is_true(attribute(wrapper_, names_.terminal_on_life_loss));
+      frame_skip = positive_int(attribute(wrapper_, names_.frame_skip));
+    }
+    if (ends_on_lost_life) {
       end_on_lost_life(last);
     }
     if (last.has_ended()) {
       break;
     }
-    // Read again, as an unknown inner layer may have changed it.
-    const long left = positive_int(attribute(wrapper_, names_.frame_skip)) - frame;
+    const long left = frame_skip - frame;
     if (left == 0 || left == 1) {
       capture(left);
     }
@@ -54,8 +61,7 @@ py::object PreprocessingStep::call(py::handle arguments, py::handle /*keywords*/
 }
 
 py::object PreprocessingStep::ale() {
-  return inner_.are_bypassed() ? py::reinterpret_borrow<py::object>(inner_.env_step().ale())
-                               : attribute(wrapper_, names_.ale);
+  return inner_.are_bypassed() ? inner_.env_step().screen().ale() : attribute(wrapper_, names_.ale);
 }
 
 void PreprocessingStep::end_on_lost_life(StepResult& result) {
@@ -87,13 +93,15 @@ py::object MaxAndSkipStep::call(py::handle arguments, py::handle /*keywords*/) {
   if (frames == 0) {
     return py::str(kOddSkip);
   }
-  inner_.begin(frames);
+  const py::handle action = PyTuple_GET_ITEM(arguments.ptr(), 0);
+  inner_.begin(action, frames);
   double total_reward = 0;
   StepResult last;
   for (long frame = 1; frame <= frames; ++frame) {
-    last = inner_.step(PyTuple_GET_ITEM(arguments.ptr(), 0));
-    // Read again, as an unknown inner layer may have changed it.
-    const long left = positive_int(attribute(wrapper_, names_.skip)) - frame;
+    last = inner_.step(action);
+    // An inner layer that ran may have changed it.
+    const long left =
+        (inner_.are_bypassed() ? frames : positive_int(attribute(wrapper_, names_.skip))) - frame;
     if (left == 0 || left == 1) {
       store(1 - left, last.observation);
     }

@@ -18,12 +18,16 @@ InnerLayers::InnerLayers(py::object wrapper, py::object env_step, const py::obje
   }
 }
 
-void InnerLayers::begin(long steps) {
+void InnerLayers::begin(py::handle action, long steps) {
   const auto is_idle = [&](const auto& each) {
     return only_counts(each.first, each.second, steps);
   };
   are_bypassed_ = are_known_ && std::ranges::all_of(layers_, is_idle) &&
-                  env_step_->prepare() == nullptr && env_step_->colours();
+                  env_step_->prepare() == nullptr && env_step_->colours() &&
+                  env_step_->fixed_frameskip() != 0;
+  if (are_bypassed_) {
+    buttons_ = env_step_->buttons_for(action);
+  }
 }
 
 bool InnerLayers::only_counts(py::handle layer, InnerKind kind, long steps) const {
@@ -61,11 +65,12 @@ StepResult InnerLayers::step(py::handle action) {
   if (!are_bypassed_) {
     return StepResult::unpack(invoke(attribute(wrapper_, names_.env), names_.step, action));
   }
-  py::object reward = env_step_->act(action);
+  const double score = env_step_->act(buttons_, env_step_->fixed_frameskip());
   if (env_step_->has_ended()) {
     are_bypassed_ = false;
-    return pass_outwards(action, env_step_->result(std::move(reward)));
+    return pass_outwards(action, env_step_->result(score));
   }
+  py::object reward = py::float_(score);
   for (const auto& [layer, kind] : layers_) {
     count(layer, kind, reward);
   }

@@ -28,8 +28,8 @@ class InnerLayers {
   // `layers` holds a (layer, InnerKind) for each, or is None if any of them is unknown.
   InnerLayers(py::object wrapper, py::object env_step, const py::object& layers);
 
-  // Decides whether the next `steps` steps can bypass the layers.
-  void begin(long steps);
+  // Decides whether the next `steps` steps, all with this action, can bypass the layers.
+  void begin(py::handle action, long steps);
 
   // `wrapper.env.step(action)`. In a bypass the observation and the info are null: the first is
   // on the screen, and `EnvStep::info` gives the second.
@@ -49,6 +49,7 @@ class InnerLayers {
   bool are_known_;
   std::vector<std::pair<py::object, InnerKind>> layers_;
   bool are_bypassed_ = false;
+  py::object buttons_;
 
   py::object one_ = py::int_(1);
 

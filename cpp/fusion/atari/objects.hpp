@@ -11,7 +11,9 @@ inline py::object attribute(py::handle object, py::handle name) {
   return owned(surviving_exit([&] { return PyObject_GetAttr(object.ptr(), name.ptr()); }));
 }
 
-inline bool is_true(py::handle value) { return checked(PyObject_IsTrue(value.ptr())) != 0; }
+inline bool is_true(py::handle value) {
+  return value.ptr() != Py_False && checked(PyObject_IsTrue(value.ptr())) != 0;
+}
 
 inline bool are_equal(py::handle one, py::handle other) {
   return checked(PyObject_RichCompareBool(one.ptr(), other.ptr(), Py_EQ)) != 0;
@@ -22,6 +24,14 @@ py::object invoke(py::handle object, py::handle method, const Arguments&... argu
   const std::array all = {object.ptr(), arguments.ptr()...};
   return owned(surviving_exit(
       [&] { return PyObject_VectorcallMethod(method.ptr(), all.data(), all.size(), nullptr); }));
+}
+
+template <typename... Arguments>
+py::object call_function(py::handle function, const Arguments&... arguments) {
+  // The callee may use the slot before the arguments, which saves a bound method a copy.
+  std::array<PyObject*, sizeof...(arguments) + 1> all = {nullptr, arguments.ptr()...};
+  return owned(PyObject_Vectorcall(function.ptr(), all.data() + 1,
+                                   sizeof...(arguments) | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr));
 }
 
 // The value of an int, not of a subclass, that is positive and fits. Otherwise zero.

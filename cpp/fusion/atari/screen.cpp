@@ -8,11 +8,11 @@
 namespace fastenv::atari {
 
 void Screen::refresh() {
-  py::object rom_file = invoke(ale_, get_string_, rom_file_key_);
+  py::object rom_file = call_function(get_string_, rom_file_key_);
   if (are_equal(rom_file, rom_file_)) {
     return;
   }
-  py::object indices = invoke(ale_, get_indices_).attr("copy")();
+  py::object indices = call_function(get_indices_).attr("copy")();
   const std::optional<ImageShape> found = image_shape(indices);
   if (!found || found->channels != 1 || found->width != Palette::kScreenWidth) {
     throw std::runtime_error("ale-py's getScreen() gave no Atari screen; pass fuse=False");
@@ -44,7 +44,7 @@ bool Screen::read_into(Colours colours, py::handle image) {
 }
 
 void Screen::draw(Colours colours, py::handle image) {
-  invoke(ale_, get_indices_, indices_);
+  call_function(get_indices_, indices_);
   Palette& palette = colours == Colours::kGrey ? grey_ : rgb_;
   if (!palette.draw(pixels_of(indices_), shape(colours), pixels_of(image))) {
     invoke(ale_, method(colours), image);

@@ -17,7 +17,7 @@ class Screen {
   // `ale` is an ALEInterface whose methods are ale-py's own.
   explicit Screen(py::object ale) : ale_(std::move(ale)) {}
 
-  [[nodiscard]] py::handle ale() const { return ale_; }
+  [[nodiscard]] const py::object& ale() const { return ale_; }
 
   // Notices a newly loaded ROM. It must precede a read if unknown code has run since the last.
   void refresh();
@@ -42,10 +42,10 @@ class Screen {
   Palette grey_;
   Palette rgb_;
 
-  py::object get_indices_ = interned("getScreen");
+  py::object get_indices_ = ale_.attr("getScreen");
   py::object get_grey_ = interned("getScreenGrayscale");
   py::object get_rgb_ = interned("getScreenRGB");
-  py::object get_string_ = interned("getString");
+  py::object get_string_ = ale_.attr("getString");
   py::object rom_file_key_ = interned("rom_file");
 };
 

@@ -30,13 +30,20 @@ _INTERFACE_METHODS = (
 
 def fuse(layers: list[Any]) -> Iterator[Run | Refusal]:
     """The runs and refusals for these layers, the last of which is an AtariEnv."""
-    env_step = compiled.AtariEnvStep(layers[-1], vars(layers[-1]).get("ale"))
-    yield _attempt(_env_step, layers[-1], env_step)
+    env = layers[-1]
+    try:
+        _recognise_emulator(env, Guard())
+    except NotFused as error:
+        env_step = None
+        yield Refusal(env, str(error))
+    else:
+        env_step = compiled.AtariEnvStep(env, env.ale)
+        yield _attempt(_env_step, env, env_step)
     for depth, layer in enumerate(layers[:-1], 1):
         # An attribute suggests what a wrapper is, and its code decides. So a project's own copies
         # of these wrappers are fused too.
         attributes = vars(layer)
-        if "obs_buffer" in attributes or "_obs_buffer" in attributes:
+        if env_step is not None and attributes.keys() & {"obs_buffer", "_obs_buffer"}:
             yield _attempt(_frame_skip, layer, layers[depth:], env_step)
         for name, build in _BY_ATTRIBUTE.items():
             if name in attributes:
