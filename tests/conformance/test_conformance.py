@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_space, iterate
 from hypothesis import HealthCheck, Phase, example, given, seed, settings
 from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -19,7 +19,7 @@ import fastenv
 import fastenv.sb3
 from compare import assert_same, spoil
 from generated import ANY_SPACES, FLAT_SPACES, mixed_info_values, rich_script, scripts
-from placements import IN_CALLER, every_placement
+from placements import CALLER, IN_CALLER, UNEVEN, every_placement
 from scripted import ARRAY_SPACES, ScriptedEnv, fixed
 
 ACTION_FORMS = {
@@ -221,6 +221,73 @@ def test_sb3_rollouts_equal_dummy_vec_env(placement):
         DummyVecEnv,
         fastenv.sb3.VecEnv,
         "SB3",
+    )
+
+
+class PoolInLockStep:
+    """Gives a Pool the API of a vector env, by waiting for all envs and sorting their rows."""
+
+    def __init__(self, env_fns, **keywords):
+        self.pool = fastenv.Pool(env_fns, **keywords)
+        self.space = batch_space(self.pool.single_observation_space, self.pool.num_envs)
+
+    def __getattr__(self, name):
+        return getattr(self.pool, name)
+
+    def receive(self):
+        env_ids, observations, *rest = self.pool.recv(self.num_envs)
+        order = np.argsort(env_ids)
+        rows = list(iterate(self.space, observations))
+        return [rows[at] for at in order], *(reordered(each, order) for each in rest)
+
+    def reset(self, seed, options):
+        self.pool.start(seed, options)
+        observations, rewards, terminated, truncated, infos = self.receive()
+        assert not np.any([rewards, terminated, truncated])
+        return observations, infos
+
+    def step(self, actions):
+        self.pool.send(actions, range(self.num_envs))
+        return self.receive()
+
+
+class SyncByRow(SyncVectorEnv):
+    """Its results, in the form that PoolInLockStep gives."""
+
+    def by_row(self, result):
+        rows = list(iterate(self.observation_space, result[0]))
+        return rows, *(reordered(each, np.arange(self.num_envs)) for each in result[1:])
+
+    def reset(self, seed, options):
+        return self.by_row(super().reset(seed=seed, options=options))
+
+    def step(self, actions):
+        return self.by_row(super().step(actions))
+
+
+def reordered(value, order):
+    """An info's keys are sorted too, as they come in the order of the rows."""
+    if isinstance(value, dict):
+        return {key: reordered(value[key], order) for key in sorted(value, key=repr)}
+    return value[order]
+
+
+@pytest.mark.parametrize(
+    "placement", [CALLER._replace(examples=10), UNEVEN._replace(examples=4)], ids=lambda p: p.name
+)
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ids=str)
+def test_pool_rollouts_equal_sync_vector_env(placement, mode):
+    def unmasked_calls(count):
+        return gymnasium_calls(count).map(lambda c: (*c[:3], None) if c[0] == "reset" else c)
+
+    check_rollouts(
+        placement,
+        ANY_SPACES,
+        unmasked_calls,
+        GymnasiumPlayer,
+        partial(SyncByRow, autoreset_mode=mode),
+        partial(PoolInLockStep, autoreset_mode=mode),
+        f"Pool {mode.value}",
     )
 
 

@@ -4,14 +4,15 @@ import threading
 import psutil
 import pytest
 
-from havoc import PLACES, Havoc, strike
+from havoc import PLACES, Havoc, PoolHavoc, strike
 
 pytestmark = pytest.mark.filterwarnings("ignore:the envs spend most of each step waiting")
 
 
-def test_no_fault_hangs_tears_a_row_leaks_or_upsets_the_ledger(tmp_path):
+@pytest.mark.parametrize(("havoc", "count"), [(Havoc, 100), (PoolHavoc, 60)])
+def test_no_fault_hangs_tears_a_row_leaks_or_upsets_the_ledger(tmp_path, havoc, count):
     descriptors = psutil.Process().num_fds()
-    faults = Havoc(0, tmp_path).run(100, faults_a_batch=20)
+    faults = havoc(0, tmp_path).run(count, faults_a_batch=count // 5)
     assert set(faults) == {*PLACES, "start-up", "close"}
     assert psutil.Process().num_fds() == descriptors
 

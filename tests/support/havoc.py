@@ -101,23 +101,23 @@ class Audit:
                 self.begin(env_id, row)
             assert row == self.shown[env_id]
 
-    def step(self, batch, rewards, terminated, truncated, infos):
-        for env_id, row in enumerate(rows_of(batch)):
-            done = terminated[env_id] or truncated[env_id]
+    def step(self, batch, rewards, terminated, truncated, infos, env_ids=range(ENVS)):
+        for at, (env_id, row) in enumerate(zip(env_ids, rows_of(batch, env_ids), strict=True)):
+            done = terminated[at] or truncated[at]
             if self.finished[env_id]:
-                assert (rewards[env_id], done) == (0, False)
+                assert (rewards[at], done) == (0, False)
                 self.begin(env_id, row)
                 continue
             resets = done and self.mode == "SameStep"
-            last = row_of(infos["final_obs"][env_id], env_id) if resets else row
+            last = row_of(infos["final_obs"][at], env_id) if resets else row
             episode, step = self.shown[env_id]
-            if truncated[env_id]:
-                assert (last, rewards[env_id]) == ((episode, step), 0)
-                assert (infos["final_info"] if resets else infos)["env_failure"][env_id]
+            if truncated[at]:
+                assert (last, rewards[at]) == ((episode, step), 0)
+                assert (infos["final_info"] if resets else infos)["env_failure"][at]
             else:
-                assert (last, rewards[env_id]) == ((episode, step + 1), step + 1), "a stale row"
-                assert terminated[env_id] == (step + 1 == 4 + env_id)
-            self.count(env_id, last, rewards[env_id], done, truncated[env_id])
+                assert (last, rewards[at]) == ((episode, step + 1), step + 1), "a stale row"
+                assert terminated[at] == (step + 1 == 4 + env_id)
+            self.count(env_id, last, rewards[at], done, truncated[at])
             if resets:
                 self.begin(env_id, row)
 
@@ -139,8 +139,8 @@ class Audit:
         assert [episode.number for episode in ended] == list(range(1, len(ended) + 1))
 
 
-def rows_of(batch):
-    return [row_of({key: batch[key][env_id] for key in batch}, env_id) for env_id in range(ENVS)]
+def rows_of(batch, env_ids=range(ENVS)):
+    return [row_of({key: batch[key][at] for key in batch}, each) for at, each in enumerate(env_ids)]
 
 
 def strike(pid, number):
@@ -151,6 +151,8 @@ def strike(pid, number):
 
 
 class Havoc:
+    batch_class = fastenv.VectorEnv
+
     def __init__(self, seed, folder, start_method="fork"):
         self.random = random.Random(seed)
         self.folder = Path(folder)
@@ -171,7 +173,7 @@ class Havoc:
 
     def open(self, **options):
         factories = [partial(Victim, env_id, self.folder) for env_id in range(ENVS)]
-        return fastenv.VectorEnv(
+        return self.batch_class(
             factories,
             workers=WORKERS,
             start_method=self.start_method,
@@ -191,13 +193,14 @@ class Havoc:
         )
         try:
             audit = Audit(mode)
-            audit.reset(envs.reset(seed=self.random.randrange(10**6))[0], [True] * ENVS)
+            self.begin(envs, audit, self.random.randrange(10**6))
             for _ in range(faults):
                 with self.fault(envs):
                     self.use(envs, audit)
                     while any(self.folder.iterdir()):
                         self.use(envs, audit)
                 self.use(envs, audit)
+                self.settle(envs, audit)
                 audit.check_ledger(envs, ended)
             self.order("close", self.random.choice(["kill", "stop", "hang"]))
         finally:
@@ -243,6 +246,12 @@ class Havoc:
         yield
         timer.join()
 
+    def begin(self, envs, audit, seed):
+        audit.reset(envs.reset(seed=seed)[0], [True] * ENVS)
+
+    def settle(self, envs, audit):
+        """In lock step nothing is left running."""
+
     def use(self, envs, audit):
         for _ in range(3):
             chance = self.random.random()
@@ -255,3 +264,38 @@ class Havoc:
                 assert envs.call("poke") == tuple(range(ENVS))
             else:
                 audit.step(*envs.step(np.zeros(ENVS, int)))
+
+
+class PoolHavoc(Havoc):
+    """Some envs are in a step or a reset whenever a fault strikes, or a call is made."""
+
+    batch_class = fastenv.Pool
+
+    def begin(self, pool, audit, seed):
+        pool.start(seed=seed)
+        audit.finished[:] = True  # So each next row must begin an episode.
+        self.idle = set()
+
+    def receive(self, pool, audit, count):
+        env_ids, *results = pool.recv(count)
+        assert self.idle.isdisjoint(env_ids)
+        audit.step(*results, env_ids)
+        self.idle.update(env_ids.tolist())
+
+    def settle(self, pool, audit):
+        if len(self.idle) < ENVS:
+            self.receive(pool, audit, ENVS - len(self.idle))
+
+    def use(self, pool, audit):
+        for _ in range(4):
+            must_reset = audit.finished & (audit.mode == "Disabled")
+            resets = [e for e in sorted(self.idle) if self.random.random() < 0.05 or must_reset[e]]
+            if resets:
+                pool.reset(resets)
+                audit.finished[resets] = True
+            if steps := sorted(self.idle.difference(resets)):
+                pool.send(np.zeros(len(steps), int), np.array(steps))
+            self.idle.clear()
+            if self.random.random() < 0.2:
+                assert pool.call("poke") == tuple(range(ENVS))
+            self.receive(pool, audit, self.random.randint(1, ENVS))

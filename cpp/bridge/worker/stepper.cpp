@@ -19,6 +19,10 @@ py::object transformed(const py::object& transform, py::handle value) {
                              : applied(transform, value);
 }
 
+[[gnu::noinline]] py::object last_step(py::handle runner, std::uint32_t env_id, py::handle action) {
+  return call_function(runner.attr("last_step"), py::make_tuple(env_id, action));
+}
+
 py::object checked_result(py::object result, Py_ssize_t size) {
   if (!is_result(result, size)) {
     throw std::logic_error("a mended result is still malformed");
@@ -191,7 +195,10 @@ inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const p
       }
       return;
     case Command::kStep:
-      if (write_step(turn, seat, modifiers, call_method(step_name_, py::object(seat.env), value))) {
+      if (write_step(turn, seat, modifiers,
+                     (modifiers & modifier::kTruncate) != 0
+                         ? last_step(runner_, turn.env_id, value)
+                         : call_method(step_name_, py::object(seat.env), value))) {
         reset_at_once(turn, seat, modifiers);
       }
       return;

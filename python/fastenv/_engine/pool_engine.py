@@ -15,6 +15,7 @@ import fastenv._core as _core
 from fastenv._backends.base import SLICE_SECONDS, Fault, raise_first
 from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError, name_envs, summary_of
+from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.options import Options
 from fastenv._core import Autoreset
 from fastenv._engine.batch_engine import BatchEngine
@@ -109,13 +110,14 @@ class PoolEngine(BatchEngine):
         self._send_queued_resets([each for each in keywords if states[each] == _State.IDLE])
 
     def _send_queued_resets(self, env_ids: list[int]) -> None:
-        self._stop(env_ids, "its last reset did not start")
-        self.episodes.clear_variables(env_ids)
-        keywords = {env_id: self.records[env_id].queued_reset or {} for env_id in env_ids}
-        for env_id in env_ids:
-            self.records[env_id].queued_reset = None
-        commands = self.scheduler.plan(Event.UNFILLED, (), keywords)
-        self.scheduler.send(self.driver.send_commands, commands=commands)
+        with interrupts_deferred():  # Or a reset that the user has asked for could be lost.
+            self._stop(env_ids, "its last reset did not start")
+            self.episodes.clear_variables(env_ids)
+            keywords = {env_id: self.records[env_id].queued_reset or {} for env_id in env_ids}
+            for env_id in env_ids:
+                self.records[env_id].queued_reset = None
+            commands = self.scheduler.plan(Event.UNFILLED, (), keywords)
+            self.scheduler.send(self.driver.send_commands, commands=commands)
 
     def _stop(self, env_ids: list[int], reason: str) -> None:
         for env_id in env_ids:

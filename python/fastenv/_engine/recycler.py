@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+from fastenv._backends.placement import Place
 from fastenv._backends.process.backend import ProcessBackend, WorkerSlot
 from fastenv._common.errors import name_envs
 from fastenv._common.options import Options
@@ -58,6 +59,31 @@ class Recycler:
                 moving.append(env_id)
         return moving
 
+    def regroup(self, needs_recycling: Mapping[int, bool]) -> bool:
+        """Before a restore, has envs share workers as they did, so that a crash costs the same.
+
+        Returns whether any env was rebuilt for that.
+        """
+        has_moved = False
+        for place in {id(slot.place): slot.place for slot in self._backend.lanes.values()}.values():
+            if not all(env_id in needs_recycling for env_id in place.env_ids):
+                continue
+            pairs = {(needs_recycling[each], self._slot_of(each).index) for each in place.env_ids}
+            if len(pairs) == len(dict(pairs)) == len({index for _, index in pairs}):
+                continue
+            for group in (True, False):
+                self._drain(place)
+                for env_id in place.env_ids:
+                    if needs_recycling[env_id] is group:
+                        self._rebuilder.request(env_id, in_new_worker=True)
+                self._rebuilder.rebuild()
+            has_moved = True
+        return has_moved
+
+    def _drain(self, place: Place) -> None:
+        for slot in self._backend.lanes.values():
+            slot.needs_recycling |= slot.place is place
+
     def _slot_of(self, env_id: int) -> WorkerSlot:
         return self._backend.lanes[self._backend.lane_of[env_id]]
 
@@ -74,5 +100,4 @@ class Recycler:
         logger.info("recycling the worker of %s %s", name_envs(place.env_ids), reason)
         for record in records:
             record.needs_recycling[twin] = True
-        for each in self._backend.lanes.values():
-            each.needs_recycling |= each.place is place
+        self._drain(place)

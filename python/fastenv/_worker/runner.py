@@ -25,7 +25,7 @@ from fastenv._common.pickling import dumps_for_caller
 from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Layout, Leaf
-from fastenv._worker import deadline, log_files, shared_spaces
+from fastenv._worker import deadline, log_files, shared_spaces, time_limit
 from fastenv._worker.env_streams import EnvStreams
 from fastenv._worker.failure import Failure
 from fastenv._worker.recipe import HOSTED, Description, Recipe, transformed_space
@@ -270,6 +270,9 @@ class EnvRunner:
         if env_id in self.streams and keywords.get("seed") is not None:
             self.streams[env_id].seed_for_reset(keywords["seed"])
         return resolved(self._fused.get(env_id, self.envs[env_id]).reset(**keywords))
+
+    def last_step(self, env_id: int, action: Any) -> Any:
+        return time_limit.last_step(self.envs[env_id], action)
 
     def read_step_result(self, result: Any) -> conventions.StepResult:
         return conventions.read_step(resolved(result))

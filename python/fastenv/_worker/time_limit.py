@@ -1,0 +1,58 @@
+"""Showing an env's wrappers that ``max_episode_steps`` truncates a step, as a TimeLimit would."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from typing import Any
+
+from fastenv._adapters.asyncio import resolved, then
+from fastenv._common.signatures import wrappers_of
+
+# They report an episode only if they see it end.
+_RECORDERS = {"Monitor", "RecordEpisodeStatistics"}
+
+
+def last_step(env: Any, action: Any) -> Any:
+    """Steps ``env``, with ``truncated`` set beneath its wrappers."""
+    inner = _limited_layer(env)
+    if inner is None:
+        return env.step(action)
+    own_step, step = vars(inner).get("step"), inner.step
+    vars(inner)["step"] = lambda *args, **kwargs: then(_truncated, step(*args, **kwargs))
+    try:
+        return resolved(env.step(action))
+    finally:
+        del vars(inner)["step"]
+        if own_step is not None:
+            vars(inner)["step"] = own_step
+
+
+def _limited_layer(env: Any) -> Any:
+    """The deepest layer whose truncation leaves the step whole, or the one beneath a recorder.
+
+    A wrapper that repeats actions stops at a truncation, so it is told of one only if that is the
+    way to reach a recorder beneath it.
+    """
+    inner, is_repeated = None, False
+    for wrapper in wrappers_of(env):
+        is_repeated = is_repeated or _has_loop(type(wrapper).step)
+        if not is_repeated or _RECORDERS & {base.__name__ for base in type(wrapper).__mro__}:
+            inner = wrapper.env
+    return inner if hasattr(inner, "__dict__") else None
+
+
+@functools.cache
+def _has_loop(method: Any) -> bool:
+    instructions = dis.get_instructions(method) if hasattr(method, "__code__") else ()
+    return any(
+        each.opcode in (*dis.hasjrel, *dis.hasjabs)
+        and each.argval <= each.offset
+        and "NO_INTERRUPT" not in each.opname  # An await, or the end of an except block.
+        for each in instructions
+    )
+
+
+def _truncated(result: Any) -> Any:
+    is_modern = isinstance(result, tuple) and len(result) == 5
+    return (*result[:3], True, result[4]) if is_modern else result

@@ -1,0 +1,225 @@
+"""What an env that takes another's place inherits: after a restart, recycling, or as a spare."""
+
+import os
+import signal
+import time
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.monitor import Monitor, load_results
+
+import fastenv
+from compare import assert_same
+from rigs import MODES, Clock, clocks, logged, zeros
+
+RAISE, KILL, _ = Clock.ACTIONS
+RESTART = {"on_failure": "restart", "restart_backoff": 0}
+batch = partial(fastenv.VectorEnv, workers=1, start_method="fork")
+every_replacement = pytest.mark.parametrize("how", ["restart", "recycling", "spare"])
+
+
+def options_for(how, factory):
+    return {
+        "restart": RESTART,
+        "recycling": {"recycle_after_episodes": 2},
+        "spare": {"spare_fns": [factory]},
+    }[how]
+
+
+def play(envs, how, steps=12):
+    """Yields each step's results. The env is replaced at least once."""
+    for step in range(steps):
+        yield envs.step([KILL if how == "restart" and step % 7 == 4 else 0])
+
+
+class Tunable(Clock):
+    def __init__(self):
+        super().__init__(length=2)
+        self.parameters, self.pokes = {}, 0
+
+    def set_parameter(self, name, value):
+        self.parameters[name] = value
+
+    def set_parameters(self, values):
+        self.parameters.update(values)
+
+    def set_start(self, start):
+        self.parameters["start"] = start + self.origin  # Only a reset makes the origin.
+
+    def poke(self):
+        self.pokes += 1
+
+    def reset(self, **keywords):
+        self.origin = 100
+        return super().reset(**keywords)
+
+
+@every_replacement
+def test_setters_reach_a_replacement_in_order_and_other_calls_do_not(how):
+    with batch([Tunable], **options_for(how, Tunable)) as envs:
+        envs.reset(seed=0)
+        first_pid = envs.call("pid")
+        envs.call("set_parameter", "mass", 1)
+        envs.call("set_parameter", "drag", value=2)
+        envs.call("set_parameters", {"mass": 3, "wind": 4})
+        envs.call("set_parameters", {"slope": 5})
+        envs.call("set_parameter", "wind", 6)
+        envs.call("set_start", 7)
+        envs.call("poke")
+        next(each for each in play(envs, how) if envs.call("pid") != first_pid)
+        expected = {"mass": 3, "drag": 2, "wind": 6, "slope": 5, "start": 107}
+        assert envs.get_attr("parameters") + envs.get_attr("pokes") == (expected, 0)
+
+
+def test_only_the_last_value_of_a_setter_is_replayed(tmp_path):
+    class Logging(Clock):
+        def set_pose(self, position, velocity):
+            self.note("pose")
+
+    with batch([partial(Logging, log=tmp_path / "log")], **RESTART) as envs:
+        envs.reset()
+        for step in range(20):
+            envs.call("set_pose", np.full(2, step), step / 2)
+        envs.step([KILL])
+    assert len(logged(tmp_path / "log", "pose")) == 21
+
+
+def test_a_setter_whose_wait_was_interrupted_is_replayed_too():
+    class Slow(Clock):
+        def set_gain(self, gain, pid):
+            self.gain = gain
+            if self.first_pid != os.getpid():
+                return
+            os.kill(pid, signal.SIGINT)
+            time.sleep(0.2)
+
+        first_pid = 0
+
+    with batch([Slow], **RESTART) as envs:
+        envs.reset()
+        envs.set_attr("first_pid", envs.call("pid")[0])
+        pytest.raises(KeyboardInterrupt, envs.call, "set_gain", 4.0, os.getpid())
+        envs.step([KILL])
+        assert envs.get_attr("gain") == (4.0,)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_restarted_env_is_reset_once_even_if_a_call_needs_that_early(tmp_path, mode, is_called):
+    def make():
+        return Monitor(Clock(log=tmp_path / "log"), allow_early_resets=False)
+
+    with fastenv.VectorEnv([make], workers=0, autoreset_mode=mode, **RESTART) as envs:
+        envs.reset(seed=0)
+        observations = envs.step([RAISE])[0]
+        if is_called:
+            assert envs.get_attr("needs_reset") == (False,)
+        if mode != "SameStep":
+            observations = (envs.step([0]) if mode == "NextStep" else envs.reset())[0]
+        seed = envs.get_attr("np_random_seed")[0]
+        assert envs.step([0])[1].tolist() == [1]
+    assert len(logged(tmp_path / "log", "reset")) == 2
+    assert observations[0, 0, 1] == Clock().reset(seed=seed)[0][0, 1]
+
+
+def test_an_env_that_raised_alone_in_its_worker_gets_a_new_process():
+    with batch(clocks(3), workers=2, **RESTART) as envs:
+        envs.reset()
+        before = envs.call("pid")
+        envs.step([RAISE, 0, RAISE])
+        assert [old == new for old, new in zip(before, envs.call("pid"), strict=True)] == [1, 1, 0]
+
+
+@every_replacement
+def test_a_monitor_file_keeps_every_episode(tmp_path, how):
+    def make():
+        return Monitor(Clock(length=2), str(tmp_path / "0"))
+
+    with batch([make], autoreset_mode="SameStep", **options_for(how, make)) as envs:
+        envs.reset(seed=0)
+        ends = sum(terminated[0] for _, _, terminated, *_ in play(envs, how, 20))
+    assert load_results(str(tmp_path))["r"].tolist() == [3] * ends
+    assert ends >= 8
+
+
+def test_a_log_with_a_new_name_each_time_keeps_its_name(tmp_path):
+    def make():
+        env = Clock(length=1)
+        env.file = (tmp_path / f"{os.getpid()}.log").open("w")
+        return env
+
+    with batch([make], recycle_after_episodes=1) as envs:
+        envs.reset()
+        pids = {envs.call("pid")[0]} | {envs.call("pid")[0] for _ in play(envs, "recycling", 4)}
+    assert {path.name for path in tmp_path.iterdir()} == {f"{pid}.log" for pid in pids}
+
+
+@pytest.mark.parametrize("how", ["recycling", "spare"])
+@pytest.mark.filterwarnings("ignore:.*Overwriting existing videos")
+def test_no_video_is_overwritten(tmp_path, how):
+    class Visible(Clock):
+        render_mode, metadata = "rgb_array", {"render_fps": 4}
+
+        def render(self):
+            return np.zeros((16, 16, 3), np.uint8)
+
+    def make():
+        return gym.wrappers.RecordVideo(Visible(length=1), str(tmp_path), lambda each: each == 0)
+
+    with batch([make], autoreset_mode="SameStep", **options_for(how, make)) as envs:
+        envs.reset()
+        pids = {envs.call("pid") for _ in play(envs, how, 3)}
+    assert len(list(tmp_path.glob("*.mp4"))) == len(pids) == 2
+
+
+def test_a_hidden_reset_that_hangs_is_reported_as_a_reset():
+    spare = partial(Clock, mishap=("hang", "reset", 0))
+    with batch([partial(Clock, length=1)], spare_fns=[spare], env_timeout=0.5) as envs:
+        envs.reset()
+        envs.step([0])
+        assert pytest.raises(fastenv.EnvTimeoutError, envs.step, [0]).value.call == "reset"
+
+
+class Shaped(Clock):
+    def set_shaping(self, shaping):
+        self.gain = shaping(self.gain)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("taken_at", [3, 5, 8])
+def test_a_restored_batch_goes_on_bit_for_bit_through_restarts_and_recycling(
+    tmp_path, mode, taken_at
+):
+    def run(envs, steps):
+        faults = {2: [RAISE, 0, 0], 11: [0, KILL, 0], 14: [0, 0, RAISE]}
+        return [envs.step(faults.get(step, zeros(envs)))[:4] for step in steps]
+
+    factories = [partial(Shaped, env_id, length=2 + env_id) for env_id in range(3)]
+    make = partial(batch, factories, autoreset_mode=mode, recycle_after_episodes=3, **RESTART)
+    with make() as envs:
+        envs.reset(seed=0)
+        envs.set_attr("gain", [2.0, 3.0, 4.0])
+        envs.call("set_shaping", lambda gain: -gain)
+        run(envs, range(taken_at))
+        envs.snapshot().save(tmp_path / "saved")
+        straight = run(envs, range(taken_at, 20))
+        envs.set_attr("gain", 25.0)
+        envs.restore(tmp_path / "saved")
+        assert_same(run(envs, range(taken_at, 20)), straight)
+    with make() as envs:
+        envs.restore(tmp_path / "saved")
+        assert_same(run(envs, range(taken_at, 20)), straight)
+        assert envs.get_attr("gain") == (-2, -3, -4)
+
+
+def test_setters_from_a_batch_without_restarts_reach_one_with_them():
+    with batch([Clock]) as envs:
+        envs.reset()
+        envs.set_attr("gain", 2.0)
+        snapshot = envs.snapshot()
+    with batch([Clock], **RESTART) as envs:
+        envs.restore(snapshot)
+        envs.step([KILL])
+        assert envs.get_attr("gain") == (2.0,)
