@@ -390,7 +390,7 @@ def test_closing_does_not_wait_for_steps_that_have_not_begun(tmp_path):
     with started(gated(2, tmp_path), **ONE_WORKER) as pool:
         pool.send([5], [0])
         pool.send([9], [1])  # It would hang, and the close would warn of that.
-        pool._engine.backend.lanes[0].worker.channel.hang_up()
+        pool._engine.backend.worker_slots[0].worker.channel.hang_up()
         (tmp_path / "open").touch()
 
 

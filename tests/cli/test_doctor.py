@@ -13,7 +13,8 @@ import pytest
 
 import fastenv
 from fastenv import _core
-from fastenv.cli import doctor, machine, main
+from fastenv._common.cgroups import memory_quota
+from fastenv.cli import doctor, main
 
 
 def rows(output):
@@ -108,4 +109,4 @@ def test_the_memory_quota_is_the_tightest_cgroups(tmp_path, groups, files, quota
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert machine.memory_quota(tmp_path) == quota
+    assert memory_quota(tmp_path) == quota

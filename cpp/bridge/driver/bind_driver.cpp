@@ -152,8 +152,8 @@ void bind_driver(py::module_& module) {
       .def("is_busy", &Driver::is_busy)
       // Plain ints, as making an enum member would be a good part of a fast step.
       .def("pending", [](const Driver& driver) { return static_cast<int>(driver.pending()); })
-      .def("busy_lanes", &Driver::busy_lanes)
-      .def("lost_lanes", &Driver::lost_lanes)
+      .def("busy_shards", &Driver::busy_shards)
+      .def("lost_shards", &Driver::lost_shards)
       .def("take_errors", &Driver::take_errors)
       .def("take_episodes", &Driver::take_episodes)
       .def("collect_call", &Driver::collect_call)

@@ -245,7 +245,7 @@ std::vector<int> Driver::descriptors_to_await() {
   return exchange_.descriptors_to_await();
 }
 
-py::list Driver::busy_lanes() {
+py::list Driver::busy_shards() {
   const Guard guard(*this);
   py::list found;
   for (std::size_t shard = 0; shard < exchange_.lanes().size(); ++shard) {
@@ -256,7 +256,7 @@ py::list Driver::busy_lanes() {
   return found;
 }
 
-py::list Driver::lost_lanes() {
+py::list Driver::lost_shards() {
   const Guard guard(*this);
   py::list found;
   for (std::size_t index = 0; index < exchange_.lanes().size(); ++index) {

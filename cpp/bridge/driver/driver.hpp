@@ -75,8 +75,8 @@ class Driver {
   [[nodiscard]] virtual Pending pending() const {
     return call_is_open_ ? Pending::kCall : Pending::kNothing;
   }
-  [[nodiscard]] py::list busy_lanes();
-  [[nodiscard]] py::list lost_lanes();
+  [[nodiscard]] py::list busy_shards();
+  [[nodiscard]] py::list lost_shards();
 
   [[nodiscard]] bool has_events() const {
     return !batch_.errors.empty() || (watches_episodes && batch_.ended.size() > episodes_taken_);

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastenv._backends.base import Call
-from fastenv._backends.inline import InlineBackend
 from fastenv._engine import snapshots
 from fastenv._engine.batch_engine import BatchEngine
 from fastenv._engine.lock_step_engine import LockStepEngine
@@ -123,13 +122,12 @@ class BatchBase:
     @property
     def envs(self) -> list[gym.Env[Any, Any]]:
         """The envs themselves. They exist in this process only with ``workers=0``."""
-        backend = self._engine.backend
-        if not isinstance(backend, InlineBackend):
+        if (envs := self._engine.backend.local_envs()) is None:
             raise AttributeError(
                 "the envs live in worker processes, so the batch has no .envs; "
                 "use get_attr and set_attr, or pass workers=0 (or set FASTENV_WORKERS=0)"
             )
-        return [env for _, env in sorted(backend.runner.envs.items())]
+        return [env for _, env in sorted(envs.items())]
 
     def _ask(self, call: Call) -> list[Any]:
         with self._engine.exclusive("call"):

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import fastenv._core as _core
 from fastenv._backends.base import Call, Rules
+from fastenv._backends.selection import make_backend
 from fastenv._common.options import Options
 from fastenv._engine.engine import SPLIT, Engine
 from fastenv._engine.polling import Poller
-from fastenv._engine.setup import checked_factories, make_backend, start_and_build
+from fastenv._engine.setup import checked_factories, start_and_build
 
 if TYPE_CHECKING:
     from typing_extensions import Self

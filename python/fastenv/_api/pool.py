@@ -57,11 +57,6 @@ class Pool(GymnasiumBase):
     ) -> None:
         self.autoreset_mode = checked_autoreset_mode(autoreset_mode)
         checked = check_options(options, start_method)
-        if "spare_fns" in checked:
-            raise ValueError(
-                "spare_fns= hides resets in lock step, and a Pool never waits for a reset; "
-                "add those factories to env_fns instead"
-            )
         config = ApiConfig(Autoreset[self.autoreset_mode.name], "equal")
         self._engine = engine = PoolEngine(env_fns, checked, start_method, config)
         self.num_envs = engine.rows.count

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import enum
 import multiprocessing
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import fastenv._core as _core
 from fastenv._backends.rows import Rows
@@ -23,6 +24,15 @@ Arguments = tuple[Any, ...] | list[tuple[Any, ...]]
 
 # A wait returns to Python this often, to look at deadlines and at what other threads did.
 SLICE_SECONDS = 0.05
+
+
+class Feature(enum.Flag):
+    """What a backend may be able to do. ``selection.py`` refuses requests for the rest."""
+
+    PYTHON_ENVS = enum.auto()  # Transforms, given spaces and restarts.
+    POOL = enum.auto()
+    WORKERS = enum.auto()  # Deadlines, spares, recycling and environment variables.
+    FORK = enum.auto()
 
 
 class Rules(NamedTuple):
@@ -41,7 +51,7 @@ class Call(NamedTuple):
     env_ids: Sequence[int]
     arguments: Arguments
     name: str  # For messages.
-    lanes: Sequence[int] | None = None  # Where to find each env, if not where it is assigned.
+    shards: Sequence[int] | None = None  # Where to find each env, if not where it is assigned.
     rows: Sequence[int] | None = None  # The rows of these games that each want a result.
 
     def arguments_at(self, position: int) -> tuple[Any, ...]:
@@ -51,7 +61,7 @@ class Call(NamedTuple):
         return self._replace(
             env_ids=[self.env_ids[position] for position in positions],
             arguments=[self.arguments_at(position) for position in positions],
-            lanes=self.lanes and [self.lanes[position] for position in positions],
+            shards=self.shards and [self.shards[position] for position in positions],
             rows=None,
         )
 
@@ -62,6 +72,9 @@ class Fault(NamedTuple):
 
 
 class Backend(ABC):
+    """The engine's interface to wherever the envs run. Only ``close`` is thread safe."""
+
+    supports: ClassVar[Feature]
     rows: Rows  # Known once the envs have been built.
     runs_in_waits = False  # Whether the envs run on the thread that waits for them.
     is_foreign = False  # Whether this is a forked child's copy.
@@ -71,8 +84,8 @@ class Backend(ABC):
         self.driver = rules.driver_class(count, *rules[1:], codec, merge_column)
         self.call_name = "a call"
         self.is_closed = False
-        self.has_let_go = False
-        self.tolerates_losses = False
+        self.is_released = False
+        self.restarts = False
         self.fatal_error: BaseException | None = None
         self._attachment: tuple[Any, ...] = ()
         self._warned_of: set[str] = set()
@@ -82,7 +95,8 @@ class Backend(ABC):
         """Starts the shards, with no envs yet. ``close`` cleans up after a failure here."""
 
     @abstractmethod
-    def build_call(self, env_ids: Sequence[int]) -> Call: ...
+    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
+        """``rebuilds`` counts each env's earlier builds."""
 
     @abstractmethod
     def _share_observations(self, layout: Layout) -> _core.Observations: ...
@@ -93,24 +107,28 @@ class Backend(ABC):
     def worker_pids(self) -> list[int]:
         return []
 
+    def local_envs(self) -> dict[int, Any] | None:
+        """The envs by id, if they are in this process."""
+        return None
+
     def for_every_copy(self, call: Call) -> Call:
         """A call to all envs, extended to their spares."""
         return call
 
     def build_all(self) -> list[Description]:
         """Builds each env for the first time, and then each spare."""
-        return self.call(self.build_call(range(self.count)))
+        return self.call(self.build_call(range(self.count), [0] * self.count))
 
     def placement(self) -> list[dict[str, Any]]:
         """For each env, the number of its worker and why it is there."""
         reason = "it runs in the main process"
         return [{"worker": None, "reason": reason} for _ in range(self.count)]
 
-    def _losses(self) -> list[Fault]:
+    def _dead_workers(self) -> list[Fault]:
         """The workers that this round has lost so far."""
         return []
 
-    def _look_at_deadlines(self) -> None:
+    def _enforce_deadlines(self) -> None:
         return
 
     def attach(
@@ -133,7 +151,7 @@ class Backend(ABC):
         return Call("attach", env_ids, self._attachment, "construction")
 
     def wait(self, timeout: float | None) -> list[Fault]:
-        """Waits until no shard is busy. Lost workers are returned if tolerated, or else raised."""
+        """Waits until no shard is busy. Returns the dead workers if they restart, or raises."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             left = SLICE_SECONDS if deadline is None else deadline - time.monotonic()
@@ -149,18 +167,18 @@ class Backend(ABC):
                 )
 
     def find_dead_workers(self) -> list[Fault]:
-        """Ends the workers that are overdue, and then treats lost ones as ``wait`` does."""
-        self._look_at_deadlines()
-        losses = self._losses()
-        if losses and not self.tolerates_losses:
+        """Ends the workers that are overdue, and then treats dead ones as ``wait`` does."""
+        self._enforce_deadlines()
+        dead = self._dead_workers()
+        if dead and not self.restarts:
             # A copy, as a traceback kept here would keep a dropped batch alive.
-            self.fatal_error = copy.copy(losses[0].error)
-            raise_first(losses)
-        return losses
+            self.fatal_error = copy.copy(dead[0].error)
+            raise_first(dead)
+        return dead
 
     def start_call(self, call: Call) -> None:
         self.call_name = call.name
-        self.driver.call(call.method, call.env_ids, call.arguments, call.lanes)
+        self.driver.call(call.method, call.env_ids, call.arguments, call.shards)
 
     def collect_call(self) -> tuple[list[Any], list[Fault]]:
         results, failures, warned = self.driver.collect_call()
@@ -188,11 +206,11 @@ class Backend(ABC):
 
     def close(self, timeout: float | None) -> bool:
         """Returns whether every env had the time to close. It can be resumed after Ctrl-C."""
-        if self.has_let_go:
+        if self.is_released:
             return True
         self.is_closed = True
         had_time = self._close_shards(timeout)
-        self.has_let_go = True
+        self.is_released = True
         return had_time
 
     def close_implicitly(self) -> None:

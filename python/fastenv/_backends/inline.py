@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import fastenv._core as _core
-from fastenv._backends.base import Backend, Call, Fault, Rules
+from fastenv._backends.base import Backend, Call, Fault, Feature, Rules
 from fastenv._common.pickling import copy_if_possible
 from fastenv._spaces.layout import Layout
 from fastenv._worker.recipe import Description, Recipe
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class InlineBackend(Backend):
     """One shard. If it has async envs, it runs on their event loop."""
 
+    supports = Feature.PYTHON_ENVS | Feature.POOL
     runs_in_waits = True
     _loop_shard: LoopShard | None = None
 
@@ -31,8 +32,11 @@ class InlineBackend(Backend):
     def start(self) -> None:
         self.driver.connect(0, _core.LocalShard(self.runner.stepper))
 
-    def build_call(self, env_ids: Sequence[int]) -> Call:
+    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
         return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
+
+    def local_envs(self) -> dict[int, Any]:
+        return self.runner.envs
 
     def build_all(self) -> list[Description]:
         descriptions = super().build_all()
@@ -49,8 +53,8 @@ class InlineBackend(Backend):
         self.runner.stepper.attach(observations)
         return observations
 
-    def _losses(self) -> list[Fault]:
-        if self._loop_shard is None or not self.driver.lost_lanes():
+    def _dead_workers(self) -> list[Fault]:
+        if self._loop_shard is None or not self.driver.lost_shards():
             return []
         return [Fault(range(self.count), self._loop_shard.loss(range(self.count)))]
 

@@ -67,7 +67,7 @@ class LoopShard:
 def _disown_all() -> None:
     """A forked child has no loop, and the channel's memory is still its parent's."""
     for backend in list(_backends):
-        backend.is_closed = backend.has_let_go = backend.is_foreign = True
+        backend.is_closed = backend.is_released = backend.is_foreign = True
         backend.driver.close()
 
 

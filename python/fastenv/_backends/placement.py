@@ -6,11 +6,12 @@ import itertools
 import math
 import os
 import resource
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fastenv._common.options import NEED_WORKERS, Options
+from fastenv._common.cgroups import cpu_quota, memory_quota
+from fastenv._common.options import Options
 
 WORKERS_VARIABLE = "FASTENV_WORKERS"
 # The least that a forked worker comes to use, as it writes to the pages that it inherited.
@@ -36,33 +37,13 @@ def allowed_cpus() -> list[int]:
 
 def usable_cpus(root: Path = Path("/")) -> int:
     """The CPUs of the affinity mask, or fewer if a cgroup's quota pays for fewer."""
-    return max(1, min([len(allowed_cpus()), *map(math.ceil, _cpu_quotas(root))]))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except (OSError, ValueError):
-        return ""
-
-
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A parent's quota binds too, and a container sees its own group at the top.
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / str(level).lstrip("/")
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_read(folder / name) for name in files).split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield int(words[0]) / int(words[1])
+    allowed = len(allowed_cpus())
+    return max(1, min(allowed, math.ceil(cpu_quota(root) or allowed)))
 
 
 def place_workers(num_envs: int, options: Options) -> list[Place]:
     """No places means that the envs stay in the main process."""
-    workers = _chosen_workers(options)
+    workers = chosen_workers(options)
     is_auto = workers == "auto"
     worker_env = options.get("worker_env")
     twins = 2 if "spare_fns" in options else 1
@@ -97,7 +78,7 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     ]
 
 
-def _chosen_workers(options: Options) -> int | str:
+def chosen_workers(options: Options) -> int | str:
     """The variable comes first, so that it works inside a trainer that passes its own options."""
     if not (text := os.environ.get(WORKERS_VARIABLE, "").strip().lower()):
         given = options.get("workers")
@@ -107,15 +88,7 @@ def _chosen_workers(options: Options) -> int | str:
             f"{WORKERS_VARIABLE}={text!r} is not valid: give auto, 0 (no worker processes) or a "
             "number of processes, or unset it"
         )
-    workers = text if text == "auto" else int(text)
-    # A time limit is only dropped, which is what a debugger needs.
-    for name in NEED_WORKERS if workers == 0 else ():
-        if name in options and name != "env_timeout":
-            raise ValueError(
-                f"{name}= acts on worker processes, and {WORKERS_VARIABLE}=0 leaves none; "
-                "leave that option out, or unset the variable"
-            )
-    return workers
+    return text if text == "auto" else int(text)
 
 
 def _reason(envs: int, workers: int | None) -> str:
@@ -150,6 +123,8 @@ def check_room(places: Sequence[Place], *, is_local: bool) -> None:
     limits = {"`ulimit -n`": (files - psutil.Process().num_fds()) // _FILES_PER_WORKER}
     if is_local:
         limits["its free memory"] = psutil.virtual_memory().available // _WORKER_BYTES
+        if (quota := memory_quota()) is not None:
+            limits["its cgroup's memory"] = quota // _WORKER_BYTES
         limits["`ulimit -u`"] = tasks if tasks > 0 else len(places)
     for limit, room in limits.items():
         if len(places) > room:

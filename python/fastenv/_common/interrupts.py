@@ -5,29 +5,37 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+
+class _Deferral:
+    """A SIGINT handler that holds back the first signal."""
+
+    def __init__(self, handler: Callable[..., object]) -> None:
+        self.handler = handler
+        self.caught: list[tuple[Any, ...]] = []
+
+    def __call__(self, *arguments: Any) -> None:
+        if self.caught:
+            self.handler(*self.caught.pop())
+        else:
+            self.caught.append(arguments)
 
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect as the block ends, or at once if it is pressed again."""
+    """Ctrl-C takes effect as the outermost block ends, or at once if it is pressed again."""
     handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread()
+    if not (is_main and callable(handler)) or isinstance(handler, _Deferral):
         yield
         return
-    caught: list[tuple[Any, ...]] = []
-
-    def defer(*arguments: Any) -> None:
-        if caught:
-            handler(*caught.pop())
-        else:
-            caught.append(arguments)
-
-    signal.signal(signal.SIGINT, defer)
+    deferral = _Deferral(handler)
     try:
+        signal.signal(signal.SIGINT, deferral)
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+        if deferral.caught:
+            handler(*deferral.caught[0])

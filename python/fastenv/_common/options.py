@@ -8,7 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, NamedTuple, TypedDict, cast
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, cast
 
 from gymnasium import Space
 
@@ -20,6 +20,8 @@ Environ = Mapping[str, str]
 
 class Cluster(ABC):
     """Other machines that hold the workers. Its methods are for fastenv alone."""
+
+    _supports: ClassVar[Any]  # As its backend declares.
 
     @abstractmethod
     def _room(self) -> int:
@@ -132,14 +134,6 @@ _RULES = {
     "recycle_after_episodes": whole_number(1),
     "recycle_above_bytes": whole_number(1),
 }
-NEED_WORKERS = (
-    "worker_env",
-    "spare_fns",
-    "cluster",
-    "env_timeout",
-    "recycle_after_episodes",
-    "recycle_above_bytes",
-)
 _NEVER_AWAITED = ("on_episode_end", "reset_schedule", "transform_obs", "transform_reward")
 
 
@@ -162,22 +156,6 @@ def check_options(options: Mapping[str, Any], start_method: str | None) -> Optio
             )
     _START_METHOD.check("start_method (or context)", start_method)
     given = {name: value for name, value in options.items() if value is not None}
-    for name in NEED_WORKERS:
-        if name in given and given.get("workers") == 0:
-            raise ValueError(
-                f"{name}= acts on worker processes, and workers=0 has none; "
-                "use workers=1 or more, or leave it out"
-            )
-    if "worker_env" in given and start_method == "fork":
-        raise ValueError(
-            "worker_env= must be set before any import, which a fork of the caller cannot do; "
-            'leave out start_method="fork"'
-        )
-    if "cluster" in given and start_method == "fork":
-        raise ValueError(
-            "cluster= starts the workers on other machines, where the caller cannot be forked; "
-            'leave out start_method="fork"'
-        )
     if "observation_space" in given and "transform_obs" not in given:
         raise ValueError(
             "observation_space= describes what transform_obs= returns, and there is none; "

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import fastenv._core as _core
 from fastenv._backends.base import Call, Fault, Rules
+from fastenv._backends.selection import make_backend
 from fastenv._common.errors import add_note, summary_of
 from fastenv._common.options import Options
 from fastenv._engine.engine import CALL, Abandon, Engine
@@ -16,7 +17,7 @@ from fastenv._engine.rebuilder import Rebuilder
 from fastenv._engine.record import Records
 from fastenv._engine.resets import ResetPlanner
 from fastenv._engine.scheduler import Scheduler
-from fastenv._engine.setup import ApiConfig, build_envs, checked_factories, make_backend
+from fastenv._engine.setup import ApiConfig, build_envs, checked_factories
 from fastenv._worker.setters import is_setter
 
 

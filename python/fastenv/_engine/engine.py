@@ -106,7 +106,7 @@ class Engine:
             return Status.NEEDS_ATTENTION
         if not self.driver.wait(0):
             return Status.READY
-        is_waiting = self.driver.is_busy() and not self.driver.lost_lanes()
+        is_waiting = self.driver.is_busy() and not self.driver.lost_shards()
         return Status.WAITING if is_waiting else Status.NEEDS_ATTENTION
 
     def descriptors(self) -> list[int]:

@@ -194,7 +194,7 @@ class PoolEngine(BatchEngine):
     def poll_rows(self, rows: int) -> Status:
         driver = self.driver
         if driver.ready_rows() < rows:
-            if self.runs_in_waits and driver.busy_lanes():
+            if self.runs_in_waits and driver.busy_shards():
                 return Status.NEEDS_ATTENTION
             driver.wait_for(rows, 0)
         if self.backend.fatal_error or driver.has_events() or driver.held_envs():

@@ -9,7 +9,7 @@ from time import sleep
 import numpy as np
 
 from fastenv._backends.base import Backend, Call, Fault, raise_first
-from fastenv._backends.process.backend import ProcessBackend
+from fastenv._backends.worker_backend import WorkerBackend
 from fastenv._common.errors import WorkerError, name_envs, summary_of
 from fastenv._common.limits import DEFAULT_MAX_RESTARTS
 from fastenv._common.options import Options
@@ -27,10 +27,10 @@ _HEALTHY_STEPS = 100
 
 class Rebuilder:
     def __init__(self, backend: Backend, records: Records, options: Options) -> None:
-        self.restarts = backend.tolerates_losses = options.get("on_failure") == "restart"
+        self.restarts = backend.restarts = options.get("on_failure") == "restart"
         self.steps_since_failure = np.zeros(backend.count, np.int64)
         self._backend = backend
-        self._workers = backend if isinstance(backend, ProcessBackend) else None
+        self._workers = backend if isinstance(backend, WorkerBackend) else None
         self._records = records
         self._max_restarts = options.get("max_restarts") or DEFAULT_MAX_RESTARTS
         backoff = options.get("restart_backoff")
@@ -62,7 +62,7 @@ class Rebuilder:
 
     def rebuild(self) -> None:
         while self.to_build:
-            self._admit(self._replace_lost_workers() or self._move() or self._build())
+            self._admit(self._replace_dead_workers() or self._move() or self._build())
 
     def _admit(self, faults: list[Fault]) -> None:
         """Records the faults, and waits out the back-off."""
@@ -81,7 +81,7 @@ class Rebuilder:
         record, workers = self._records[env_id], self._workers
         self.to_build[env_id] = True
         # With no neighbour to disturb, the env also gets a process free of the old one's state.
-        if workers and len(workers.lanes[workers.lane_of[env_id]].place.env_ids) == 1:
+        if workers and len(workers.slot_of(env_id).place.env_ids) == 1:
             self._to_move.add(env_id)
         if record.phase not in (Phase.REBUILT, Phase.STOPPED):
             record.failure = summary_of(error).partition("\n\n")[0]
@@ -107,11 +107,11 @@ class Rebuilder:
         logger.warning(message, envs, count, self._max_restarts, exc_info=fault.error)
         return count
 
-    def _replace_lost_workers(self) -> list[Fault]:
+    def _replace_dead_workers(self) -> list[Fault]:
         """A worker is replaced only once all its envs are due to be built."""
         if (workers := self._workers) is None:
             return []
-        for index, slot in list(workers.lanes.items()):
+        for index, slot in list(workers.worker_slots.items()):
             if slot.error is None or not self.to_build.keys() >= set(workers.envs_of(index)):
                 continue
             env_ids, twin = workers.envs_of(index), slot.place.twin
@@ -133,11 +133,11 @@ class Rebuilder:
         if faults := self._faults_of(Call("remove", env_ids, (), "close")):
             return faults
         for env_id in env_ids:
-            workers.lanes[workers.lane_of[env_id]].needs_recycling = True
+            workers.slot_of(env_id).is_draining = True
         for env_id in env_ids:
-            old = workers.lanes[workers.lane_of[env_id]]
+            old = workers.slot_of(env_id)
             try:
-                workers.assign(env_id, workers.lane_for(old.place))
+                workers.assign(env_id, workers.shard_for(old.place))
             except (OSError, WorkerError) as error:
                 return [Fault([env_id], error)]
             self._to_move.discard(env_id)
@@ -149,8 +149,10 @@ class Rebuilder:
         backend, env_ids = self._backend, sorted(self.to_build)
         faults: list[Fault] = []
         failed: set[int] = set()
-        for stage in (backend.attach_call, self._logs_call, backend.build_call, self._set_up_call):
-            # A pool's lost worker shows in every round, until it is replaced.
+        for env_id in env_ids:
+            self._records[env_id].rebuilds += 1
+        for stage in (backend.attach_call, self._logs_call, self._build_call, self._set_up_call):
+            # A pool's dead worker shows in every round, until it is replaced.
             found = self._faults_of(stage(env_ids))
             faults += [fault for fault in found if not failed.issuperset(fault.env_ids)]
             failed = {env_id for fault in faults for env_id in fault.env_ids}
@@ -166,10 +168,11 @@ class Rebuilder:
 
     def _logs_call(self, env_ids: Iterable[int]) -> Call:
         records = {each: self._records[each] for each in env_ids if self._records[each].log_files}
-        for record in records.values():
-            record.builds += 1
-        arguments = [(record.log_files, record.builds) for record in records.values()]
+        arguments = [(record.log_files, record.rebuilds) for record in records.values()]
         return Call("move_logs_aside", list(records), arguments, "construction")
+
+    def _build_call(self, env_ids: Sequence[int]) -> Call:
+        return self._backend.build_call(env_ids, [self._records[each].rebuilds for each in env_ids])
 
     def _set_up_call(self, env_ids: Sequence[int]) -> Call:
         arguments = []

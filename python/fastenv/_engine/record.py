@@ -35,7 +35,7 @@ class EnvRecord:
     stop_reason: str = ""  # Why it is STOPPED.
     failure: str | None = None  # The cause of its latest restart.
     failures_in_a_row: int = 0
-    builds: int = 0  # How often it has been built again.
+    rebuilds: int = 0  # A rebuilt env's global random streams derive from it.
 
     sent_reset: Keywords | None = None  # Its last command, if that was a reset.
     queued_reset: Keywords | None = None  # In a pool: a reset that waits for a step to end.

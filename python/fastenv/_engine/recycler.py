@@ -5,8 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping
 
-from fastenv._backends.placement import Place
-from fastenv._backends.process.backend import ProcessBackend, WorkerSlot
+from fastenv._backends.worker_backend import WorkerBackend, WorkerSlot
 from fastenv._common.errors import name_envs
 from fastenv._common.options import Options
 from fastenv._engine.rebuilder import Rebuilder
@@ -23,7 +22,7 @@ class Recycler:
     """
 
     def __init__(
-        self, backend: ProcessBackend, records: Records, rebuilder: Rebuilder, options: Options
+        self, backend: WorkerBackend, records: Records, rebuilder: Rebuilder, options: Options
     ) -> None:
         self._backend = backend
         self._records = records
@@ -38,7 +37,7 @@ class Recycler:
             return
         lengths, slots = self._backend.driver.env_ledger.lengths(), {}
         for env_id in env_ids:
-            record, slot = self._records[env_id], self._slot_of(env_id)
+            record, slot = self._records[env_id], self._backend.slot_of(env_id)
             if lengths[env_id] > 0 and not record.needs_recycling[slot.place.twin]:
                 record.episodes_in_worker[slot.place.twin] += 1
                 slots[slot.index] = slot
@@ -46,13 +45,13 @@ class Recycler:
             self._check(slot)
 
     def request(self, env_id: int) -> None:
-        self._records[env_id].needs_recycling[self._slot_of(env_id).place.twin] = True
+        self._records[env_id].needs_recycling[self._backend.slot_of(env_id).place.twin] = True
 
     def move(self, env_ids: Iterable[int]) -> list[int]:
         """Has those of these envs that need it rebuilt in a new worker, and returns them."""
         moving = []
         for env_id in env_ids:
-            record, twin = self._records[env_id], self._slot_of(env_id).place.twin
+            record, twin = self._records[env_id], self._backend.slot_of(env_id).place.twin
             if record.needs_recycling[twin]:
                 self._rebuilder.request(env_id, in_new_worker=True)
                 record.episodes_in_worker[twin], record.needs_recycling[twin] = 0, False
@@ -65,27 +64,23 @@ class Recycler:
         Returns whether any env was rebuilt for that.
         """
         has_moved = False
-        for place in {id(slot.place): slot.place for slot in self._backend.lanes.values()}.values():
+        places = {id(slot.place): slot.place for slot in self._backend.worker_slots.values()}
+        for place in places.values():
             if not all(env_id in needs_recycling for env_id in place.env_ids):
                 continue
-            pairs = {(needs_recycling[each], self._slot_of(each).index) for each in place.env_ids}
+            pairs = {
+                (needs_recycling[each], self._backend.slot_of(each).index) for each in place.env_ids
+            }
             if len(pairs) == len(dict(pairs)) == len({index for _, index in pairs}):
-                continue
+                continue  # Each group has one worker, and each worker one group.
             for group in (True, False):
-                self._drain(place)
+                self._backend.drain(place)
                 for env_id in place.env_ids:
                     if needs_recycling[env_id] is group:
                         self._rebuilder.request(env_id, in_new_worker=True)
                 self._rebuilder.rebuild()
             has_moved = True
         return has_moved
-
-    def _drain(self, place: Place) -> None:
-        for slot in self._backend.lanes.values():
-            slot.needs_recycling |= slot.place is place
-
-    def _slot_of(self, env_id: int) -> WorkerSlot:
-        return self._backend.lanes[self._backend.lane_of[env_id]]
 
     def _check(self, slot: WorkerSlot) -> None:
         place, twin = slot.place, slot.place.twin
@@ -100,4 +95,4 @@ class Recycler:
         logger.info("recycling the worker of %s %s", name_envs(place.env_ids), reason)
         for record in records:
             record.needs_recycling[twin] = True
-        self._drain(place)
+        self._backend.drain(place)

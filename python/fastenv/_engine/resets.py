@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastenv._backends.base import Backend
-from fastenv._backends.process.backend import ProcessBackend
+from fastenv._backends.worker_backend import WorkerBackend
 from fastenv._common.options import Options
 from fastenv._common.seeds import DrawnSeed
 from fastenv._engine.episodes import Episodes
@@ -33,7 +33,7 @@ class ResetPlanner:
         self._rebuilder = rebuilder
         self._episodes = episodes
         self.recycler = self.spares = None
-        if isinstance(backend, ProcessBackend):
+        if isinstance(backend, WorkerBackend):
             self.recycler = Recycler(backend, records, rebuilder, options)
             if "spare_fns" in options:
                 self.spares = Spares(backend, rebuilder, episodes)

@@ -15,6 +15,7 @@ from fastenv._worker.setters import setter_key
 # These names are part of the file format.
 _PLAIN_FIELDS = (
     "failures_in_a_row",
+    "rebuilds",
     "seed",
     "seeds_derived",
     "restart_seed",
@@ -81,6 +82,14 @@ def load_records(targets: Mapping[int, SavedEnv]) -> dict[int, dict[str, Any]]:
             f"the values that the snapshot's envs were given cannot be unpickled "
             f"({summary_of(error)}); define their classes before restoring"
         ) from error
+
+
+def regroup_workers(engine: BatchEngine, loaded: Mapping[int, dict[str, Any]]) -> bool:
+    """Returns whether any env was rebuilt, so that the envs share workers as they did."""
+    recycler = engine.resets.recycler
+    if recycler is None or not (recycler.has_limits and engine.rebuilder.restarts):
+        return False
+    return recycler.regroup({env_id: own["needs_recycling"][0] for env_id, own in loaded.items()})
 
 
 def restore_record(engine: BatchEngine, env_id: int, loaded: dict[str, Any] | None) -> None:

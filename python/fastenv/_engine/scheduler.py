@@ -61,7 +61,7 @@ class Scheduler:
     ) -> None:
         self._rows = backend.rows
         self._driver = backend.driver
-        self._may_retry = backend.tolerates_losses
+        self._may_retry = backend.restarts
         self._records = records
         self._resets = resets
         self._last_observations = last_observations

@@ -1,4 +1,4 @@
-"""From factories and options to a backend that is ready to be reset."""
+"""Building a backend's envs, and checking that they make one batch."""
 
 from __future__ import annotations
 
@@ -9,20 +9,14 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from fastenv._backends.base import Backend, Call, Rules
-from fastenv._backends.inline import InlineBackend
-from fastenv._backends.native.backend import NativeBackend
-from fastenv._backends.native.catalogue import NativeFactory, refusal
-from fastenv._backends.placement import place_workers
-from fastenv._backends.process.backend import ProcessBackend
+from fastenv._backends.base import Backend, Call
 from fastenv._backends.rows import checked_rows
-from fastenv._common.limits import check_batch_bytes, check_env_count, max_batch_bytes
-from fastenv._common.options import Options
-from fastenv._core import Autoreset, Driver, PoolDriver
+from fastenv._common.limits import check_batch_bytes, check_env_count
+from fastenv._core import Autoreset
 from fastenv._spaces.actions import Actions
 from fastenv._spaces.checks import Strictness, check_spaces
 from fastenv._spaces.layout import Layout
-from fastenv._worker.recipe import Description, Recipe
+from fastenv._worker.recipe import Description
 from fastenv._worker.shared_spaces import SpaceKey
 
 
@@ -62,38 +56,6 @@ def checked_factories(env_fns: Any) -> list[Callable[[], Any]]:
                 f"give functions that create envs, {example}"
             )
     return factories
-
-
-def make_backend(
-    env_fns: list[Callable[[], Any]],
-    rules: Rules,
-    options: Options,
-    start_method: str | None,
-    given_space: Space[Any] | None = None,
-) -> Backend:
-    first = env_fns[0]
-    if isinstance(first, NativeFactory) and all(each is first for each in env_fns):
-        if given_space is not None:
-            raise ValueError(refusal("the spaces given as observation_mode"))
-        if rules.driver_class is PoolDriver:
-            raise ValueError(refusal("a Pool"))
-        return NativeBackend(first, len(env_fns), rules, options, start_method)
-    transforms = options.get("transform_obs"), options.get("transform_reward")
-    spare_fns = options.get("spare_fns")
-    if spare_fns is not None and len(spare_fns) != len(env_fns):
-        raise ValueError(
-            f"spare_fns has {len(spare_fns)} factories for {len(env_fns)} envs; give one for each"
-        )
-    space, fuse = options.get("observation_space"), options.get("fuse")
-    is_hosted, max_row_bytes = rules.driver_class is Driver, max_batch_bytes() // len(env_fns)
-    recipe = Recipe(first, *transforms, space, fuse, is_hosted, max_row_bytes)
-    recipes = [recipe._replace(factory=each) for each in (*env_fns, *(spare_fns or ()))]
-    places = place_workers(len(env_fns), options)
-    if not places:
-        return InlineBackend(recipes, rules)
-    cluster = options.get("cluster")
-    make: Callable[..., Backend] = ProcessBackend if cluster is None else cluster._make_backend
-    return make(recipes, rules, places, start_method, options.get("env_timeout"))
 
 
 def start_and_build(backend: Backend) -> list[Description]:

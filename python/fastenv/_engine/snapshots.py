@@ -14,7 +14,12 @@ from fastenv._core import Autoreset, Ledger
 from fastenv._engine.engine import BLOCKING, RESET
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.record import Phase
-from fastenv._engine.saved_records import load_records, restore_record, save_records
+from fastenv._engine.saved_records import (
+    load_records,
+    regroup_workers,
+    restore_record,
+    save_records,
+)
 from fastenv._snapshot import labels
 from fastenv._snapshot.file import Account, Contents, SavedEnv, SavedRow, Snapshot
 from fastenv._spaces.layout import Layout, Leaf
@@ -131,6 +136,8 @@ def restore(engine: LockStepEngine, snapshot: Snapshot, env_ids: Sequence[int] |
     _prepare(engine, targets)
 
     engine.set_reset_reason("its last restore did not finish")
+    if regroup_workers(engine, records):
+        _prepare(engine, targets)
     for env_id in targets:
         restore_record(engine, env_id, records.get(env_id))
     first_resets = [(engine.records[env_id].first_reset(),) for env_id in targets]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastenv._backends.base import Call, raise_first
-from fastenv._backends.process.backend import ProcessBackend
+from fastenv._backends.worker_backend import WorkerBackend
 from fastenv._common.seeds import derived_seed
 from fastenv._engine.episodes import Episodes
 from fastenv._engine.rebuilder import Rebuilder
@@ -37,7 +37,7 @@ class Spares:
     """A twin's reset is only made early. The command that uses it has the same keywords, so a twin
     that was rebuilt meanwhile resets again, to the same effect."""
 
-    def __init__(self, backend: ProcessBackend, rebuilder: Rebuilder, episodes: Episodes) -> None:
+    def __init__(self, backend: WorkerBackend, rebuilder: Rebuilder, episodes: Episodes) -> None:
         self._backend = backend
         self._ledger = backend.driver.env_ledger
         self._rebuilder = rebuilder
@@ -91,11 +91,11 @@ class Spares:
     def repeat_setter(self, call: Call) -> None:
         """Repeats a setter on the resting twins, which then reset again so that it takes effect."""
         backend = self._backend
-        slots = dict(enumerate(map(backend.resting_lane, call.env_ids)))
+        slots = dict(enumerate(map(backend.resting_slot, call.env_ids)))
         shards = {position: slot.index for position, slot in slots.items() if slot is not None}
         if not shards:
             return
-        repeat = call.only(list(shards))._replace(lanes=list(shards.values()))
+        repeat = call.only(list(shards))._replace(shards=list(shards.values()))
         # Forgotten first, so that an error cannot leave a reset from before the change in use.
         undone = {env_id: self._pairs[env_id].prepared for env_id in repeat.env_ids}
         for env_id in undone:
@@ -110,6 +110,6 @@ class Spares:
                 self._prepare(env_id, prepared)
 
     def _prepare(self, env_id: int, prepared: _Prepared) -> None:
-        if (slot := self._backend.resting_lane(env_id)) is not None:
+        if (slot := self._backend.resting_slot(env_id)) is not None:
             self._backend.driver.post("prepare", env_id, (prepared.keywords,), slot.index)
         self._pairs[env_id].prepared = prepared

@@ -72,6 +72,8 @@ class WorkerRunner(EnvRunner):
             raise pickle.UnpicklingError(self._preloaded.refusal)
         if self.oversize is not None:
             return Outcome(self.oversize, None)
+        if self.oversize is not None:
+            return Outcome(self.oversize, None)
         self._import_streams.activate()
         with deadline.importing():
             recipe = self._preloaded.recipes[number] if pickled is None else _load(pickled)

@@ -21,6 +21,7 @@ import fastenv
 import fastenv._core as _core
 from fastenv._backends.native.backend import INSTRUCTION_SET_VARIABLE
 from fastenv._backends.placement import allowed_cpus, usable_cpus
+from fastenv._common.cgroups import memory_quota
 from fastenv.cli import machine
 from fastenv.cli.errors import CommandError, describe, one_line
 
@@ -86,7 +87,7 @@ def _usable_cpus_and_why() -> str:
 
 
 def _limits() -> Section:
-    memory, quota = psutil.virtual_memory(), machine.memory_quota()
+    memory, quota = psutil.virtual_memory(), memory_quota()
     return {
         "descriptors": _limit(resource.RLIMIT_NOFILE, "-n"),
         "processes": _limit(resource.RLIMIT_NPROC, "-u"),

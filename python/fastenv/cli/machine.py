@@ -14,7 +14,6 @@ from fastenv._backends.placement import usable_cpus
 
 DISTRIBUTION = "fastenv-rl"
 _DISTRIBUTIONS = (DISTRIBUTION, "numpy", "gymnasium", "stable-baselines3", "torch")
-_NO_QUOTA = 2**62  # Version 1 of cgroups spells "no limit" as a number near 2**63.
 
 
 def installed_versions() -> dict[str, str | None]:
@@ -47,19 +46,6 @@ def _cpu_name() -> str:
         if key.strip() == "model name":
             return value.strip()
     return platform.processor() or platform.machine()
-
-
-def memory_quota(root: Path = Path("/")) -> int | None:
-    """The tightest limit that a cgroup puts on this process, in bytes."""
-    limits = []
-    for line in _text_of(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        for level in (Path(group), *Path(group).parents):
-            limit = _text_of(root / "sys/fs/cgroup" / controllers / str(level).lstrip("/") / name)
-            if limit.isdigit() and int(limit) < _NO_QUOTA:
-                limits.append(int(limit))
-    return min(limits, default=None)
 
 
 def _text_of(path: Path) -> str:

@@ -19,12 +19,12 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError
 import fastenv._core as _core
 from fastenv._backends.base import Rules
 from fastenv._backends.placement import Place
-from fastenv._backends.process.backend import ProcessBackend, WorkerSlot
 from fastenv._backends.ray.actors import Actor
 from fastenv._backends.ray.groups import ActorConfig, Group, Grouper
 from fastenv._backends.ray.node_actor import Block, LaunchConfig, edition
 from fastenv._backends.ray.relay_thread import RelayThread, join_relay_threads
 from fastenv._backends.ray.worker import RemoteWorker
+from fastenv._backends.worker_backend import WorkerBackend, WorkerSlot
 from fastenv._common.errors import WorkerError, add_note, closed_error
 from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._spaces.layout import Layout
@@ -36,7 +36,7 @@ _TRAVEL_SECONDS = 1.0
 _backends: weakref.WeakSet[RayBackend] = weakref.WeakSet()
 
 
-class RayBackend(ProcessBackend):
+class RayBackend(WorkerBackend):
     is_remote = True
 
     def __init__(
@@ -79,10 +79,10 @@ class RayBackend(ProcessBackend):
             group.actor.ask("attach", *self._blocks, timeout=None)
         return observations
 
-    def _confirm_stall(self, lane: WorkerSlot) -> bool:
-        if cast("RemoteWorker", lane.worker).is_stuck_at(lane.ticket):
+    def _confirm_stall(self, slot: WorkerSlot) -> bool:
+        if cast("RemoteWorker", slot.worker).is_stuck_at(slot.ticket):
             return True
-        lane.stalled_for = 0.0
+        slot.stalled_for = 0.0
         return False
 
     # Starting actors

@@ -89,6 +89,8 @@ class Ray(Cluster):
     start_timeout: float = 120
     autoscaling: bool = False
 
+    _supports = RayBackend.supports
+
     def __post_init__(self) -> None:
         for name, rule in _RULES.items():
             rule.require(name, getattr(self, name))
