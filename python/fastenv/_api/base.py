@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsIndex, overload
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastenv._backends.base import Call
+from fastenv._common.env_ids import whole_numbers
 from fastenv._engine import snapshots
 from fastenv._engine.batch_engine import BatchEngine
 from fastenv._engine.lock_step_engine import LockStepEngine
@@ -138,25 +138,11 @@ class BatchBase:
         count = self._engine.rows.count
         if indices is None:
             return range(count)
-        chosen = self._whole_numbers(indices)
+        chosen = whole_numbers(indices)
         for index in chosen:
             if not -count <= index < count:
                 raise IndexError(f"there is no env {index}; the batch has envs 0 to {count - 1}")
         return [index % count for index in chosen]
-
-    @staticmethod
-    def _whole_numbers(indices: Indices) -> list[int]:
-        is_many = isinstance(indices, Iterable) and getattr(indices, "ndim", 1) != 0
-        numbers = []
-        given: Any = indices if is_many else [indices]
-        for index in given:
-            if isinstance(index, (bool, np.bool_)) or not isinstance(index, SupportsIndex):
-                raise TypeError(
-                    f"the env index {index!r} is not valid; give whole numbers "
-                    "(np.flatnonzero makes them from a mask)"
-                )
-            numbers.append(operator.index(index))
-        return numbers
 
 
 class LockStepBase(BatchBase):

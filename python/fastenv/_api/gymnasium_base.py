@@ -22,7 +22,12 @@ class GymnasiumBase(BatchBase):
     autoreset_mode: AutoresetMode
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Calls a method of every env, or reads an attribute that is not callable."""
+        """Calls a method of every env, or reads an attribute that is not callable.
+
+        Arguments and results are copied. If an env raises, so does this, and the batch goes on.
+        A method whose name begins with ``set_`` is also called on the envs' spares, and on any env
+        that is rebuilt later.
+        """
         return self.call_on(None, name, *args, **kwargs)
 
     def call_on(self, indices: Indices, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -32,7 +37,7 @@ class GymnasiumBase(BatchBase):
     def _call(self, indices: Indices, name: str, args: tuple[Any, ...], kwargs: Infos) -> Call:
         if name in ("reset", "step", "close"):
             raise ValueError(
-                f"call({name!r}) would bypass the batch's own accounts; use {name}() directly"
+                f"call({name!r}) would bypass the batch's ledger; use {name}() directly"
             )
         return Call("get_or_invoke", self._chosen(indices), (name, args, kwargs), name)
 
@@ -41,7 +46,10 @@ class GymnasiumBase(BatchBase):
         return self.call_on(indices, name)
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
-        """Sets the attribute on the wrapper or env that has it. A list or tuple gives one each."""
+        """Sets the attribute on the wrapper or env that has it. A list or tuple gives one each.
+
+        Spares, and envs that are rebuilt later, get the value too.
+        """
         env_ids = self._chosen(indices)
         arguments: Any = (name, values)
         if isinstance(values, (list, tuple)):
@@ -54,6 +62,7 @@ class GymnasiumBase(BatchBase):
         self._ask(Call("set_inner", env_ids, arguments, "set_attr"))
 
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
+        """What ``render()`` of each chosen env returns."""
         return self.call_on(indices, "render")
 
 

@@ -1,4 +1,4 @@
-"""From an env's id to what a face's constructor takes."""
+"""From an env's id to what a batch's constructor takes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 
 
 class BatchPlan(NamedTuple):
-    """What a face's constructor gets, and the spec that makes the same batch again."""
+    """What a batch's constructor gets, and the spec that makes the same batch again."""
 
     env_fns: list[Callable[[], gym.Env[Any, Any]]]
     keywords: dict[str, Any]

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from fastenv._api.base import Indices
@@ -18,7 +16,7 @@ from fastenv._api.gymnasium_base import (
     seeds_by_env,
 )
 from fastenv._common.batch import Batch
-from fastenv._common.errors import name_envs
+from fastenv._common.env_ids import distinct_ids
 from fastenv._common.options import SECONDS, Options, StartMethod, check_options, whole_number
 from fastenv._common.pickling import copy_if_possible
 from fastenv._core import Autoreset
@@ -34,12 +32,12 @@ _COUNT = whole_number(1)
 class Pool(GymnasiumBase):
     """Envs that each go at their own pace. Every env's own trajectory is its lock-step one.
 
-    Whatever is returned belongs to the caller. A call that is refused, times out or is
-    interrupted in its wait loses nothing. An env that raises is put aside until it is reset, and
+    Whatever is returned is yours to keep and change. A call that is refused, times out or is
+    interrupted in its wait loses nothing. An env that raises is stopped until it is reset, and
     the others go on. Use a pool from one thread at a time.
 
     Args:
-        env_fns: One factory an env. Each is called in the process that steps its env.
+        env_fns: One factory per env. Each is called in the process that steps its env.
         autoreset_mode: An ``AutoresetMode`` or its value.
         start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         options: See ``fastenv.Options``.
@@ -70,7 +68,10 @@ class Pool(GymnasiumBase):
         self.reset(range(self.num_envs), seed, options)
 
     def reset(self, env_ids: Indices, seed: Seed = None, options: Infos | None = None) -> None:
-        """As ``start``, for some envs. Any result of theirs that was not received is dropped."""
+        """As ``start``, for some envs. Their first observations come from ``recv``.
+
+        A step that is running ends first. Any result of theirs that was not received is dropped.
+        """
         seeds = seeds_by_env(seed, self._distinct(env_ids), self._engine.rows)
         options = copy_if_possible(options)  # The reset may begin long after this call.
         keywords = {env_id: {"seed": own, "options": options} for env_id, own in seeds.items()}
@@ -78,7 +79,18 @@ class Pool(GymnasiumBase):
             self._engine.reset(keywords)
 
     def send(self, actions: Any, env_ids: Indices) -> None:
-        """Steps envs that ``recv`` has returned, with a batch of one action for each."""
+        """Starts a step of envs that ``recv`` has returned, without waiting.
+
+        Args:
+            actions: A batch with one action for each id. They are copied, and not cast.
+            env_ids: Distinct ids, such as ``batch.env_ids``.
+
+        Raises:
+            ValueError: An id is busy, repeated or unknown, or the actions do not fit. Nothing is
+                sent.
+            ResetNeeded: An env has not been started, has raised, or has finished with autoreset
+                disabled.
+        """
         engine = self._engine
         with engine.exclusive("send"):
             if not engine.try_send(actions, env_ids):
@@ -87,26 +99,22 @@ class Pool(GymnasiumBase):
     def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
         """The first ``n`` envs to be ready, in that order. None gives all that are, at least one.
 
-        Raises ``TimeoutError`` after ``timeout`` seconds, and ``ValueError`` at once if that many
-        cannot arrive.
+        Hooks, restarts and recycling run in here. After Ctrl-C, the next call has the same rows.
+
+        Raises:
+            TimeoutError: ``timeout`` seconds have passed. Nothing is lost.
+            ValueError: Fewer than ``n`` envs are running or ready.
+            Exception: Whatever an env raised. That env needs ``reset``, and the others go on.
         """
         return self._engine.receive(checked_recv_count(n, timeout), timeout)
 
     def _distinct(self, env_ids: Indices) -> list[int]:
-        """Unlike indices, ids do not count from the end: a negative one is more likely a fault."""
-        if env_ids is None:
-            raise TypeError("env_ids is None; give the ids, such as those that recv() returned")
-        if isinstance(env_ids, np.ndarray) and env_ids.dtype.kind in "iu" and env_ids.ndim == 1:
-            chosen: list[int] = env_ids.tolist()
-        else:
-            chosen = self._whole_numbers(env_ids)
+        """Unlike indices, ids do not count from the end: a negative one is more likely a mistake."""
+        chosen = distinct_ids(env_ids)
         if unknown := [each for each in chosen if not 0 <= each < self.num_envs]:
             raise ValueError(
                 f"there is no env {unknown[0]}; the pool has envs 0 to {self.num_envs - 1}"
             )
-        if len(set(chosen)) < len(chosen):
-            repeated = [each for each, times in Counter(chosen).items() if times > 1]
-            raise ValueError(f"env_ids repeats {name_envs(repeated)}; give each id once")
         return chosen
 
     def close(self, timeout: float | None = None) -> None:

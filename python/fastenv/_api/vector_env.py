@@ -36,15 +36,15 @@ ObservationMode = str | tuple[gym.Space[Any], gym.Space[Any]]
 class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]):
     """Stands in for ``SyncVectorEnv`` and ``AsyncVectorEnv``, and returns what the first does.
 
-    Whatever is returned belongs to the caller: it is writable, and no later call changes it.
+    Whatever is returned is yours: it is writable, and no later call changes it.
     After Ctrl-C or a timeout in a wait on workers, the wait can be resumed, or the batch reset or
     closed. After an env raises in a step or a reset, the batch must be reset. Use a batch from
     one thread at a time.
 
     Args:
-        env_fns: One factory an env. Each is called in the process that steps its env.
-        copy, shared_memory, daemon: Accepted, and without effect. Results are always the
-            caller's own, and envs may always start processes.
+        env_fns: One factory per env. Each is called in the process that steps its env.
+        copy, shared_memory, daemon: Accepted, and without effect. Results are always your
+            own, and envs may always start processes.
         context: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         worker: Refused unless None, as there is no pipe protocol to speak.
         observation_mode: "same", "different", or a pair of the batched and the single space.
@@ -122,16 +122,46 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
     # Steps
 
     def step(self, actions: Any) -> Step:
+        """Steps every env, and waits for all of them.
+
+        With next-step autoreset, an env that has finished ignores its action, and returns its
+        reset's observation and info with reward 0. With same-step autoreset, it is reset at once:
+        its last observation and info go under ``infos["final_obs"]`` and ``infos["final_info"]``.
+        ``on_episode_end`` hooks run before this returns.
+
+        Args:
+            actions: One per row, in the form of ``action_space``. They are not cast or clipped.
+
+        Returns:
+            Observations, float64 rewards, terminated, truncated and infos. Each info key has an
+            array with one entry per row, and a mask under ``"_" + key``.
+
+        Raises:
+            ValueError: The actions do not fit. No env has stepped.
+            ResetNeeded: The batch has not been reset since it was made or since an env raised, or
+                an env has finished with autoreset disabled.
+            WorkerError, EnvTimeoutError: A worker died or hung, and the batch must be closed.
+            Exception: Whatever an env raised. The others have stepped.
+
+            With ``on_failure="restart"``, the last two kinds truncate the episodes instead.
+        """
         engine = self._engine
         with engine.exclusive("step"):
             engine.start_step(actions, BLOCKING)
             return engine.finish(STEP, self._collect)  # type: ignore[no-any-return]
 
     def step_async(self, actions: Any) -> None:
+        """Starts a ``step``. Other requests are refused until ``step_wait`` has finished it."""
         with self._engine.exclusive("step"):
             self._engine.start_step(actions, SPLIT)
 
     def step_wait(self, timeout: float | None = None) -> Step:
+        """Returns the results of the step that ``step_async`` started, or Ctrl-C interrupted.
+
+        Raises:
+            multiprocessing.TimeoutError: ``timeout`` seconds have passed. Wait again, or reset.
+            NoAsyncCallError: No step is pending.
+        """
         with self._engine.exclusive("wait"):
             return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
 
@@ -150,21 +180,32 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
 
     @property
     def all_finished(self) -> bool:
+        """Whether every env awaits a reset."""
         return bool(self.finished.all())
 
     # Resets
 
     def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
-        """An int seed gives env *i* ``seed + i``. ``options["reset_mask"]`` resets only some."""
+        """Resets the envs, and returns the whole batch's observations and infos.
+
+        An episode that this cuts short is not counted, and reaches no hook.
+
+        Args:
+            seed: An int gives env *i* ``seed + i``. A sequence gives one seed, or None, per env.
+            options: Passed to each env. With a bool array under ``"reset_mask"``, only those envs
+                are reset, and the others repeat their last observation.
+        """
         with self._engine.exclusive("reset"):
             self._engine.start_reset(self._reset_keywords(seed, options), BLOCKING)
             return self._finish_reset(None)
 
     def reset_async(self, seed: Seed = None, options: Infos | None = None) -> None:
+        """Starts a ``reset``, which ``reset_wait`` finishes."""
         with self._engine.exclusive("reset"):
             self._engine.start_reset(self._reset_keywords(seed, options), SPLIT)
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
+        """As ``step_wait``, for a reset."""
         with self._engine.exclusive("wait"):
             return self._finish_reset(timeout)
 
@@ -185,20 +226,24 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
     # Split calls
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Starts a ``call``, which ``call_wait`` finishes."""
         with self._engine.exclusive("split call"):
             call = self._engine.rows.by_env(self._call(None, name, args, kwargs))
             self._engine.start_call(call, SPLIT)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """As ``step_wait``, for a call."""
         with self._engine.exclusive("wait"):
             return tuple(self._engine.finish_call(timeout))
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """A copy of each env's generator."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """Each env's seed."""
         return self.get_attr("np_random_seed")
 
     def __del__(self) -> None:

@@ -56,7 +56,7 @@ class InlineBackend(Backend):
     def _dead_workers(self) -> list[Fault]:
         if self._loop_shard is None or not self.driver.lost_shards():
             return []
-        return [Fault(range(self.count), self._loop_shard.loss(range(self.count)))]
+        return [Fault(range(self.count), self._loop_shard.death(range(self.count)))]
 
     def _close_shards(self, timeout: float | None) -> bool:
         self.driver.close()

@@ -43,7 +43,7 @@ class LoopShard:
         finally:
             channel.hang_up()
 
-    def loss(self, env_ids: range) -> WorkerError:
+    def death(self, env_ids: range) -> WorkerError:
         concurrent.futures.wait([self._served], 1.0)
         cause = self._served.exception() if self._served.done() else None
         why = f" after {summary_of(cause)}" if cause else ""

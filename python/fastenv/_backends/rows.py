@@ -16,7 +16,7 @@ _BY_SEAT = ("action_masks",)
 
 
 class Rows:
-    """Faces count rows, and the engine counts envs. Without games the two are the same."""
+    """The API counts rows, and the engine counts envs. Without games the two are the same."""
 
     def __init__(self, agents: Sequence[Sequence[Any]]) -> None:
         """``agents`` has, for each env, the agent of each of its rows."""

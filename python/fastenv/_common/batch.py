@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 
 class Batch(NamedTuple):
-    """Some envs' results, in the forms that ``VectorEnv.step`` gives. All belong to the caller.
+    """Some envs' results, in the forms that ``VectorEnv.step`` gives. All are yours to keep.
 
     A row that follows a reset has reward 0 and no flags.
 

@@ -1,4 +1,4 @@
-"""Serving a shard that has async envs: each takes its turns in a task of its own."""
+"""Serving a shard that has async envs: each has its requests served by a task of its own."""
 
 from __future__ import annotations
 
@@ -32,29 +32,29 @@ class _WholeReply:
             self._send(reply[:1] + b"".join(self._records))
 
 
-class _Seat:
-    """One env's turns, in order. They share a task, as a client may be bound to one."""
+class _EnvTask:
+    """One env's requests, in order. They share a task, as a client may be bound to one."""
 
     def __init__(self, env_id: int, runner: EnvRunner, board: _core.TurnBoard | None) -> None:
         self._env_id, self._runner, self._board = env_id, runner, board
-        self._turns: deque[tuple[bytes, Send]] = deque()
-        self._bell: asyncio.Future[None] | None = None
-        self._is_in_turn = self._is_closing = False
+        self._requests: deque[tuple[bytes, Send]] = deque()
+        self._wake_up: asyncio.Future[None] | None = None
+        self._is_serving = self._is_closing = False
         self.task = asyncio.create_task(self._work(), name=f"env {env_id}")
 
     def add(self, request: bytes, send: Send) -> None:
-        self._turns.append((request, send))
-        self._ring()
+        self._requests.append((request, send))
+        self._wake()
 
     def close(self) -> None:
         self._is_closing = True
-        if self._is_in_turn:
+        if self._is_serving:
             self.task.cancel()
-        self._ring()
+        self._wake()
 
-    def _ring(self) -> None:
-        if self._bell is not None and not self._bell.done():
-            self._bell.set_result(None)
+    def _wake(self) -> None:
+        if self._wake_up is not None and not self._wake_up.done():
+            self._wake_up.set_result(None)
 
     async def _work(self) -> None:
         board, env_id, serve = self._board, self._env_id, self._runner.stepper.serve
@@ -63,17 +63,19 @@ class _Seat:
         )
         loop = asyncio.get_running_loop()
         while not self._is_closing:
-            if not self._turns:
-                self._bell = loop.create_future()
+            if not self._requests:
+                self._wake_up = loop.create_future()
                 try:
-                    await self._bell
-                except asyncio.CancelledError:  # An env's late timer, which has missed its turn.
+                    await self._wake_up
+                except (
+                    asyncio.CancelledError
+                ):  # An env's late timer, from a request that has ended.
                     self._forget_cancellation()
                 continue
-            request, send = self._turns.popleft()
-            self._is_in_turn = True
+            request, send = self._requests.popleft()
+            self._is_serving = True
             replies = await fiber.call(partial(serve, request))
-            self._is_in_turn = False
+            self._is_serving = False
             for reply in replies:
                 send(reply)
         self._forget_cancellation()
@@ -85,49 +87,49 @@ class _Seat:
             uncancel()
 
 
-class Overlap:
+class ConcurrentServer:
     """Takes requests at any time, and sends their replies. Use it on the envs' loop."""
 
     def __init__(self, runner: EnvRunner, send: Send, board: _core.TurnBoard | None = None) -> None:
         self._runner, self._send, self._board = runner, send, board
-        self._seats: dict[int, _Seat] = {}
+        self._tasks: dict[int, _EnvTask] = {}
         # Done if the shard cannot go on. An env's own errors are in the replies.
         self.broken: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
 
-    def take(self, request: bytes) -> None:
+    def submit(self, request: bytes) -> None:
         parts = _core.split_request(request)
         if request[0] in (_ADVANCE, _CALL):
             whole = _WholeReply(len(parts), self._send)
             for position, (env_id, part) in enumerate(parts):
-                self._seat(env_id).add(part, partial(whole.add, position))
+                self._task_of(env_id).add(part, partial(whole.add, position))
         else:
             for env_id, part in parts:
-                self._seat(env_id).add(part, self._send)
+                self._task_of(env_id).add(part, self._send)
 
-    def _seat(self, env_id: int) -> _Seat:
-        seat = self._seats.get(env_id)
-        if seat is None:
-            seat = self._seats[env_id] = _Seat(env_id, self._runner, self._board)
-            seat.task.add_done_callback(self._note_end)
-        return seat
+    def _task_of(self, env_id: int) -> _EnvTask:
+        env_task = self._tasks.get(env_id)
+        if env_task is None:
+            env_task = self._tasks[env_id] = _EnvTask(env_id, self._runner, self._board)
+            env_task.task.add_done_callback(self._note_end)
+        return env_task
 
     def _note_end(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self.broken.done():
             self.broken.set_result(error)
 
     async def close(self) -> None:
-        """Cancels the turns in flight, drops the others, and closes all envs at once."""
+        """Cancels the requests in progress, drops the others, and closes all envs at once."""
         self._runner.notices.clear()
-        seats = [self._seat(env_id) for env_id in {*self._runner.envs, *self._seats}]
-        for seat in seats:
-            seat.close()
-        await asyncio.gather(*(seat.task for seat in seats), return_exceptions=True)
+        env_tasks = [self._task_of(env_id) for env_id in {*self._runner.envs, *self._tasks}]
+        for env_task in env_tasks:
+            env_task.close()
+        await asyncio.gather(*(env_task.task for env_task in env_tasks), return_exceptions=True)
 
 
 async def serve(runner: EnvRunner, channel: _core.Channel) -> None:
-    """Answers requests until the caller hangs up, and then closes the envs."""
+    """Answers requests until the main process hangs up, and then closes the envs."""
     loop = asyncio.get_running_loop()
-    overlap = Overlap(runner, channel.send, _core.TurnBoard(runner.stepper, channel))
+    server = ConcurrentServer(runner, channel.send, _core.TurnBoard(runner.stepper, channel))
     hung_up = loop.create_future()
     descriptor = channel.begin_sleep()
 
@@ -138,15 +140,15 @@ async def serve(runner: EnvRunner, channel: _core.Channel) -> None:
             return
         channel.begin_sleep()
         while (request := channel.receive()) is not None:
-            overlap.take(request)
+            server.submit(request)
             channel.begin_sleep()
 
     loop.add_reader(descriptor, listen, True)
     try:
         listen(False)
-        await asyncio.wait([hung_up, overlap.broken], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([hung_up, server.broken], return_when=asyncio.FIRST_COMPLETED)
     finally:
         loop.remove_reader(descriptor)
-    if overlap.broken.done():
-        raise overlap.broken.result()
-    await overlap.close()
+    if server.broken.done():
+        raise server.broken.result()
+    await server.close()

@@ -1,4 +1,4 @@
-"""An env's exception, on its way to the caller with its type and traceback."""
+"""An env's exception, on its way to the main process with its type and traceback."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def _pickles(error: BaseException) -> Iterator[bytes]:
     args = tuple(map(_portable, error.args))
     attributes = {name: _portable(value) for name, value in vars(error).items()}
     name = type(error).__name__
-    # A class that cannot travel, or that the caller cannot import, gives way to its nearest base.
+    # A class that cannot travel, or that cannot be imported there, is replaced by its nearest base.
     for cls in type(error).__mro__:
         if issubclass(cls, BaseException):
             own_args = args if cls is type(error) else (text_of(error),)

@@ -1,4 +1,4 @@
-"""Faces for asyncio programs. They never block the event loop. See docs/asyncio.md."""
+"""Classes for asyncio programs. They never block the event loop. See docs/asyncio.md."""
 
 from fastenv.aio._env import Env
 from fastenv.aio._pool import Pool

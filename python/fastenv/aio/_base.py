@@ -1,4 +1,4 @@
-"""What the asyncio faces share: opening, taking turns on a blocking face, and closing."""
+"""What the asyncio classes share: opening, queueing requests for a blocking batch, and closing."""
 
 from __future__ import annotations
 
@@ -37,31 +37,31 @@ logger = logging.getLogger("fastenv")
 
 
 @dataclass
-class _Claim:
+class _Unclaimed:
     """A request whose outcome nobody has had yet."""
 
     name: str
-    errand: asyncio.Task[Outcome]
+    job: asyncio.Task[Outcome]
     wait: asyncio.Future[Outcome]
     was_left: bool = False
 
     @property
     def is_dropped(self) -> bool:
         """True from the moment of ``task.cancel()``, which the task itself learns of later."""
-        return (self.was_left or self.wait.cancelled()) and not self.errand.cancelled()
+        return (self.was_left or self.wait.cancelled()) and not self.job.cancelled()
 
 
 class AsyncBase(Generic[Blocking]):
-    """Each request is an errand: a task that no caller can cancel, run in the order of asking."""
+    """Each request is a job: a task that no user's task can cancel, run in the order of asking."""
 
     def __init__(self, create: Callable[[BlockingThread], Blocking]) -> None:
         self._blocking_thread = BlockingThread()
         self._watch = Watch()
         self._create = partial(create, self._blocking_thread)
         self._opened: Blocking | None = None
-        self._errands: list[asyncio.Task[Outcome]] = []
-        self._is_working = False  # Whether an errand has the engine.
-        self._claims: dict[asyncio.Task[Outcome], _Claim] = {}
+        self._jobs: list[asyncio.Task[Outcome]] = []
+        self._is_working = False  # Whether a job has the engine.
+        self._claims: dict[asyncio.Task[Outcome], _Unclaimed] = {}
         self._closing: asyncio.Future[Outcome] | None = None
         self._owner = os.getpid()
 
@@ -92,18 +92,18 @@ class AsyncBase(Generic[Blocking]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    # Errands
+    # Jobs
 
     def _begin(self, work: Work) -> asyncio.Task[Outcome]:
         self._require_open()
-        before = self._errands[-1] if self._errands else None
-        errand = asyncio.create_task(self._errand(work, before))
-        self._errands.append(errand)
-        errand.add_done_callback(self._end)
+        before = self._jobs[-1] if self._jobs else None
+        job = asyncio.create_task(self._job(work, before))
+        self._jobs.append(job)
+        job.add_done_callback(self._end)
         self._watch.wake()
-        return errand
+        return job
 
-    async def _errand(self, work: Work, before: asyncio.Task[Outcome] | None) -> Outcome:
+    async def _job(self, work: Work, before: asyncio.Task[Outcome] | None) -> Outcome:
         try:
             if before is not None and not before.done():
                 await asyncio.wait([before])
@@ -125,8 +125,8 @@ class AsyncBase(Generic[Blocking]):
     def _open(self) -> None:
         self._opened = self._create()
 
-    def _end(self, errand: asyncio.Task[Outcome]) -> None:
-        self._errands.remove(errand)
+    def _end(self, job: asyncio.Task[Outcome]) -> None:
+        self._jobs.remove(job)
         self._watch.wake()
 
     def _require_open(self) -> None:
@@ -153,7 +153,7 @@ class AsyncBase(Generic[Blocking]):
                 "or reset() to drop them",
                 due[0],
             )
-        errand = self._begin(work)
+        job = self._begin(work)
         if name != "step":
             # A call takes the place of earlier calls, and a reset that of steps and resets.
             self._claims = {
@@ -161,28 +161,28 @@ class AsyncBase(Generic[Blocking]):
                 for each, claim in self._claims.items()
                 if (claim.name == "call") != (name == "call")
             }
-        return await self._claim(name, errand)
+        return await self._claim(name, job)
 
     async def _resume(self, name: str) -> Any:
         self._refuse_in_hook(name)
         for _ in range(2):
             for claim in self._claims.values():
                 if claim.name == name and claim.is_dropped:
-                    return await self._claim(name, claim.errand)
+                    return await self._claim(name, claim.job)
             # A task that was cancelled just as its outcome came has to run to say so.
             await asyncio.sleep(0)
         raise NoAsyncCallError(
             f"{name}_wait() has nothing to wait for: it continues a cancelled {name}()", name
         )
 
-    async def _claim(self, name: str, errand: asyncio.Task[Outcome]) -> Any:
-        claim = self._claims[errand] = _Claim(name, errand, asyncio.shield(errand))
+    async def _claim(self, name: str, job: asyncio.Task[Outcome]) -> Any:
+        claim = self._claims[job] = _Unclaimed(name, job, asyncio.shield(job))
         try:
             outcome = await claim.wait
         except asyncio.CancelledError:
             claim.was_left = True
             raise
-        self._claims.pop(errand, None)
+        self._claims.pop(job, None)
         return unpacked(outcome)
 
     async def _call(self, function: Callable[[], Result]) -> Result:
@@ -195,10 +195,10 @@ class AsyncBase(Generic[Blocking]):
         """The outcome of the last call, if its wait was cancelled."""
         return await self._resume("call")
 
-    # Inside errands
+    # Inside jobs
 
     async def _round(self, start: Callable[[], None], finish: Callable[[], Result]) -> Result:
-        """The two halves of a blocking face's split call, with the wait between them awaited."""
+        """The two halves of a blocking batch's split call, with the wait between them awaited."""
         if is_plain := not self._poller().submit_may_block():
             start()
         else:

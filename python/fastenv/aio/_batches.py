@@ -1,4 +1,4 @@
-"""What the asyncio faces of whole batches share: options, attributes and calls."""
+"""What the asyncio classes of whole batches share: options, attributes and calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fastenv.aio._blocking_thread import BlockingThread
 
 Blocking = TypeVar("Blocking", bound=GymnasiumBase)
 
-# These are read in the caller, with no wait.
+# These are read in this process, with no wait.
 _ATTRIBUTES = frozenset(
     {"num_envs", "metadata", "render_mode", "autoreset_mode", "worker_pids", "variables"}
     | {"observation_space", "action_space", "single_observation_space", "single_action_space"}
@@ -40,30 +40,35 @@ class AsyncBatchBase(AsyncBase[Blocking]):
         return await self._call(lambda: self._blocking.fusion)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """As the blocking batch's ``call``."""
         return await self.call_on(None, name, *args, **kwargs)
 
     async def call_on(
         self, indices: Indices, name: str, /, *args: Any, **kwargs: Any
     ) -> tuple[Any, ...]:
+        """As the blocking batch's ``call_on``."""
         return await self._call(lambda: self._blocking.call_on(indices, name, *args, **kwargs))
 
     async def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        """As the blocking batch's ``get_attr``."""
         return await self.call_on(indices, name)
 
     async def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
+        """As the blocking batch's ``set_attr``."""
         await self._call(lambda: self._blocking.set_attr(name, values, indices))
 
     async def render(self, indices: Indices = None) -> tuple[Any, ...]:
+        """As the blocking batch's ``render``."""
         return await self.call_on(indices, "render")
 
 
 def _create(
-    kind: Callable[..., Blocking], env_fns: Any, keywords: dict[str, Any], sideline: BlockingThread
+    kind: Callable[..., Blocking], env_fns: Any, keywords: dict[str, Any], thread: BlockingThread
 ) -> Blocking:
     def on_loop(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
             return [on_loop(each) for each in value]
-        return sideline.on_loop(value) if callable(value) else value  # The face refuses the rest.
+        return thread.on_loop(value) if callable(value) else value  # The batch refuses the rest.
 
     hooks = keywords.keys() & {"on_episode_end", "reset_schedule"}
     return kind(env_fns, **keywords | {name: on_loop(keywords[name]) for name in hooks})

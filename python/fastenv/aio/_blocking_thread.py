@@ -15,27 +15,27 @@ from typing import Any, TypeVar
 from fastenv._common.errors import closed_error
 
 Result = TypeVar("Result")
-Job = Callable[[], None]
+Function = Callable[[], None]
 Outcome = tuple[Any, BaseException | None]
 
 # How often a thread that waits for a hook makes sure that the loop still exists.
-_LOOK_SECONDS = 1.0
+_LOOP_CHECK_SECONDS = 1.0
 
 _hook: contextvars.ContextVar[list[Outcome] | None] = contextvars.ContextVar("hook", default=None)
 
 
 class BlockingThread:
-    """Runs jobs in order. Not an executor, whose stuck thread would keep Python from exiting."""
+    """Runs functions in order. Not an executor, whose stuck thread would keep Python from exiting."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Function | None] = queue.SimpleQueue()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._hook: list[Outcome] | None = None  # Empty until the hook has ended.
         self._due: set[asyncio.Future[Outcome]] = set()
         self._thread = threading.Thread(
-            target=_work, args=(self._jobs,), name="fastenv.aio", daemon=True
+            target=_work, args=(self._queue,), name="fastenv.aio", daemon=True
         )
-        self.end = weakref.finalize(self, self._jobs.put, None)
+        self.end = weakref.finalize(self, self._queue.put, None)
 
     async def run(self, function: Callable[[], Result]) -> Result:
         """The function runs to its end even if this is cancelled."""
@@ -47,20 +47,20 @@ class BlockingThread:
         loop = self._loop = asyncio.get_running_loop()
         done: asyncio.Future[Outcome] = loop.create_future()
 
-        def job() -> None:
+        def work() -> None:
             outcome = outcome_of(function)
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(settle, done, outcome)
 
         if self._thread.ident is None:
             self._thread.start()
-        self._jobs.put(job)
+        self._queue.put(work)
         self._due.add(done)
         done.add_done_callback(self._due.discard)
         return done
 
     def end_waits(self) -> None:
-        """The jobs themselves cannot be stopped."""
+        """The functions themselves cannot be stopped."""
         for done in list(self._due):
             settle(done, (None, closed_error()))
 
@@ -69,7 +69,7 @@ class BlockingThread:
         return self._hook == [] and _hook.get() is self._hook
 
     def on_loop(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a user's function that a job calls. It runs on the loop, and may be async."""
+        """For a user's function that the thread calls. It runs on the loop, and may be async."""
 
         def relay(*args: Any) -> Any:
             return self._ask_loop(function, args)
@@ -89,26 +89,26 @@ class BlockingThread:
                 outcomes.append((await result if inspect.iscoroutine(result) else result, None))
             except BaseException as error:
                 outcomes.append((None, error))
-            self._jobs.put(lambda: None)
+            self._queue.put(lambda: None)
 
         self._hook = outcomes
         loop.call_soon_threadsafe(lambda: asyncio.run_coroutine_threadsafe(call(), loop))
-        # The hook may await calls on the batch, which are jobs too.
+        # The hook may await calls on the batch, which go into the same queue.
         while not outcomes:
             if loop.is_closed():
                 raise RuntimeError("the event loop was closed before a hook had run")
             with contextlib.suppress(queue.Empty):
-                if (job := self._jobs.get(timeout=_LOOK_SECONDS)) is None:
-                    self._jobs.put(None)
+                if (work := self._queue.get(timeout=_LOOP_CHECK_SECONDS)) is None:
+                    self._queue.put(None)
                     raise closed_error()
-                job()
+                work()
         return unpacked(outcomes[0])
 
 
-def _work(jobs: queue.SimpleQueue[Job | None]) -> None:
-    while (job := jobs.get()) is not None:
-        job()
-        del job  # It would keep a dropped batch alive.
+def _work(functions: queue.SimpleQueue[Function | None]) -> None:
+    while (work := functions.get()) is not None:
+        work()
+        del work  # It would keep a dropped batch alive.
 
 
 def settle(future: asyncio.Future[Any], value: Any = None) -> None:
@@ -119,7 +119,7 @@ def settle(future: asyncio.Future[Any], value: Any = None) -> None:
 def outcome_of(function: Callable[[], Any]) -> Outcome:
     try:
         return function(), None
-    except asyncio.CancelledError as error:  # It would pass for the cancellation of a wait.
+    except asyncio.CancelledError as error:  # It would be mistaken for the cancellation of a wait.
         replacement = RuntimeError(f"an env or a hook raised {error!r}")
         replacement.__cause__ = error
         return None, replacement

@@ -80,18 +80,23 @@ class Env(AsyncBase[_HostedEnv]):
 
     @property
     def action_space(self) -> Any:
+        """As ``observation_space``."""
         return self._blocking.spaces[1]
 
     async def reset(self, *args: Any, **kwargs: Any) -> Any:
+        """What the env's ``reset`` returns. It drops the result of a cancelled step."""
         return await self._request("reset", "invoke", "reset", args, kwargs)
 
     async def step(self, *args: Any, **kwargs: Any) -> Any:
+        """What the env's ``step`` returns. Nothing is reset automatically."""
         return await self._request("step", "invoke", "step", args, kwargs)
 
     async def reset_wait(self) -> Any:
+        """The outcome of a ``reset`` whose wait was cancelled."""
         return await self._resume("reset")
 
     async def step_wait(self) -> Any:
+        """The outcome of a ``step`` whose wait was cancelled."""
         return await self._resume("step")
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,12 +106,15 @@ class Env(AsyncBase[_HostedEnv]):
         return await self._request("call", "get_or_invoke", name, args, kwargs)
 
     async def get_attr(self, name: str) -> Any:
+        """As in Gymnasium, a method is called."""
         return await self.call(name)
 
     async def set_attr(self, name: str, value: Any) -> None:
+        """Sets the attribute on the wrapper or env that has it."""
         await self._request("call", "set_inner", name, value)
 
     async def render(self) -> Any:
+        """What the env's ``render`` returns."""
         return await self.call("render")
 
     async def _request(self, kind: str, method: str, name: str, *arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The first-ready face, awaited."""
+"""``fastenv.Pool``, awaited."""
 
 from __future__ import annotations
 
@@ -32,23 +32,26 @@ class Pool(AsyncBatchBase[pool.Pool]):
         super().__init__(pool.Pool, env_fns, keywords)
         self._receivers: list[object] = []  # Only the first looks at the envs.
         self._errors: deque[BaseException] = deque()
-        self._next_checkup = 0.0
+        self._next_deadline_check = 0.0
 
     def _poller(self) -> PoolPoller:
         return poller_of(self._blocking)
 
     async def start(self, seed: Seed = None, options: Infos | None = None) -> None:
+        """As ``fastenv.Pool.start``."""
         seed, options = copy_if_possible(seed), copy_if_possible(options)
         await self._post("reset", lambda: self._blocking.start(seed, options))
 
     async def reset(
         self, env_ids: Indices, seed: Seed = None, options: Infos | None = None
     ) -> None:
+        """As ``fastenv.Pool.reset``."""
         env_ids, seed, options = map(copy_if_possible, (env_ids, seed, options))
         await self._post("reset", lambda: self._blocking.reset(env_ids, seed, options))
 
     async def send(self, actions: Any, env_ids: Indices) -> None:
-        if self._opened is None or self._errands or self._poller().submit_may_block():
+        """As ``fastenv.Pool.send``."""
+        if self._opened is None or self._jobs or self._poller().submit_may_block():
             actions, env_ids = copy_if_possible(actions), copy_if_possible(env_ids)
             await self._post("send", lambda: self._blocking.send(actions, env_ids))
             return
@@ -58,19 +61,19 @@ class Pool(AsyncBatchBase[pool.Pool]):
 
     async def _post(self, name: str, function: Callable[[], None]) -> None:
         self._refuse_in_hook(name)
-        errand = self._begin(partial(self._blocking_thread.run, function))
+        job = self._begin(partial(self._blocking_thread.run, function))
         try:
-            outcome = await asyncio.shield(errand)
+            outcome = await asyncio.shield(job)
         except asyncio.CancelledError:
-            if errand.done():
-                self._keep_error(errand)
+            if job.done():
+                self._keep_error(job)
             else:
-                errand.add_done_callback(self._keep_error)
+                job.add_done_callback(self._keep_error)
             raise
         unpacked(outcome)
 
-    def _keep_error(self, errand: asyncio.Task[Outcome]) -> None:
-        if not errand.cancelled() and (error := errand.result()[1]) is not None:
+    def _keep_error(self, job: asyncio.Task[Outcome]) -> None:
+        if not job.cancelled() and (error := job.result()[1]) is not None:
             self._errors.append(error)
 
     async def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
@@ -85,25 +88,28 @@ class Pool(AsyncBatchBase[pool.Pool]):
         loop = asyncio.get_running_loop()
         deadline = math.inf if timeout is None else loop.time() + timeout
         self._receivers.append(ticket := object())
-        # It follows these, and then looks between errands, so that busy tasks cannot starve it.
-        ahead = self._errands[-1:]
+        # It follows these, and then looks between jobs, so that busy tasks cannot starve it.
+        ahead = self._jobs[-1:]
         has_arrived = False  # Results that only await their hooks are not late.
         try:
             while True:
                 self._require_open()
                 descriptors: list[int] | None = []
                 until = deadline
-                is_behind = self._is_working or (ahead and ahead[0] in self._errands)
+                is_behind = self._is_working or (ahead and ahead[0] in self._jobs)
                 if self._receivers[0] is ticket and not is_behind:
                     if self._errors:
                         raise self._errors.popleft()
-                    asked = len(self._errands)
+                    asked = len(self._jobs)
                     if self._has_ready(count or 1):
                         return poller.collect(count)
-                    ahead = self._errands[asked:]
+                    ahead = self._jobs[asked:]
                     has_arrived = poller.ready_rows() >= (count or 1)
-                    if not self._errands:
-                        descriptors, until = self._to_await(), min(deadline, self._checkup_time())
+                    if not self._jobs:
+                        descriptors, until = (
+                            self._to_await(),
+                            min(deadline, self._deadline_check_time()),
+                        )
                 if has_arrived:
                     until = math.inf
                 elif loop.time() >= deadline:
@@ -121,24 +127,24 @@ class Pool(AsyncBatchBase[pool.Pool]):
                 self._watch.wake()
 
     def _has_ready(self, rows: int) -> bool:
-        """Takes in what has come. Whatever the engine must attend to becomes an errand."""
+        """Takes in what has come. Whatever the engine must attend to becomes a job."""
         status = self._poller().poll_rows(rows)
-        is_due = asyncio.get_running_loop().time() >= self._checkup_time()
+        is_due = asyncio.get_running_loop().time() >= self._deadline_check_time()
         if status is Status.NEEDS_ATTENTION or is_due:
-            errand = self._begin(partial(self._attend, rows))
-            errand.add_done_callback(self._keep_error)
+            job = self._begin(partial(self._attend, rows))
+            job.add_done_callback(self._keep_error)
         return status is Status.READY
 
     async def _attend(self, rows: int) -> None:
         try:
             await self._blocking_thread.run(partial(self._poller().attend, rows))
         finally:
-            self._next_checkup = asyncio.get_running_loop().time() + SLICE_SECONDS
+            self._next_deadline_check = asyncio.get_running_loop().time() + SLICE_SECONDS
 
-    def _checkup_time(self) -> float:
+    def _deadline_check_time(self) -> float:
         poller = self._poller()
         is_watched = poller.has_deadlines and poller.coming_rows() > poller.ready_rows()
-        return self._next_checkup if is_watched else math.inf
+        return self._next_deadline_check if is_watched else math.inf
 
     def _to_await(self) -> list[int] | None:
         """None means that something has come meanwhile."""

@@ -1,4 +1,4 @@
-"""The lock-step face, awaited."""
+"""``fastenv.VectorEnv``, awaited."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class VectorEnv(AsyncBatchBase[vector_env.VectorEnv]):
         return poller_of(self._blocking)
 
     async def reset(self, *, seed: Seed = None, options: Infos | None = None) -> tuple[Any, Infos]:
+        """As ``fastenv.VectorEnv.reset``. It drops the result of a cancelled step."""
         seed, options = copy_if_possible(seed), copy_if_possible(options)
 
         async def work() -> tuple[Any, Infos]:
@@ -37,7 +38,8 @@ class VectorEnv(AsyncBatchBase[vector_env.VectorEnv]):
         return await self._ask("reset", work)  # type: ignore[no-any-return]
 
     async def step(self, actions: Any) -> vector_env.Step:
-        actions = copy_if_possible(actions)  # After a cancellation the caller may reuse them.
+        """As ``fastenv.VectorEnv.step``. It is refused while a cancelled one is unclaimed."""
+        actions = copy_if_possible(actions)  # After a cancellation the user may reuse them.
 
         async def work() -> vector_env.Step:
             envs = self._blocking
@@ -46,15 +48,19 @@ class VectorEnv(AsyncBatchBase[vector_env.VectorEnv]):
         return await self._ask("step", work)  # type: ignore[no-any-return]
 
     async def reset_wait(self) -> tuple[Any, Infos]:
+        """The outcome of a ``reset`` whose wait was cancelled."""
         return await self._resume("reset")  # type: ignore[no-any-return]
 
     async def step_wait(self) -> vector_env.Step:
+        """The outcome of a ``step`` whose wait was cancelled."""
         return await self._resume("step")  # type: ignore[no-any-return]
 
     async def snapshot(self, indices: Indices = None) -> Snapshot:
+        """As ``fastenv.VectorEnv.snapshot``."""
         return await self._call(lambda: self._blocking.snapshot(indices))
 
     async def restore(
         self, snapshot: Snapshot | str | os.PathLike[str], indices: Indices = None
     ) -> Any:
+        """As ``fastenv.VectorEnv.restore``."""
         return await self._call(lambda: self._blocking.restore(snapshot, indices))

@@ -29,15 +29,15 @@ class Watch:
             if timer is not None:
                 timer.cancel()
             if descriptors:
-                self._let_go()
+                self._remove_readers()
 
     def wake(self) -> None:
         """Also frees the descriptors, which whoever uses the engine next may close."""
-        self._let_go()
+        self._remove_readers()
         for sleeper in self._sleepers:
             settle(sleeper)
 
-    def _let_go(self) -> None:
+    def _remove_readers(self) -> None:
         while self._watched:
             loop, descriptor = self._watched.pop()
             loop.remove_reader(descriptor)

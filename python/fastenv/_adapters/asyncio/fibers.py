@@ -1,6 +1,6 @@
 """Ordinary code that is suspended, with its whole stack, while a coroutine that it called waits.
 
-So wrappers and the C++ loop need no async twins.
+So wrappers and the C++ loop need no async versions.
 """
 
 from __future__ import annotations

@@ -22,7 +22,7 @@ _inherited: list[object] = []
 
 
 def env_loop() -> asyncio.AbstractEventLoop:
-    """Outside a worker it has a thread of its own, as the caller's may be running another loop."""
+    """Outside a worker it has a thread of its own, as the user's may be running another loop."""
     global _loop, _thread
     with _starting:
         if _loop is None:
@@ -40,7 +40,7 @@ def env_loop() -> asyncio.AbstractEventLoop:
 
 def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
     while True:
-        # One env's stray task must not take the loop from the others.
+        # One env's stray task must not stop the others' loop.
         with contextlib.suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
 
@@ -60,7 +60,7 @@ def wait(coroutine: Coroutine[Any, Any, Result]) -> Result:
         try:
             return fiber.drive(coroutine)  # type: ignore[no-any-return]
         except asyncio.CancelledError as error:
-            # In the caller it would pass for the cancellation of one of the caller's tasks.
+            # It would be mistaken for the cancellation of one of the user's tasks.
             raise RuntimeError("the env's coroutine ended in CancelledError") from error
     loop = env_loop()
     if not is_loops_thread():

@@ -53,7 +53,7 @@ class NativeRow:
         if options:
             raise ValueError(refusal(f"the reset options {options!r:.80}"))
         if seed is not None or self._seed is None:
-            self._sow(seed)
+            self._seed_generator(seed)
         self._kernel.reset(self._row)
         return self._kernel.observe(self._row), {}
 
@@ -77,13 +77,13 @@ class NativeRow:
 
     @property
     def np_random_seed(self) -> int:
-        return self._sow(None) if self._seed is None else self._seed
+        return self._seed_generator(None) if self._seed is None else self._seed
 
     @property
     def np_random(self) -> np.random.Generator:
         """A copy: drawing from it does not move the env's own."""
         if self._seed is None:
-            self._sow(None)
+            self._seed_generator(None)
         high, low, step_high, step_low = self._kernel.generator(self._row)
         bits = np.random.PCG64(0)
         bits.state = {
@@ -107,7 +107,7 @@ class NativeRow:
         self._kernel.set_generator(self._row, words)
         self._seed = -1  # As Gymnasium marks a generator of unknown seed.
 
-    def _sow(self, seed: int | None) -> int:
+    def _seed_generator(self, seed: int | None) -> int:
         self.np_random, used = seeding.np_random(seed)
         self._seed = used
         return used

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import threading
 import time
 import weakref
@@ -17,6 +16,7 @@ from gymnasium.vector import AutoresetMode
 from fastenv._api.base import Indices
 from fastenv._api.gymnasium_base import Seed
 from fastenv._common.batch import Batch
+from fastenv._common.env_ids import distinct_ids
 from fastenv._common.errors import WaitTimeoutError
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.limits import check_env_count
@@ -212,7 +212,7 @@ class Server:
 
         After an error nothing was sent, and after Ctrl-C either everything or nothing.
         """
-        ids = _listed(env_ids)
+        ids = distinct_ids(env_ids)
         columns = self._actions.split(actions, len(ids)) if ids else []
         if any(column.dtype == object for column in columns):
             # Tried first, so that no client gets its share of a batch that then fails.
@@ -238,7 +238,7 @@ class Server:
         written, registry = written_options(options), self._registry
         with registry.lock:
             self._check_open()
-            chosen = sorted(registry.remotes) if env_ids is None else _listed(env_ids)
+            chosen = sorted(registry.remotes) if env_ids is None else distinct_ids(env_ids)
             commands = []
             for env_id, own in zip(chosen, seeds_for(seed, chosen), strict=True):
                 if not 0 <= env_id < registry.ids_used:
@@ -296,17 +296,3 @@ def _checked_limits(limits: Limits, observations: Leaves) -> Limits:
             f"observation's {row_bytes:,} bytes, and less than 2 GiB"
         )
     return Limits(*map(int, limits))
-
-
-def _listed(env_ids: Any) -> list[int]:
-    given = env_ids.tolist() if hasattr(env_ids, "tolist") else env_ids
-    try:
-        given = [given] if isinstance(given, int) else list(given)
-        if bool in map(type, given):
-            raise TypeError
-        ids = list(map(operator.index, given))
-    except TypeError:
-        raise TypeError(f"env_ids={env_ids!r:.80} is not valid: give whole numbers") from None
-    if len(set(ids)) < len(ids):
-        raise ValueError(f"env_ids={env_ids!r:.80} repeats an env; give each once")
-    return ids
