@@ -11,6 +11,7 @@ from fastenv._adapters.adapt import adapt
 from fastenv._api.make_vec import make_vec
 from fastenv._api.pool import Pool
 from fastenv._api.vector_env import VectorEnv
+from fastenv._common import packaging as _packaging
 from fastenv._common.batch import Batch
 from fastenv._common.episode import Episode
 from fastenv._common.errors import EnvTimeoutError, SnapshotError, WorkerError
@@ -53,3 +54,5 @@ __all__ = [
     "remote",
     "run_episodes",
 ]
+
+_packaging.publish(__name__, map(globals().get, __all__))

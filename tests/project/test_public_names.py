@@ -3,8 +3,11 @@
 After an addition, `python tests/project/test_public_names.py` rewrites the record.
 """
 
+import dataclasses
 import importlib
 import inspect
+import pickle
+import typing
 from pathlib import Path
 
 import typer
@@ -51,6 +54,35 @@ def surface():
 
 def test_the_surface_is_the_one_on_record():
     assert list(surface()) == RECORD.read_text().splitlines()
+
+
+def public_classes():
+    for path in ["fastenv", *(f"fastenv.{name}" for name in SUBMODULES)]:
+        module = importlib.import_module(path)
+        values = [getattr(module, name) for name in module.__all__]
+        yield from ((path, value) for value in values if inspect.isclass(value))
+
+
+def test_a_public_class_names_its_public_module_and_keeps_its_type_hints():
+    for path, kind in public_classes():
+        assert kind.__module__ == path
+        assert pickle.loads(pickle.dumps(kind)) is kind
+        if dataclasses.is_dataclass(kind) or issubclass(kind, (tuple, dict)):
+            assert typing.get_type_hints(kind).keys() >= inspect.get_annotations(kind).keys()
+    assert typing.get_type_hints(fastenv.Episode)["info"] == dict[str, typing.Any]
+
+
+def test_every_public_method_has_a_docstring():
+    undocumented = [
+        f"{path}.{kind.__name__}.{name}"
+        for path, kind in public_classes()
+        for name, member in inspect.getmembers(kind)
+        if not name.startswith("_")
+        and inspect.isfunction(function := getattr(member, "fget", member))
+        and function.__module__.startswith("fastenv")
+        and not inspect.getdoc(member)
+    ]
+    assert undocumented == []
 
 
 def test_importing_the_package_is_enough_to_reach_its_submodules(monkeypatch):

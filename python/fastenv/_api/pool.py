@@ -99,7 +99,7 @@ class Pool(GymnasiumBase):
     def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
         """The first ``n`` envs to be ready, in that order. None gives all that are, at least one.
 
-        Hooks, restarts and recycling run in here. After Ctrl-C, the next call has the same rows.
+        Hooks, restarts and recycling run in here. Ctrl-C loses no row.
 
         Raises:
             TimeoutError: ``timeout`` seconds have passed. Nothing is lost.

@@ -13,20 +13,17 @@ from gymnasium import Space, spaces
 from fastenv._common.episode import Episode
 from fastenv._common.errors import mark
 from fastenv._common.interrupts import interrupts_deferred
+from fastenv._common.packaging import needs_extra
 from fastenv._evaluation.trajectory import Trajectory
 from fastenv._spaces.layout import Layout, spell, walk
 
-try:
+with needs_extra("record=", "minari", '"minari[hdf5]" pillow'):
     import minari
     import PIL  # noqa: F401
     from minari.dataset.minari_dataset import parse_dataset_id
     from minari.serialization import serialize_space
 
     from fastenv._evaluation.dataset_writer import DatasetWriter
-except ImportError as error:
-    raise ImportError(
-        f'record= needs the minari extra ({error}); run: pip install "minari[hdf5]" pillow'
-    ) from error
 
 
 class Recorder:

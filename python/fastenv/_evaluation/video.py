@@ -17,6 +17,7 @@ import numpy as np
 from fastenv._common.episode import Episode
 from fastenv._common.errors import mark
 from fastenv._common.interrupts import interrupts_deferred
+from fastenv._common.packaging import needs_extra
 from fastenv._evaluation.tasks import EpisodeQueue, describe_episode
 
 _DEFAULT_FPS = 30
@@ -26,12 +27,8 @@ _ENCODING = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -pix_fmt yuv420p -c:v libx264 -pr
 
 
 def _ffmpeg() -> str:
-    try:
+    with needs_extra("videos=", "video", '"imageio[ffmpeg]"'):
         import imageio_ffmpeg
-    except ImportError as error:
-        raise ImportError(
-            f'videos= needs the video extra ({error}); run: pip install "imageio[ffmpeg]"'
-        ) from error
     return str(imageio_ffmpeg.get_ffmpeg_exe())
 
 

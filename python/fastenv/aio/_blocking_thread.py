@@ -25,7 +25,7 @@ _hook: contextvars.ContextVar[list[Outcome] | None] = contextvars.ContextVar("ho
 
 
 class BlockingThread:
-    """Runs functions in order. Not an executor, whose stuck thread would keep Python from exiting."""
+    """Runs functions in order. An executor's stuck thread would keep Python from exiting."""
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Function | None] = queue.SimpleQueue()

@@ -1,12 +1,9 @@
 """Learners among opponents, games with Pommerman's protocol, and tournaments. See docs/games.md."""
 
-try:
+from fastenv._common import packaging as _packaging
+
+with _packaging.needs_extra("fastenv.games", "games", "pettingzoo"):
     import pettingzoo  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"fastenv.games needs the games extra ({error}); run: pip install pettingzoo",
-        name=error.name,
-    ) from error
 
 from fastenv.games._frozen import frozen
 from fastenv.games._lists import from_lists
@@ -25,3 +22,5 @@ __all__ = [
     "tournament",
     "with_opponents",
 ]
+
+_packaging.publish(__name__, map(globals().get, __all__))

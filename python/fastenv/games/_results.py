@@ -19,6 +19,7 @@ from rich.text import Text
 
 from fastenv._adapters.pettingzoo.protocol import game_name
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._common.packaging import needs_extra
 from fastenv.games._match import (
     LOSS,
     TIE,
@@ -122,13 +123,8 @@ class Results:
             ValueError: The game does not render "rgb_array".
             RuntimeError: The match did not repeat. No file is written.
         """
-        try:
+        with needs_extra("a video", "games", '"imageio[ffmpeg]"'):
             import imageio.v3 as iio
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                f'a video needs the games extra ({error}); run: pip install "imageio[ffmpeg]"',
-                name=error.name,
-            ) from error
         match = match if isinstance(match, Match) else self.matches[match]
         frames, rates, streams = [], [], GlobalStreams()
 

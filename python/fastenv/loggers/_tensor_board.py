@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from fastenv._common.episode import Episode
+from fastenv._common.packaging import needs_extra
 from fastenv.loggers._base import Logger, total_and_parts
 from fastenv.loggers._log_file import LogFile, make_folder
 
@@ -139,11 +140,5 @@ def _last_record(path: Path) -> bytes:
 
 
 def _from_tensorboard(module: str) -> Any:
-    try:
+    with needs_extra("fastenv.loggers.TensorBoard", "tensorboard", "tensorboard"):
         return importlib.import_module(f"tensorboard.{module}")
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"fastenv.loggers.TensorBoard needs the tensorboard extra ({error}); "
-            "run: pip install tensorboard",
-            name=error.name,
-        ) from error

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fastenv._common import packaging as _packaging
+
 if TYPE_CHECKING:
     from fastenv._backends.ray.cluster import Ray
     from fastenv.remote._dial_in.client import connect
@@ -31,15 +33,12 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home, extra = _HOMES[name]
-    try:
+    with _packaging.needs_extra(f"fastenv.remote.{name}", extra.name, extra.packages):
         for module in extra.modules:
             importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"fastenv.remote.{name} needs the {extra.name} extra ({error}); "
-            f"run: pip install {extra.packages}"
-        ) from error
-    return getattr(importlib.import_module(home), name)
+    value = getattr(importlib.import_module(home), name)
+    _packaging.publish(__name__, [value])
+    return value
 
 
 def __dir__() -> list[str]:

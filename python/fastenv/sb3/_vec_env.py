@@ -16,19 +16,15 @@ from fastenv._api.base import Indices, LockStepBase
 from fastenv._api.planning import Wrap, plan_batch
 from fastenv._backends.base import Call
 from fastenv._common.options import Options, StartMethod, check_options
+from fastenv._common.packaging import needs_extra
 from fastenv._common.seeds import DrawnSeed, check_seed
 from fastenv._core import Autoreset
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
 
-try:
+with needs_extra("fastenv.sb3", "sb3", "stable-baselines3"):
     from stable_baselines3.common.vec_env import base_vec_env
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"fastenv.sb3 needs the sb3 extra ({error}); run: pip install stable-baselines3",
-        name=error.name,
-    ) from error
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

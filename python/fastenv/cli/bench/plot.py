@@ -10,10 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fastenv._common.packaging import needs_extra
 from fastenv.cli.bench import report as wording
 from fastenv.cli.bench.report import Report
 from fastenv.cli.bench.results import BATCHED_ROLES
-from fastenv.cli.errors import CommandError, describe
+from fastenv.cli.errors import CommandError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,11 +58,10 @@ def check_path(path: Path) -> Path:
 
 def check_matplotlib() -> None:
     try:
-        import matplotlib.figure  # noqa: F401
+        with needs_extra("--plot", "plot", "matplotlib"):
+            import matplotlib.figure  # noqa: F401
     except ImportError as error:
-        raise CommandError(
-            f"--plot needs the plot extra ({describe(error)}); run: pip install matplotlib"
-        ) from None
+        raise CommandError(str(error)) from None
 
 
 def save(report: Report, path: Path) -> None:
