@@ -97,7 +97,7 @@ class Pool(GymnasiumBase):
                 engine.send(actions, self._distinct(env_ids))
 
     def recv(self, n: int | None = None, timeout: float | None = None) -> Batch:
-        """The first ``n`` envs to be ready, in that order. None gives all that are, at least one.
+        """The first ``n`` envs to be ready, in order. None gives all that are, at least one.
 
         Hooks, restarts and recycling run in here. Ctrl-C loses no row.
 
@@ -109,7 +109,7 @@ class Pool(GymnasiumBase):
         return self._engine.receive(checked_recv_count(n, timeout), timeout)
 
     def _distinct(self, env_ids: Indices) -> list[int]:
-        """Unlike indices, ids do not count from the end: a negative one is more likely a mistake."""
+        """Unlike indices, ids do not count from the end: a negative one is likely a mistake."""
         chosen = distinct_ids(env_ids)
         if unknown := [each for each in chosen if not 0 <= each < self.num_envs]:
             raise ValueError(
