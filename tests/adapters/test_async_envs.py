@@ -48,7 +48,7 @@ def test_a_mixed_batch_under_wrappers_equals_a_blocking_one(where, mode):
             assert_same(envs.step(actions), expected.step(actions))
 
 
-def test_sb3s_face_and_monitor():
+def test_sb3_and_monitor():
     envs = fastenv.sb3.VecEnv([lambda f=f: Monitor(f()) for f in async_clocks(3)], workers=0)
     expected = DummyVecEnv(clocks(3))
     envs.seed(1), expected.seed(1)

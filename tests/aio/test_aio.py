@@ -1,4 +1,4 @@
-"""The asyncio faces."""
+"""The asyncio classes."""
 
 import asyncio
 import inspect
@@ -107,9 +107,9 @@ async def test_one_env_returns_its_own_results(where):
 
 @in_caller_and_workers
 @pytest.mark.parametrize("call", ["build", "step", "close"])
-@pytest.mark.parametrize("face", ["Env", "VectorEnv", "Pool"])
+@pytest.mark.parametrize("api", ["Env", "VectorEnv", "Pool"])
 @in_loop
-async def test_a_ticker_runs_while_an_env_blocks(where, call, face, tmp_path):
+async def test_a_ticker_runs_while_an_env_blocks(where, call, api, tmp_path):
     gate = tmp_path / "gate"
 
     async def tick():
@@ -120,8 +120,8 @@ async def test_a_ticker_runs_while_an_env_blocks(where, call, face, tmp_path):
 
     ticker = asyncio.create_task(tick())
     factory = gated(gate, call)
-    async with getattr(aio, face)(factory if face == "Env" else [factory], **where) as envs:
-        if face == "Pool":
+    async with getattr(aio, api)(factory if api == "Env" else [factory], **where) as envs:
+        if api == "Pool":
             await envs.start()
             await envs.send([0], (await envs.recv()).env_ids)
             await envs.recv()
@@ -129,7 +129,7 @@ async def test_a_ticker_runs_while_an_env_blocks(where, call, face, tmp_path):
             await envs.recv()
         else:
             await envs.reset()
-            await envs.step(0 if face == "Env" else [0])
+            await envs.step(0 if api == "Env" else [0])
             await envs.reset()
     assert ticker.done()
 

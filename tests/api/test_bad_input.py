@@ -1,4 +1,4 @@
-"""Bad input gets an exception that names the env, the key and the fix, on both faces."""
+"""Bad input gets an exception that names the env, the key and the fix, on both APIs."""
 
 import threading
 import traceback
@@ -26,7 +26,7 @@ ACTIONS = np.array([1, 2, 3])
 PAIR = spaces.Box(-1, 1, (2,))
 PARTS = spaces.Dict(arm=PAIR, grip=spaces.Discrete(2))
 
-on_both_faces = pytest.mark.parametrize("face", [VectorEnv, VecEnv], ids=["gymnasium", "sb3"])
+on_both_apis = pytest.mark.parametrize("api", [VectorEnv, VecEnv], ids=["gymnasium", "sb3"])
 
 
 def refusal(error_type, words, function, /, *args, **kwargs):
@@ -44,7 +44,7 @@ def with_odd_last(odd, **common):
 # Construction
 
 
-@on_both_faces
+@on_both_apis
 @pytest.mark.parametrize(
     ("factories", "error_type", "words"),
     [
@@ -56,8 +56,8 @@ def with_odd_last(odd, **common):
     ],
     ids=["empty", "none", "one-factory", "an-id", "an-env"],
 )
-def test_no_factories(face, factories, error_type, words):
-    refusal(error_type, words, face, factories)
+def test_no_factories(api, factories, error_type, words):
+    refusal(error_type, words, api, factories)
 
 
 def broken_factory():
@@ -70,7 +70,7 @@ def spaceless():
     return env
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("factory", "error_type", "words"),
@@ -83,25 +83,25 @@ def spaceless():
     ],
     ids=["raises", "none", "a-class", "unknown-id", "no-space"],
 )
-def test_a_bad_factory(face, where, factory, error_type, words):
-    refusal(error_type, ["env 2", *words], face, [Tally, Tally, factory], **where)
+def test_a_bad_factory(api, where, factory, error_type, words):
+    refusal(error_type, ["env 2", *words], api, [Tally, Tally, factory], **where)
 
 
-@on_both_faces
-def test_envs_built_before_a_factory_raises_are_closed(face):
+@on_both_apis
+def test_envs_built_before_a_factory_raises_are_closed(api):
     built = Tally()
-    refusal(FileNotFoundError, ["env 1"], face, [lambda: built, broken_factory], **IN_CALLER)
+    refusal(FileNotFoundError, ["env 1"], api, [lambda: built, broken_factory], **IN_CALLER)
     assert built.closes == 1
 
 
-@on_both_faces
-def test_factories_that_return_one_object(face):
+@on_both_apis
+def test_factories_that_return_one_object(api):
     env = Tally()
     words = ["env 1", "env 0", "same object", "new env"]
-    refusal(ValueError, words, face, [lambda: env] * 2, **IN_CALLER)
+    refusal(ValueError, words, api, [lambda: env] * 2, **IN_CALLER)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("name", ["observation_space", "action_space"])
 @pytest.mark.parametrize(
@@ -114,9 +114,9 @@ def test_factories_that_return_one_object(face):
     ],
     ids=["shape", "dtype", "size", "keys"],
 )
-def test_spaces_that_differ(face, where, name, odd, key):
+def test_spaces_that_differ(api, where, name, odd, key):
     factories = with_odd_last({name: odd}, **{name: PARTS})
-    error = refusal(ValueError, ["env 2", name + key, "same space"], face, factories, **where)
+    error = refusal(ValueError, ["env 2", name + key, "same space"], api, factories, **where)
     assert isinstance(error, RuntimeError)  # What Gymnasium raises.
 
 
@@ -153,15 +153,15 @@ def test_bad_keywords(keywords, error_type, words):
 # Actions
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_bad_actions_are_refused_before_any_env_steps(face, where):
+def test_bad_actions_are_refused_before_any_env_steps(api, where):
     count = ["each of the 3 envs"]
     cases = [(np.zeros((rows, 2)), [f"{rows} entries", *count]) for rows in (0, 2, 4)]
     cases += [([[0, 0]] * 2, count), (None, count), (1, count), (np.array(1), count)]
     cases += [(np.zeros(shape), ["env 0", "(2,)", "reshape"]) for shape in (3, (3, 1), (3, 1, 2))]
     cases += [([[0, 0], [0, 0], odd], ["env 2", "(2,)"]) for odd in ([0], None, [0, [0]])]
-    with face([fixed(action_space=PAIR)] * 3, **where) as envs:
+    with api([fixed(action_space=PAIR)] * 3, **where) as envs:
         envs.reset()
         for actions, words in cases:
             refusal(ValueError, words, envs.step, actions)
@@ -191,7 +191,7 @@ def test_bad_dict_actions_name_the_key(where):
 # What envs return
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("odd", "error_type", "words"),
@@ -224,18 +224,18 @@ def test_bad_dict_actions_name_the_key(where):
         "result",
     ],
 )
-def test_a_bad_step_result(face, where, odd, error_type, words):
-    with face(with_odd_last(odd, observation_space=PARTS), **where) as envs:
+def test_a_bad_step_result(api, where, odd, error_type, words):
+    with api(with_odd_last(odd, observation_space=PARTS), **where) as envs:
         envs.reset()
         refusal(error_type, ["env 2", *words], envs.step, ACTIONS)
         refusal(ResetNeeded, ["reset()"], envs.step, ACTIONS)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("shape", [(), (1,), (1, 3), (4,)], ids=str)
-def test_a_first_observation_of_the_wrong_shape_is_not_broadcast(face, where, shape):
-    with face(with_odd_last({"first": np.zeros(shape, np.float32)}), **where) as envs:
+def test_a_first_observation_of_the_wrong_shape_is_not_broadcast(api, where, shape):
+    with api(with_odd_last({"first": np.zeros(shape, np.float32)}), **where) as envs:
         refusal(ValueError, ["env 2", "reset", str(shape), "(3,)", "correct"], envs.reset)
 
 
@@ -244,11 +244,11 @@ def integer_envs(pixels):
     return with_odd_last({"observation": {"pixels": np.array(pixels)}}, observation_space=space)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize("pixels", [[300, 2], [-1, 2], [0.5, 256.0], [np.nan, 2]], ids=str)
-def test_values_that_an_integer_space_cannot_hold(face, where, pixels):
-    with face(integer_envs(pixels), **where) as envs:
+def test_values_that_an_integer_space_cannot_hold(api, where, pixels):
+    with api(integer_envs(pixels), **where) as envs:
         envs.reset()
         refusal(TypeError, ["env 2", "['pixels']", "uint8", "wider"], envs.step, ACTIONS)
 
@@ -270,17 +270,17 @@ def test_only_the_sb3_class_drops_a_fraction(where):
     assert "env 2" in str(warning.message)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_whole_floats_are_accepted_in_an_integer_space(face, where):
-    with face(integer_envs([255.0, 2.0]), **where) as envs:
+def test_whole_floats_are_accepted_in_an_integer_space(api, where):
+    with api(integer_envs([255.0, 2.0]), **where) as envs:
         envs.reset()
         assert envs.step(ACTIONS)[0]["pixels"][2].tolist() == [255, 2]
 
 
-@on_both_faces
-def test_an_info_that_cannot_leave_its_worker(face):
-    with face(with_odd_last({"info": {"lock": threading.Lock()}}), **IN_WORKERS) as envs:
+@on_both_apis
+def test_an_info_that_cannot_leave_its_worker(api):
+    with api(with_odd_last({"info": {"lock": threading.Lock()}}), **IN_WORKERS) as envs:
         envs.reset()
         refusal(TypeError, ["env 2", "info['lock']", "workers=0"], envs.step, ACTIONS)
 
@@ -294,7 +294,7 @@ class SimulatorError(Exception):
         self.joint = joint
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_slowly_in_workers
 @pytest.mark.parametrize(
     "make_error",
@@ -307,9 +307,9 @@ class SimulatorError(Exception):
     ],
     ids=lambda make: type(make()).__name__,
 )
-def test_an_envs_exception_keeps_its_type_and_traceback(face, where, make_error):
+def test_an_envs_exception_keeps_its_type_and_traceback(api, where, make_error):
     original = make_error()
-    with face(with_odd_last({"raises": make_error()}), **where) as envs:
+    with api(with_odd_last({"raises": make_error()}), **where) as envs:
         envs.reset()
         error = refusal(Exception, ["env 2", str(original)], envs.step, ACTIONS)
         assert type(error) is type(original)
@@ -331,12 +331,12 @@ class FailsSecondReset(Tally):
         return result
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_an_exception_in_an_autoreset(face, where):
-    with face([Tally, Tally, partial(FailsSecondReset, length=1)], **where) as envs:
+def test_an_exception_in_an_autoreset(api, where):
+    with api([Tally, Tally, partial(FailsSecondReset, length=1)], **where) as envs:
         envs.reset()
-        if face is VectorEnv:
+        if api is VectorEnv:
             envs.step(ACTIONS)
         refusal(LookupError, ["env 2", "in reset"], envs.step, ACTIONS)
         refusal(ResetNeeded, ["reset()"], envs.step, ACTIONS)
@@ -347,12 +347,12 @@ def test_an_exception_in_an_autoreset(face, where):
 # Calls
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_the_batch_goes_on_after_a_bad_call(face, where):
-    with face(tallies(), **where) as envs:
+def test_the_batch_goes_on_after_a_bad_call(api, where):
+    with api(tallies(), **where) as envs:
         envs.reset()
-        call = envs.call if face is VectorEnv else envs.env_method
+        call = envs.call if api is VectorEnv else envs.env_method
         refusal(AttributeError, ["env 0", "missing"], envs.get_attr, "missing")
         refusal(TypeError, ["env 0", "add"], call, "add")
         refusal(IndexError, ["env 3", "0 to 2"], envs.get_attr, "name", [3])
@@ -387,10 +387,10 @@ def test_too_few_sb3_options():
         refusal(ValueError, ["2 dicts", "3 envs", "one each"], envs.reset)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_calls_out_of_order(face, where):
-    with face(tallies(), **where) as envs:
+def test_calls_out_of_order(api, where):
+    with api(tallies(), **where) as envs:
         refusal(ResetNeeded, ["reset()"], envs.step, ACTIONS)
         envs.reset()
         refusal(NoAsyncCallError, ["step_async()"], envs.step_wait)
@@ -408,10 +408,10 @@ def test_a_masked_reset_cannot_come_first(where):
         refusal(ResetNeeded, ["reset() for all envs"], envs.reset, options=options)
 
 
-@on_both_faces
+@on_both_apis
 @in_caller_and_workers
-def test_use_after_close(face, where):
-    with face(tallies(), **where) as envs:
+def test_use_after_close(api, where):
+    with api(tallies(), **where) as envs:
         envs.reset()
         envs.step(ACTIONS)
     envs.close()

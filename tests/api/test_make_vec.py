@@ -105,7 +105,7 @@ def test_the_spec_of_a_wrapped_env(where):
 
 
 @pytest.mark.parametrize("env_id", ["Tally-v0", "scripted:Tally-v0"])
-def test_an_id_registered_in_the_caller(env_id, monkeypatch):
+def test_an_id_registered_in_the_main_process(env_id, monkeypatch):
     spec = EnvSpec("Tally-v0", Tally, kwargs={"name": 4}, disable_env_checker=True)
     monkeypatch.setitem(gym.registry, spec.id, spec)
     envs = fastenv.make_vec(env_id, 2, length=2)

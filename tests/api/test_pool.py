@@ -153,7 +153,7 @@ def test_no_env_starves(where):
         assert pool.episode_lengths.tolist() == [11] * 6
 
 
-def test_work_that_is_sent_goes_on_while_the_caller_is_away(tmp_path):
+def test_work_that_is_sent_goes_on_while_the_main_process_is_elsewhere(tmp_path):
     log = tmp_path / "log"
     with started(clocks(4, log=log), **ONE_WORKER) as pool:
         pool.send([0, 0], [0, 1])
@@ -287,7 +287,7 @@ def test_ctrl_c_inside_an_env_costs_only_that_env_its_episode():
         assert pool.recv(2).obs[:, 0, [0, 2]].tolist() == [[0, 1], [2, 1]]
 
 
-def test_a_dead_worker_is_noticed_though_other_envs_keep_the_caller_busy():
+def test_a_dead_worker_is_noticed_though_other_envs_keep_recv_busy():
     def play(pool):
         while True:
             pool.send([0], pool.recv(1).env_ids)
@@ -362,7 +362,7 @@ def test_rows_stay_true_while_workers_are_killed_and_recycled(mode):
     assert sum(episode.failure is not None for episode in ended) >= 10
 
 
-def test_objects_that_never_leave_the_caller_are_let_go_while_other_envs_are_in_flight():
+def test_objects_that_are_never_pickled_are_freed_while_other_envs_are_in_flight():
     class Token:
         def __init__(self):
             tokens.add(self)

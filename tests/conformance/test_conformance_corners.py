@@ -101,7 +101,7 @@ def test_odd_actions(where, space, actions):
 
 
 @in_caller_and_workers
-def test_tensor_observations_on_the_sb3_face(where):
+def test_tensor_observations_under_sb3(where):
     def observations(envs):
         with closing(envs):
             return envs.reset(), envs.step(np.zeros(3, int))

@@ -1,4 +1,4 @@
-"""Rollouts of real envs equal the references' bit for bit, on both faces."""
+"""Rollouts of real envs equal the references' bit for bit, on both APIs."""
 
 from contextlib import closing
 from functools import partial
@@ -48,7 +48,7 @@ def sb3_rollout(envs):
     return results
 
 
-FACES = {
+APIS = {
     mode.value: (
         gymnasium_rollout,
         partial(SyncVectorEnv, autoreset_mode=mode),
@@ -58,17 +58,17 @@ FACES = {
 } | {"SB3": (sb3_rollout, DummyVecEnv, VecEnv)}
 
 
-def check(face, env_id, *placed):
-    rollout, reference, candidate = FACES[face]
+def check(api, env_id, *placed):
+    rollout, reference, candidate = APIS[api]
     expected = rollout(reference(factories(env_id)))
     for options in placed:
         assert_same(rollout(candidate(factories(env_id), **options)), expected)
 
 
-@pytest.mark.parametrize("face", FACES)
+@pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("env_id", LIGHT)
-def test_classic_envs(face, env_id):
-    check(face, env_id, IN_CALLER, IN_WORKERS)
+def test_classic_envs(api, env_id):
+    check(api, env_id, IN_CALLER, IN_WORKERS)
 
 
 def test_frozen_lakes_probabilities_are_not_rounded_to_zero():
@@ -79,19 +79,19 @@ def test_frozen_lakes_probabilities_are_not_rounded_to_zero():
 
 
 @every_placement
-@pytest.mark.parametrize("face", ["NextStep", "SB3"])
-def test_cartpole_in_every_placement(face, placement):
-    check(face, "CartPole-v1", placement.options(COUNT))
+@pytest.mark.parametrize("api", ["NextStep", "SB3"])
+def test_cartpole_in_every_placement(api, placement):
+    check(api, "CartPole-v1", placement.options(COUNT))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("face", FACES)
+@pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("env_id", HEAVY)
-def test_mujoco_and_atari_with_default_options(face, env_id):
-    check(face, env_id, {})
+def test_mujoco_and_atari_with_default_options(api, env_id):
+    check(api, env_id, {})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", HEAVY)
-def test_mujoco_and_atari_in_the_caller(env_id):
+def test_mujoco_and_atari_in_the_main_process(env_id):
     check("SameStep", env_id, IN_CALLER)

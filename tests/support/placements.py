@@ -11,7 +11,7 @@ import ray_harness
 
 class Placement(NamedTuple):
     name: str
-    options: Callable[[int], dict]  # From the number of envs to a face's keywords.
+    options: Callable[[int], dict]  # From the number of envs to a batch's keywords.
     examples: int  # How many generated rollouts it gets: fewer where starting costs more.
     is_slow: bool = False
 

@@ -30,7 +30,7 @@ def whole_numbers(given: Any) -> list[int]:
 
 def distinct_ids(env_ids: Any) -> list[int]:
     if env_ids is None:
-        raise TypeError("env_ids is None; give the ids, such as those that recv() returned")
+        raise TypeError("env_ids is None; give whole numbers, such as the ids that recv() returned")
     chosen = whole_numbers(env_ids)
     if len(set(chosen)) < len(chosen):
         repeated = [each for each, times in Counter(chosen).items() if times > 1]

@@ -1,1 +1,1 @@
-"""Placement, call order, failure policy and episode events: all that the faces have in common."""
+"""The order of requests, one record per env, the scheduler, rebuilding and episode events."""
