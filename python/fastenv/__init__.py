@@ -11,6 +11,7 @@ from fastenv._adapters.adapt import adapt
 from fastenv._api.make_vec import make_vec
 from fastenv._api.pool import Pool
 from fastenv._api.vector_env import VectorEnv
+from fastenv._api.wrapped import restore, snapshot
 from fastenv._common import packaging as _packaging
 from fastenv._common.batch import Batch
 from fastenv._common.episode import Episode
@@ -52,7 +53,9 @@ __all__ = [
     "loggers",
     "make_vec",
     "remote",
+    "restore",
     "run_episodes",
+    "snapshot",
 ]
 
 _packaging.publish(__name__, map(globals().get, __all__))

@@ -86,7 +86,7 @@ def test_a_file_resumes_in_a_new_process_with_another_worker_count(tmp_path, env
 
 
 @pytest.mark.slow
-def test_the_sb3_face():
+def test_the_sb3_class():
     from fastenv.sb3 import VecEnv
 
     def rewards(envs):
@@ -239,3 +239,19 @@ def test_a_file_of_format_1_still_resumes():
             shown = resumed.step(torques)[0]
             # Another machine's sine may differ in the last bit.
             np.testing.assert_allclose(shown, fresh.step(torques)[0], atol=1e-5)
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path, monkeypatch):
+    path, while_written = tmp_path / "saved", []
+    monkeypatch.setattr(os, "fsync", lambda file: while_written.append(os.fstat(file).st_mode))
+    with batch(clocks(1), workers=0) as envs:
+        envs.reset()
+        envs.snapshot().save(path)
+        (tmp_path / "ordinary").touch()
+        assert path.stat().st_mode == (tmp_path / "ordinary").stat().st_mode
+        for mode in (0o600, 0o660):
+            path.chmod(mode)
+            while_written.clear()
+            envs.snapshot().save(path)
+            assert path.stat().st_mode & 0o777 == while_written[0] & 0o777 == mode
+        pytest.raises(OSError, envs.snapshot().save, tmp_path).match("folder")

@@ -48,3 +48,7 @@ class Episode:
     seed: int | None = None
     task: str | None = None
     success: bool | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """An episode that an earlier release pickled gets the defaults of the newer fields."""
+        Episode.__init__(self, **state[1])

@@ -21,18 +21,21 @@ from fastenv._engine.saved_records import (
     save_records,
 )
 from fastenv._snapshot import labels
-from fastenv._snapshot.file import Account, Contents, SavedEnv, SavedRow, Snapshot
+from fastenv._snapshot.file import Account, Contents, SavedEnv, SavedRow, Snapshot, contents_of
 from fastenv._spaces.layout import Layout, Leaf
 
 
-def take(engine: LockStepEngine, env_ids: Sequence[int]) -> Snapshot:
+def take(
+    engine: LockStepEngine, env_ids: Sequence[int], with_script_streams: bool = False
+) -> Snapshot:
+    """``with_script_streams``: the caller saves the main process's global generators too."""
     _refuse_spares(engine)
     engine.ensure_idle("snapshot")
     engine.require_reset_done("take a snapshot")
     if not env_ids:
         raise ValueError("indices is empty; choose at least one env, or leave it out for all")
     try:
-        captured = engine.call(Call("capture", env_ids, (), "snapshot"))
+        captured = engine.call(Call("capture", env_ids, (with_script_streams,), "snapshot"))
     finally:
         # Whatever else went wrong with such an env follows from this.
         if restarted := [each for each in env_ids if engine.records[each].phase is Phase.REBUILT]:
@@ -113,8 +116,24 @@ def _described(layout: Layout) -> list[tuple[str, str | None, tuple[int, ...]]]:
     ]
 
 
-def restore(engine: LockStepEngine, snapshot: Snapshot, env_ids: Sequence[int] | None) -> Any:
-    contents = snapshot._contents
+def observations(engine: LockStepEngine, snapshot: Snapshot) -> Any:
+    """The batch of observations in a snapshot of all of its envs."""
+    saved = [row for env in contents_of(snapshot)["envs"] for row in _rows_of(env)]
+    rows = [_observation(engine.layout, row) for row in saved]
+    columns = [
+        (list if leaf.dtype is None else np.stack)([leaf.find(row) for row in rows])
+        for leaf in engine.layout.leaves
+    ]
+    return engine.layout.batch(columns, engine.config.mapping)
+
+
+def restore(
+    engine: LockStepEngine,
+    snapshot: Snapshot,
+    env_ids: Sequence[int] | None,
+    with_script_streams: bool = False,
+) -> Any:
+    contents = contents_of(snapshot)
     is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
     _refuse_spares(engine)
     engine.ensure_idle("restore")
@@ -133,7 +152,7 @@ def restore(engine: LockStepEngine, snapshot: Snapshot, env_ids: Sequence[int] |
             "define their classes before restoring"
         ) from error
     records = load_records(targets)
-    _prepare(engine, targets)
+    _prepare(engine, targets, with_script_streams, is_whole)
 
     engine.set_reset_reason("its last restore did not finish")
     if regroup_workers(engine, records):
@@ -208,9 +227,11 @@ def _observation(layout: Layout, saved: SavedRow) -> Any:
     return layout.observation([load(leaf, data) for leaf, data in pairs])
 
 
-def _prepare(engine: LockStepEngine, targets: dict[int, SavedEnv]) -> None:
+def _prepare(
+    engine: LockStepEngine, targets: dict[int, SavedEnv], with_script_streams: bool, is_whole: bool
+) -> None:
     """Every env checks its state before any env takes one."""
-    states = [(saved["state"],) for saved in targets.values()]
+    states = [(saved["state"], with_script_streams, is_whole) for saved in targets.values()]
     try:
         engine.call(Call("prepare_restore", list(targets), states, "restore"))
     except Exception:

@@ -6,16 +6,14 @@ pickle of built-in types alone, in which the users' own objects are nested as by
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import pickle
 import struct
-import uuid
-from pathlib import Path
-from typing import Any, TypedDict
+from typing import IO, Any, TypedDict
 
 from fastenv._common.errors import SnapshotError
+from fastenv._snapshot import atomic
 from fastenv._snapshot.labels import PICKLE_PROTOCOL
 
 FORMAT_VERSION = 2
@@ -51,7 +49,13 @@ class SavedEnv(SavedRow, _WithOtherRows):
     state: bytes
 
 
-class Contents(TypedDict):
+class _WithWrappers(TypedDict, total=False):
+    # Only a snapshot that was taken through vector wrappers has these.
+    wrappers: bytes
+    wrapped_observations: bytes
+
+
+class Contents(_WithWrappers):
     envs: list[SavedEnv]
     num_envs: int
     leaves: list[tuple[str, str | None, tuple[int, ...]]]  # Name, dtype and shape.
@@ -74,22 +78,12 @@ class Snapshot:
         return f"<fastenv.Snapshot of {len(self.env_ids)} of {self._contents['num_envs']} envs>"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a file atomically: after a crash it is the old one or the new one, whole."""
-        target = Path(os.path.realpath(path))
-        if not target.parent.is_dir():
-            raise FileNotFoundError(f"cannot save to {path}: create {target.parent} first")
-        body = pickle.dumps(self._contents, PICKLE_PROTOCOL)
-        draft = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with draft.open("xb") as file:
-                file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), _digest(body)))
-                file.write(body)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-        _sync_folder(target.parent)
+        """Writes a file atomically: after a crash it is the old one or the new one, whole.
+
+        A file that is replaced keeps its permissions.
+        """
+        with atomic.replacing(path) as file:
+            write(self, file)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Snapshot:
@@ -97,36 +91,42 @@ class Snapshot:
         if not isinstance(path, (str, os.PathLike)):
             raise TypeError(f"{path!r:.80} is not a snapshot; give one, or the path of one")
         with open(path, "rb") as file:
-            header = file.read(_HEADER.size)
-            if not header or not _MAGIC.startswith(header[: len(_MAGIC)]):
-                raise SnapshotError(
-                    f"{path} is not a fastenv snapshot; give a file that Snapshot.save wrote"
-                )
-            body = file.read()
-        advice = "copy it again, in binary mode, or use an earlier snapshot"
-        if len(header) < _HEADER.size:
-            raise SnapshotError(f"{path} is truncated; {advice}")
-        _, version, size, digest = _HEADER.unpack(header)
-        if not 1 <= version <= FORMAT_VERSION:
-            raise SnapshotError(
-                f"{path} has snapshot format {version}, and this fastenv reads formats "
-                f"1 to {FORMAT_VERSION}; upgrade fastenv"
-            )
-        if len(body) < size:
-            raise SnapshotError(f"{path} is truncated to {len(body)} of {size} bytes; {advice}")
-        if len(body) != size or _digest(body) != digest:
-            raise SnapshotError(f"{path} is damaged: its checksum does not match; {advice}")
-        return cls(pickle.loads(body))
+            return read(file, path)
+
+
+def contents_of(snapshot: Snapshot) -> Contents:
+    return snapshot._contents
+
+
+def write(snapshot: Snapshot, file: IO[bytes]) -> None:
+    body = pickle.dumps(snapshot._contents, PICKLE_PROTOCOL)
+    file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), _digest(body)))
+    file.write(body)
+
+
+def read(file: IO[bytes], path: object) -> Snapshot:
+    """``path`` names the file in errors."""
+    header = file.read(_HEADER.size)
+    if not header or not _MAGIC.startswith(header[: len(_MAGIC)]):
+        raise SnapshotError(
+            f"{path} is not a fastenv snapshot; give a file that Snapshot.save wrote"
+        )
+    body = file.read()
+    advice = "copy it again, in binary mode, or use an earlier snapshot"
+    if len(header) < _HEADER.size:
+        raise SnapshotError(f"{path} is truncated; {advice}")
+    _, version, size, digest = _HEADER.unpack(header)
+    if not 1 <= version <= FORMAT_VERSION:
+        raise SnapshotError(
+            f"{path} has snapshot format {version}, and this fastenv reads formats "
+            f"1 to {FORMAT_VERSION}; upgrade fastenv"
+        )
+    if len(body) < size:
+        raise SnapshotError(f"{path} is truncated to {len(body)} of {size} bytes; {advice}")
+    if len(body) != size or _digest(body) != digest:
+        raise SnapshotError(f"{path} is damaged: its checksum does not match; {advice}")
+    return Snapshot(pickle.loads(body))
 
 
 def _digest(body: bytes) -> bytes:
     return hashlib.sha256(body).digest()
-
-
-def _sync_folder(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Some network file systems cannot.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

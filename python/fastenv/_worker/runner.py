@@ -233,20 +233,28 @@ class EnvRunner:
         except Exception as error:
             self._prepared[env_id] = seed, None, error
 
-    def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
+    def capture(self, env_id: int, *scope: bool) -> tuple[bytes, list[list[Any]]]:
         """The env's state, and the leaves of each of its rows' last observation."""
         from fastenv._snapshot import state
 
         env = self.envs[env_id]
         seats = range(len(agents_of(env)))
-        return state.capture(env), [self.stepper.last_leaves(env_id, seat) for seat in seats]
+        captured = state.capture(env, self._surroundings(env_id, *scope))
+        return captured, [self.stepper.last_leaves(env_id, seat) for seat in seats]
 
-    def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
+    def prepare_restore(self, env_id: int, captured: bytes | None, *scope: bool) -> None:
         from fastenv._snapshot import state
 
         self._restores.pop(env_id, None)
         if captured is not None:
-            self._restores[env_id] = state.prepare(self.envs[env_id], captured)
+            surroundings = self._surroundings(env_id, *scope)
+            self._restores[env_id] = state.prepare(self.envs[env_id], captured, surroundings)
+
+    def _surroundings(self, env_id: int, *scope: bool) -> Any:
+        """``scope`` gives the last fields, which only the main process knows."""
+        from fastenv._snapshot.state import Surroundings
+
+        return Surroundings(self.envs, self.streams.get(env_id), not self._in_worker, *scope)
 
     def commit_restore(self, env_id: int, first_reset: dict[str, Any] | None) -> None:
         if env_id not in self._restores:

@@ -1,7 +1,9 @@
-"""The Stable-Baselines3 face. No other module imports SB3 or torch."""
+"""The batch as a Stable-Baselines3 ``VecEnv``."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import time
 import warnings
 from collections import OrderedDict
@@ -11,20 +13,18 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 from numpy.typing import NDArray
+from stable_baselines3.common.vec_env import base_vec_env
 
+from fastenv._api import wrapped
 from fastenv._api.base import Indices, LockStepBase
 from fastenv._api.planning import Wrap, plan_batch
 from fastenv._backends.base import Call
 from fastenv._common.options import Options, StartMethod, check_options
-from fastenv._common.packaging import needs_extra
 from fastenv._common.seeds import DrawnSeed, check_seed
 from fastenv._core import Autoreset
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
-
-with needs_extra("fastenv.sb3", "sb3", "stable-baselines3"):
-    from stable_baselines3.common.vec_env import base_vec_env
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -49,7 +49,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
     at a time.
 
     Args:
-        env_fns: One factory an env. Each is called in the process that steps its env.
+        env_fns: One factory per env. Each is called in the process that steps its env.
         start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
         options: See ``fastenv.Options``.
     """
@@ -128,6 +128,16 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
         With ``timeout``, workers that are still running after that many seconds are killed.
         """
         self._engine.close(timeout)
+
+    def getattr_recursive(self, name: str) -> Any:
+        """Where SB3's wrappers send a name that they lack. Their snapshots include the wrappers."""
+        if name not in ("snapshot", "restore"):
+            return getattr(self, name)
+        # SB3 does not pass on which wrapper was asked, but each has a frame of this same method.
+        outermost, frame = self, inspect.currentframe()
+        while frame is not None and frame.f_code.co_name == "getattr_recursive":
+            outermost, frame = frame.f_locals["self"], frame.f_back
+        return functools.partial(getattr(wrapped, name), outermost)
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
         return self._ask(Call("get", self._chosen(indices), (attr_name,), "get_attr"))

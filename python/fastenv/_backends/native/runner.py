@@ -45,10 +45,10 @@ class NativeRunner(EnvRunner):
         """Answers for the wrappers that ``gymnasium.make`` adds, whose work the batch does."""
         return is_wrapped(self._prototype, wrapper_class)
 
-    def capture(self, env_id: int) -> tuple[bytes, list[list[Any]]]:
+    def capture(self, env_id: int, *_: bool) -> tuple[bytes, list[list[Any]]]:
         return self._rows[env_id]._capture(), [self.stepper.last_leaves(env_id, 0)]
 
-    def prepare_restore(self, env_id: int, captured: bytes | None) -> None:
+    def prepare_restore(self, env_id: int, captured: bytes | None, *_: bool) -> None:
         self._restores.pop(env_id, None)
         if captured is not None:
             self._restores[env_id] = self._rows[env_id]._prepare(captured)

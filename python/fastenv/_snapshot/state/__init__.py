@@ -6,8 +6,13 @@ a compressed pickle of plain dicts, lists and bytes, which names nothing of fast
 - ``layers``: for each wrapper and env, outermost first, its class and what was saved of it;
 - ``simulators``: for each MuJoCo or ALE object, where it is held, its identity and its state;
 - ``generators``, ``global generators``: random streams that are not among the attributes;
-- ``values``: the layers' attributes, as consecutive pickles that share a memo (see ``graph``);
+- ``outside``: the globals and class attributes that the env holds or changes (see ``outside``);
+- ``sharing``: the envs of its process, and its global generators (see ``sharing``);
+- ``values``: the layers' attributes, the contents of what is outside, and the order of each set,
+  as consecutive pickles that share a memo (see ``graph``);
 - ``definitions``: stand-ins for classes and functions that cannot be imported (see ``code``).
+
+Format 1 lacks ``outside``, ``sharing`` and their values.
 """
 
 from __future__ import annotations
@@ -21,26 +26,33 @@ import gymnasium
 
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._snapshot import format_1
+from fastenv._snapshot.state.layers import Layer, layers_of
 from fastenv._snapshot.state.restoring import plan_restore
 from fastenv._snapshot.state.saving import save
+from fastenv._snapshot.state.sharing import Surroundings
 
-__all__ = ["capture", "prepare"]
+__all__ = ["Surroundings", "capture", "capture_wrappers", "prepare", "prepare_wrappers"]
 
 _MAGIC = b"ENVSTATE"
 _FORMAT = 2
 _HEADER = _MAGIC + _FORMAT.to_bytes(2, "little")
 
 
-def capture(env: gymnasium.Env[Any, Any]) -> bytes:
+_ALONE = Surroundings()
+
+
+def capture(env: gymnasium.Env[Any, Any], surroundings: Surroundings = _ALONE) -> bytes:
     """The state of ``env`` and its wrappers. The env goes on as it would have.
 
     Raises:
         SnapshotError: Part of the state cannot be captured.
     """
-    return _HEADER + zlib.compress(pickle.dumps(save(env), 5), 1)
+    return _encode(save(layers_of(env), surroundings))
 
 
-def prepare(env: gymnasium.Env[Any, Any], state: bytes) -> Callable[[], None]:
+def prepare(
+    env: gymnasium.Env[Any, Any], state: bytes, surroundings: Surroundings = _ALONE
+) -> Callable[[], None]:
     """Decodes and checks ``state``, and returns the function that puts it into ``env``.
 
     The env is unchanged until that function is called. Each call gives it fresh objects.
@@ -49,13 +61,34 @@ def prepare(env: gymnasium.Env[Any, Any], state: bytes) -> Callable[[], None]:
         SnapshotError: The bytes are damaged, or are the state of another kind of env.
     """
     record = _decode(state)
-    plans = [plan_restore(env, record)]
+    return _prepared(lambda: plan_restore(layers_of(env), record, surroundings))
+
+
+def capture_wrappers(wrappers: list[Any], batch: object, surroundings: Surroundings) -> bytes:
+    """As ``capture``, for the vector wrappers around a batch, outermost first."""
+    return _encode(save(list(map(Layer, wrappers)), surroundings, batch))
+
+
+def prepare_wrappers(
+    wrappers: list[Any], batch: object, state: bytes, surroundings: Surroundings
+) -> Callable[[], None]:
+    """As ``prepare``, for what ``capture_wrappers`` returned."""
+    record = _decode(state)
+    return _prepared(lambda: plan_restore(list(map(Layer, wrappers)), record, surroundings, batch))
+
+
+def _prepared(plan: Callable[[], list[Callable[[], None]]]) -> Callable[[], None]:
+    plans = [plan()]
 
     def apply() -> None:
-        for action in plans.pop() if plans else plan_restore(env, record):
+        for action in plans.pop() if plans else plan():
             action()
 
     return apply
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    return _HEADER + zlib.compress(pickle.dumps(record, 5), 1)
 
 
 def _decode(state: bytes) -> dict[str, Any]:

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import random
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from fastenv._adapters.adapter import Adapter
 from fastenv._common.errors import SnapshotError
@@ -16,7 +13,7 @@ from fastenv._common.errors import SnapshotError
 def save_global_generators(adapter: Adapter) -> dict[str, Any] | None:
     """What ``own_global_rng=True`` keeps for the env. The adapter's other settings never change."""
     generators = adapter._adapter_config.generators
-    return generators.run(_read) if generators else None
+    return generators.get_state() if generators else None
 
 
 def prepare_global_generators(adapter: Adapter, saved: dict[str, Any] | None) -> Callable[[], None]:
@@ -26,13 +23,4 @@ def prepare_global_generators(adapter: Adapter, saved: dict[str, Any] | None) ->
             f"The state was saved with own_global_rng={saved is not None}. Give fastenv.adapt "
             "the same for this env."
         )
-    return functools.partial(generators.run, _write, saved) if generators else lambda: None
-
-
-def _read() -> dict[str, Any]:
-    return {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-
-
-def _write(saved: dict[str, Any]) -> None:
-    random.setstate(saved["random"])
-    np.random.set_state(saved["numpy"])
+    return functools.partial(generators.set_state, saved) if generators and saved else lambda: None

@@ -46,6 +46,7 @@ _PROCESSOR = re.compile(rb"M6502(?:Low|High)")
 _VIDEO_CHIP = b"\x03\0\0\0TIA"
 _GENERATOR = re.compile(rb"(?:\d+ ){623,}\d+")  # A Mersenne Twister, as text.
 _ACTIONS = 18
+_STATE_IS_TUPLE = tuple(map(int, ale_py.__version__.split(".")[:2])) < (0, 12)
 _KEEPS_OLD_PICTURES = ("tic_tac_toe_3d",)
 
 
@@ -109,19 +110,21 @@ def prepare(ale: Any, saved: dict[str, Any]) -> Callable[[], None]:
 
 
 def _read(ale: Any) -> bytes:
-    return bytes(ale.cloneState(include_rng=True).__getstate__())
+    state = ale.cloneState(include_rng=True).__getstate__()
+    return bytes(state[0] if _STATE_IS_TUPLE else state)
 
 
 def _write(ale: Any, state: bytes) -> None:
     restored: Any = ale_py.ALEState.__new__(ale_py.ALEState)
-    restored.__setstate__(state)
+    restored.__setstate__((state,) if _STATE_IS_TUPLE else state)
     ale.restoreState(restored)
 
 
 def _unknown_format() -> SnapshotError:
     return SnapshotError(
         f"fastenv cannot read the last action of ale-py {ale_py.__version__}, which sticky "
-        "actions repeat. Use ale-py 0.12, or build the env with repeat_action_probability=0."
+        "actions repeat. Use ale-py 0.10 to 0.12, or build the env with "
+        "repeat_action_probability=0."
     )
 
 
@@ -172,7 +175,7 @@ def _held_controls(ale: Any, probe: bytes, *, ends_frame: bool = True) -> list[i
     ram = ale.getRAM()
     if ram[_PROOF] != 2:
         raise _unknown_format()
-    moved = _HEADER.unpack_from(ale.cloneState().__getstate__())[0] // ale.getInt("frame_skip")
+    moved = _HEADER.unpack_from(_read(ale))[0] // ale.getInt("frame_skip")
     return [*ram[_PINS].tolist(), moved]
 
 

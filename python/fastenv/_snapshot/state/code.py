@@ -11,6 +11,7 @@ import collections
 import contextlib
 import gc
 import hashlib
+import importlib
 import io
 import marshal
 import sys
@@ -23,6 +24,7 @@ import cloudpickle
 
 from fastenv._common.errors import SnapshotError
 from fastenv._snapshot import labels
+from fastenv._snapshot.state.bytecode import nested_code
 
 Key = tuple[Any, ...]  # The kind, module and qualified name; for functions, what tells them apart.
 Body = tuple[types.CodeType, dict[str, Any]]  # A function's code and globals.
@@ -39,6 +41,13 @@ def _look_up(module: str, name: str) -> Any:
     return found
 
 
+def _import(module: str) -> types.ModuleType | None:
+    try:
+        return sys.modules.get(module) or importlib.import_module(module)
+    except ImportError:
+        return None
+
+
 def is_importable(value: Any) -> bool:
     module = getattr(value, "__module__", "builtins")
     return module == "builtins" or (
@@ -50,16 +59,9 @@ def class_key(cls: type) -> Key:
     return "class", cls.__module__, cls.__qualname__
 
 
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
-
-
 def function_key(code: types.CodeType, namespace: dict[str, Any]) -> Key:
     digest = hashlib.sha256()
-    for part in _nested_code(code):
+    for part in nested_code(code):
         constants = [
             sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
             for constant in part.co_consts
@@ -141,7 +143,7 @@ def _code_reachable_from(roots: list[Any]) -> Iterator[Any]:
             yield value
             inside = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             if not _is_module_namespace(value.__globals__):
-                names = (name for code in _nested_code(value.__code__) for name in code.co_names)
+                names = (name for code in nested_code(value.__code__) for name in code.co_names)
                 inside += map(value.__globals__.get, names)
         elif issubclass(kind, types.ModuleType | types.FrameType):
             continue
@@ -197,6 +199,27 @@ class Finder:
         cls = self._live_class(key)
         return self._load_definition(key) if cls is None else cls
 
+    def existing_class(self, key: Key) -> type | None:
+        """Also one that can be imported. No definition is loaded."""
+        if key[1] != "__main__" and "<locals>" not in key[2]:
+            _import(key[1])
+            if isinstance(cls := _look_up(key[1], key[2]), type):
+                return cls
+        return self._live_class(key)
+
+    def find_globals(self, module: str, name: str | None) -> dict[str, Any]:
+        """The globals that the env's code sees for a module, preferably with ``name`` in them.
+
+        A function that was sent to a worker by value has a copy of those that it uses.
+        """
+        if module != "__main__" and (imported := _import(module)):
+            return vars(imported)
+        for function in self._live_functions():
+            found = function.__globals__
+            if found.get("__name__") == module and (name is None or name in found):
+                return found
+        return getattr(sys.modules.get(module), "__dict__", {})
+
     def _live_functions(self) -> Iterator[types.FunctionType]:
         index = 0
         while index < len(self._functions) or self._search_on():
@@ -213,7 +236,7 @@ class Finder:
         *place, line, digest = key
         on_that_line = {}
         for function in self._live_functions():
-            for code in _nested_code(function.__code__):
+            for code in nested_code(function.__code__):
                 if code.co_name == key[2]:
                     *its_place, its_line, its_digest = function_key(code, function.__globals__)
                     if (its_place, its_digest) == (place, digest):

@@ -3,10 +3,13 @@
 Those references are persistent ids, and are part of the file format:
 
     ("layer", n), ("simulator", n), ("generator", n)   an object of the env being restored
+    ("batch", 0)                                       the batch inside vector wrappers
+    n                                                  an object outside the env (see ``outside``)
     ("global", module, name)                           an object of the process
     ("class", key), ("function", key), ("named function", key)     a maker of one (see ``code``)
     ("fastenv", label)                                 a class or function of ours (see ``labels``)
-    ("fill",)                                          the function that sets an object's state
+    ("fill",), ("fill objects",), ("set grad",)        a function that sets an object's state
+    ("array",), ("tensor",)                            a maker of a view (see ``arrays``)
 """
 
 from __future__ import annotations
@@ -27,47 +30,42 @@ import cloudpickle
 import numpy as np
 
 from fastenv._common.errors import text_of
+from fastenv._common.global_streams import torch_generator
 from fastenv._snapshot import labels
-from fastenv._snapshot.state import code, policy
-from fastenv._snapshot.state.arrays import Field, Views
+from fastenv._snapshot.state import arrays, code, policy
+from fastenv._snapshot.state.arrays import Views
+from fastenv._snapshot.state.layers import start_generator
 from fastenv._snapshot.state.objects import (
     attributes_of,
     full_name,
     native_base,
     replace_attributes,
 )
+from fastenv._snapshot.state.outside import Outside
+from fastenv._snapshot.state.references import Field, Maker, UncapturableError
 
 Reference = tuple[Any, ...]
 
 _PROTOCOL = 5
 _CONTAINERS = (dict, list, set, frozenset, tuple, str, bytes, int, float)
 _MUJOCO_PART = re.compile(r"_(MjData|MjModel)(\w+)Views")
+_SELF_PICKLING_ARRAYS = (np.memmap, type(np.ma.masked))
 _new_instance = copyreg._reconstructor  # type: ignore[attr-defined]
 
 
-class UncapturableError(Exception):
-    """Its text says what was met. The caller knows where."""
-
-
-class _Maker:
-    """Pickles as a reference. It is callable only because pickle insists."""
-
-    def __init__(self, *reference: Any) -> None:
-        self.reference = reference
-
-    def __call__(self) -> None:
-        raise NotImplementedError
-
-
 def _process_globals() -> dict[int, Reference]:
-    places = (random, "_inst"), (np.random.mtrand, "_rand"), (sys, "stdout"), (sys, "stderr")
+    places = [(random, "_inst"), (np.random.mtrand, "_rand"), (sys, "stdout"), (sys, "stderr")]
+    if torch_generator() is not None:
+        places += ((sys.modules["torch"], "default_generator"),)
     return {id(getattr(module, name)): ("global", module.__name__, name) for module, name in places}
 
 
 class Writer(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes values one after another. Objects that two values share stay shared."""
 
-    def __init__(self, in_place: dict[str, list[Any]], views: Views) -> None:
+    def __init__(
+        self, in_place: dict[str, list[Any]], views: Views, outside: Outside | None = None
+    ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, _PROTOCOL)
         self.definitions: dict[code.Key, bytes | None] = {}
@@ -76,8 +74,10 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             for kind, values in in_place.items()
             for index, value in enumerate(values)
         }
+        self.met: dict[int, Any] = {}  # Every object that has been written, by id.
         self._in_place = in_place
         self._views = views
+        self._outside = outside
         self._classes: dict[code.Key, type] = {}
         self._vouched_for = False
         self._latest: type | None = None
@@ -95,18 +95,30 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{culprit}, which cannot be pickled: {text_of(error)}"
             ) from error
 
-    def persistent_id(self, value: object) -> Reference | None:
-        if type(value) is _Maker:
+    def persistent_id(self, value: object) -> Reference | int | None:
+        if type(value) is Maker:
             return value.reference
-        return self._references.get(id(value)) or labels.reference_to(value)
+        self.met[id(value)] = value
+        if (reference := self._references.get(id(value))) is not None:
+            return reference
+        if self._outside and (number := self._outside.number_of(value)) is not None:
+            return number
+        if issubclass(type(value), arrays.BUFFERS):
+            self._views.note(value)
+        return labels.reference_to(value)
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
         if issubclass(cls, type):
             return self._reduce_class(value)
         self._latest = cls
-        if cls is np.ndarray:
+        start_generator(value)
+        if issubclass(cls, np.ndarray) and not isinstance(value, _SELF_PICKLING_ARRAYS):
             return self._views.reduce(value)
+        if arrays.is_tensor(value):
+            return self._reduce_tensor(value)
+        if reduced := arrays.reduce_other(value):
+            return reduced
         if cls is Field:
             return value.reduced
         if cls is types.FunctionType:
@@ -121,6 +133,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return weakref.proxy, (value.__repr__.__self__,)
         if cls is object:
             return _reduce_sentinel(value)
+        if "__entries" in vars(cls) and value.name in cls.__members__:  # An enum of pybind11's.
+            return getattr, (cls, value.name)
         if part := _MUJOCO_PART.fullmatch(cls.__name__):
             owners = [s for s in self._in_place["simulator"] if type(s).__name__ == part[1]]
             if len(owners) == 1:
@@ -130,6 +144,15 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         if policy.pickles_itself(value, vouched_for=self._vouched_for):
             return NotImplemented
         return _reduce_to_attributes(value)
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        is_parameter = isinstance(tensor, sys.modules["torch"].nn.Parameter)
+        # A parameter pickles a plain tensor, which comes here in its turn.
+        reduced = NotImplemented if is_parameter else self._views.reduce(tensor)
+        if not tensor.is_leaf or tensor.grad is None:
+            return reduced
+        make, arguments, *_ = tensor.__reduce_ex__(5) if reduced is NotImplemented else reduced
+        return make, arguments, (tensor.grad, attributes_of(tensor)), None, None, Maker("set grad")
 
     def _reduce_class(self, cls: type) -> Any:
         if code.is_importable(cls):
@@ -141,7 +164,7 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             )
         is_a_layers = any(type(layer) is cls for layer in self._in_place["layer"])
         self.definitions[key] = None if is_a_layers else code.definition_of(cls)
-        return _Maker("class", key), ()
+        return Maker("class", key), ()
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if code.is_importable(function):
@@ -151,11 +174,11 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         if function.__globals__.get(function.__code__.co_name) is function and not (
             function.__closure__ or function.__defaults__ or function.__kwdefaults__
         ):
-            return _Maker("named function", key), ()
+            return Maker("named function", key), ()
         # What it closes over is state: a wrapper's lambda may hold a generator or a counter.
         names = "__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__"
         state = vars(function) or None, {name: getattr(function, name) for name in names}
-        return _Maker("function", key), (function.__closure__,), state
+        return Maker("function", key), (function.__closure__,), state
 
 
 def _reduce_cell(cell: types.CellType) -> Any:
@@ -210,11 +233,16 @@ def _reduce_to_attributes(value: Any) -> Any:
     else:
         reduced = list(value.__reduce_ex__(_PROTOCOL))
     make, arguments, native_state, items, pairs = [*reduced, None, None, None][:5]
-    return make, arguments, (native_state, attributes), items, pairs, _Maker("fill")
+    return make, arguments, (native_state, attributes), items, pairs, Maker("fill")
 
 
 def _has_stored_state(cls: type) -> bool:
-    return labels.is_fastenvs(cls) and "__setstate__" in vars(cls)
+    return labels.is_fastenvs(cls) and {"__getstate__", "__setstate__"} <= vars(cls).keys()
+
+
+def _set_grad(tensor: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    tensor.grad, attributes = state
+    replace_attributes(tensor, attributes)
 
 
 def _fill(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
@@ -227,6 +255,15 @@ def _fill(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
     replace_attributes(value, attributes)
 
 
+_FUNCTIONS = {
+    "fill": _fill,
+    "fill objects": arrays.fill_objects,
+    "set grad": _set_grad,
+    "array": arrays.make_array,
+    "tensor": arrays.make_tensor,
+}
+
+
 class Reader(labels.Unpickler):
     """Each ``load()`` gives the next value that a ``Writer`` wrote."""
 
@@ -235,9 +272,11 @@ class Reader(labels.Unpickler):
         self._in_place = in_place
         self._finder = finder
 
-    def persistent_load(self, reference: Reference) -> Any:
+    def persistent_load(self, reference: Reference | int) -> Any:
         match reference:
-            case (("layer" | "simulator" | "generator") as kind, index):
+            case int():
+                return self._in_place["outside"][reference]
+            case (("layer" | "simulator" | "generator" | "batch") as kind, index):
                 return self._in_place[kind][index]
             case ("global", module, name):
                 return getattr(importlib.import_module(module), name)
@@ -247,8 +286,8 @@ class Reader(labels.Unpickler):
                 return functools.partial(self._make_function, key)
             case ("named function", key):
                 return lambda: self._finder.named_function(key) or self._make_function(key, None)
-            case ("fill",):
-                return _fill
+            case (name,) if name in _FUNCTIONS:
+                return _FUNCTIONS[name]
         return super().persistent_load(reference)
 
     def _make_function(self, key: code.Key, cells: tuple[types.CellType, ...] | None) -> Any:

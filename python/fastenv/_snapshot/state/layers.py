@@ -48,12 +48,21 @@ class Layer:
         self.name = self.label if labels.is_fastenvs(cls) else cls.__name__
         self.has_own_functions = _has_own_functions(target)
 
+    @property
+    def gives_private_streams(self) -> bool:
+        """Whether what it wraps has its own state of the global generators."""
+        if self.is_adapter:
+            return self.target._adapter_config.generators is not None
+        return self.label.startswith("game from lists")
+
     def is_live(self, name: str, value: object) -> bool:
         """Whether an attribute belongs to the running process, and so is left as it is."""
         if name in _CONSTRUCTION and hasattr(type(self.target), "unwrapped"):
             return True
         if name in ("results_writer", "t_start"):
-            return inherits(self.target, "stable_baselines3", "Monitor")
+            return inherits(self.target, "stable_baselines3", "Monitor", "VecMonitor")
+        if name == "class_attributes" or name.endswith(("observation_space", "action_space")):
+            return is_vector_wrapper(self.target)  # The learner holds and draws from its spaces.
         if name == "_env_index":  # Its place in the batch, which a fork must not copy.
             return hasattr(type(self.target), INDEX_HOOK)
         if name == "_adapter_config":
@@ -82,17 +91,22 @@ class Layer:
 
     def _is_recorder(self) -> bool:
         """Winding back its counters would make it overwrite its videos."""
-        return inherits(self.target, "gymnasium", "RecordVideo")
+        return inherits(self.target, "gymnasium", "RecordVideo") or inherits(
+            self.target, "stable_baselines3", "VecVideoRecorder"
+        )
 
     def _flip_clock(self, state: dict[str, Any]) -> dict[str, Any]:
         """Turns a clock reading into an age, and back: readings mean nothing after a reboot."""
-        if isinstance(self.target, gymnasium.wrappers.RecordEpisodeStatistics):
-            return state | {"episode_start_time": time.perf_counter() - state["episode_start_time"]}
-        return state
+        if not inherits(self.target, "gymnasium", "RecordEpisodeStatistics"):
+            return state
+        name = "episode_start_times" if is_vector_wrapper(self.target) else "episode_start_time"
+        return state | {name: time.perf_counter() - state[name]}
 
     def generator_holders(self) -> dict[str, tuple[Any, str]]:
         """The object and attribute that hold each generator of the layer and of its spaces."""
-        holders = {}
+        holders: dict[str, tuple[Any, str]] = {}
+        if is_vector_wrapper(self.target):
+            return holders
         if _is_base_env(self.target):
             holders["_np_random"] = (self.target, "_np_random")
         for name, value in self.attributes.items():
@@ -103,15 +117,21 @@ class Layer:
         return holders
 
     def start_generators(self) -> None:
-        """Draws the entropy that first use would draw, so that every restore agrees on it."""
-        for holder, name in self.generator_holders().values():
-            if getattr(holder, name, None) is None:
-                # Not ``space.seed()``, which would also reseed the spaces inside it.
-                generator, seed = gymnasium.utils.seeding.np_random()
-                setattr(holder, name, generator)
-                if holder is self.target:
-                    holder._np_random_seed = seed
+        for holder, _ in self.generator_holders().values():
+            start_generator(holder)
         self.attributes = attributes_of(self.target)
+
+
+def start_generator(holder: Any) -> None:
+    """Seeds an env or a space as its first draw would, so that every restore agrees on it."""
+    is_env = _is_base_env(holder)
+    if (is_env or issubclass(type(holder), gymnasium.Space)) and (
+        getattr(holder, "_np_random", None) is None
+    ):
+        # Not ``space.seed()``, which would also reseed the spaces inside it.
+        holder._np_random, seed = gymnasium.utils.seeding.np_random()
+        if is_env:
+            holder._np_random_seed = seed
 
 
 def layers_of(env: object) -> list[Layer]:
@@ -169,8 +189,15 @@ def _has_own_functions(target: object) -> bool:
     return has_getter
 
 
+def is_vector_wrapper(target: object) -> bool:
+    return inherits(target, "gymnasium", "VectorWrapper") or inherits(
+        target, "stable_baselines3", "VecEnvWrapper"
+    )
+
+
 def _is_base_env(target: object) -> bool:
-    return isinstance(target, gymnasium.Env) and not isinstance(target, gymnasium.Wrapper)
+    cls = type(target)
+    return issubclass(cls, gymnasium.Env) and not issubclass(cls, gymnasium.Wrapper)
 
 
 def _is_viewer(value: object) -> bool:
@@ -200,12 +227,12 @@ def _spaces_in(path: str, value: object) -> Iterator[tuple[str, gymnasium.Space[
                 yield from _spaces_in(f"{path}[{key!r}]", space)
 
 
-def outline_of(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
+def outline_of(env: Any) -> dict[str, Any]:
     """What tells apart two envs of one class, where a batch could not take one for the other."""
     observations = getattr(env, "observation_space", None)
     actions = getattr(env, "action_space", None)
     return {
-        "id": getattr(env.unwrapped.spec, "id", None),
+        "id": None if is_vector_wrapper(env) else getattr(env.unwrapped.spec, "id", None),
         "observation shape": getattr(observations, "shape", None),
         "observation dtype": str(getattr(observations, "dtype", None)),
         "action shape": getattr(actions, "shape", None),

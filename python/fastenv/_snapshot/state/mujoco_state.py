@@ -7,6 +7,7 @@ is kept too, since domain randomisation edits it.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import pickle
 from collections.abc import Callable
@@ -18,6 +19,9 @@ import numpy as np
 from fastenv._common.errors import SnapshotError
 
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom", "nbuffer", "narena")
+_VISUAL_PARTS = ("global_", "quality", "headlight", "map", "scale", "rgba")
+# A renderer sets these to the size of its own picture.
+_LEFT_ALONE = ("signature", "offwidth", "offheight")
 
 
 def _model_of(simulator: Any) -> Any:
@@ -48,18 +52,30 @@ def prepare(simulator: Any, saved: bytes) -> Callable[[], None]:
         for edit in edits:
             edit()
         if simulator is not model:
-            mujoco.mj_copyData(simulator, model, source)
+            _copy_data(simulator, model, source)
 
     return apply
+
+
+def _copy_data(target: Any, model: Any, source: Any) -> None:
+    if hasattr(mujoco, "mj_copyData"):
+        mujoco.mj_copyData(target, model, source)
+    else:  # Older bindings lack it, but the C library that they link to has it.
+        copy = ctypes.CDLL(mujoco._functions.__file__).mj_copyData
+        copy(*(ctypes.c_void_p(each._address) for each in (target, model, source)))
+
+
+def _parts_of(model: Any) -> list[Any]:
+    return [model, model.opt, model.stat, *(getattr(model.vis, name) for name in _VISUAL_PARTS)]
 
 
 def _model_edits(model: Any, source: Any) -> list[Callable[[], None]]:
     if model.__getstate__() == source.__getstate__():
         return []
     edits: list[Callable[[], None]] = []
-    for live, saved in (model, source), (model.opt, source.opt), (model.stat, source.stat):
+    for live, saved in zip(_parts_of(model), _parts_of(source), strict=True):
         for name in dir(live):
-            if name.startswith("_") or name == "signature":
+            if name.startswith("_") or name in _LEFT_ALONE:
                 continue
             now, then = getattr(live, name), getattr(saved, name)
             if isinstance(now, np.ndarray):

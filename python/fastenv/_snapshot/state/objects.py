@@ -9,16 +9,16 @@ from typing import Any
 _HEAP_TYPE = 1 << 9
 
 
-def _module_of(cls: type) -> str:
+def module_of(cls: type) -> str:
     return str(getattr(cls, "__module__", "builtins"))  # SWIG's types have none.
 
 
 def package_of(cls: type) -> str:
-    return _module_of(cls).partition(".")[0]
+    return module_of(cls).partition(".")[0]
 
 
 def full_name(cls: type) -> str:
-    return f"{_module_of(cls)}.{cls.__qualname__}"
+    return f"{module_of(cls)}.{cls.__qualname__}"
 
 
 def inherits(value: object, package: str, *names: str) -> bool:

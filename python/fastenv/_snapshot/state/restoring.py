@@ -8,41 +8,46 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._snapshot import labels
-from fastenv._snapshot.state import adapters, code, simulators
+from fastenv._snapshot.state import adapters, code, outside, sets, sharing, simulators
 from fastenv._snapshot.state.graph import Reader
-from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, layers_of, outline_of
+from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
 from fastenv._snapshot.state.objects import replace_attributes
+from fastenv._snapshot.state.sharing import Surroundings
 
 Action = Callable[[], None]
 
 _FIX = "Restore it into an env that is built as the saved one was."
 
 
-def plan_restore(env: gymnasium.Env[Any, Any], record: dict[str, Any]) -> list[Action]:
-    """Changes nothing: that is left to the actions, in order."""
-    layers = layers_of(env)
+def plan_restore(
+    layers: list[Layer], record: dict[str, Any], surroundings: Surroundings, batch: object = None
+) -> list[Action]:
+    """Changes nothing: that is left to the actions, in order. ``batch`` is as for ``save``."""
     _check_layers(layers, record["layers"])
     held = [_live_simulator(layers, saved) for saved in record["simulators"]]
-    outline = outline_of(env)
+    outline = outline_of(layers[0].target)
     if None in (outline["id"], record["outline"]["id"]):  # Built by its class, not by an id.
         outline["id"] = record["outline"]["id"]
     _check_same(record["outline"], outline)
 
     generators = [_Generator(layers, saved) for saved in record["generators"]]
     targets = [layer.target for layer in layers]
-    reader = Reader(
-        record["values"],
-        {"layer": targets, "simulator": held, "generator": [g.live for g in generators]},
-        code.Finder(targets, record["definitions"], record["python"]),
-    )
+    finder = code.Finder(targets, record["definitions"], record["python"])
+    in_place = {
+        "layer": targets,
+        "simulator": held,
+        "generator": [generator.live for generator in generators],
+        "batch": [batch],
+        "outside": outside.find(record.get("outside", []), finder),
+    }
+    reader = Reader(record["values"], in_place, finder)
     contents = [
-        {name: _load(reader, layer, name) for name in saved["names"]}
+        {name: _load(reader, _describe(layer, name)) for name in saved["names"]}
         for layer, saved in zip(layers, record["layers"], strict=True)
     ]
     actions: list[Action] = [
@@ -50,15 +55,33 @@ def plan_restore(env: gymnasium.Env[Any, Any], record: dict[str, Any]) -> list[A
         for simulator, saved in zip(held, record["simulators"], strict=True)
         if saved["state"] is not None
     ]
+    streams: list[Action] = []
+    if "sharing" in record:  # Format 1 has none of this.
+        actions += _plan_outside(record, reader, in_place["outside"], surroundings)
+        streams = sharing.plan_streams(layers, record["sharing"], surroundings)
     # A layer's own function runs after all that it might read, and inner ones before outer.
     for index in sorted(range(len(layers)), key=lambda i: (layers[i].has_own_functions, -i)):
         viewers = record["layers"][index]["viewers"]
         actions.append(functools.partial(_restore_layer, layers[index], contents[index], viewers))
     # Last, since such a function may draw numbers, as one that calls reset() does.
     actions += [generator.restore for generator in generators]
-    return actions + [
+    actions += [
         adapters.prepare_global_generators(targets[index], saved)
         for index, saved in record["global generators"].items()
+    ]
+    return actions + streams
+
+
+def _plan_outside(
+    record: dict[str, Any], reader: Reader, objects: list[Any], surroundings: Surroundings
+) -> list[Action]:
+    """Reads the rest of the values: what is outside the env, and the order of every set."""
+    is_aliased = record["sharing"]["holds part of a table"]
+    load = functools.partial(_load, reader)
+    writes = outside.plan_writes(record["outside"], objects, load, is_aliased=is_aliased)
+    sharing.check_writes(writes, record["sharing"], surroundings)
+    return [write for _, _, write in writes] + [
+        functools.partial(sets.arrange, *each) for each in load("order of its sets")
     ]
 
 
@@ -99,15 +122,18 @@ def _live_simulator(layers: list[Layer], saved: dict[str, Any]) -> Any:
     return simulator
 
 
-def _load(reader: Reader, layer: Layer, name: str) -> Any:
+def _describe(layer: Layer, name: str) -> str:
+    return f"{layer.name}.{GETTER}()" if layer.has_own_functions else f"{layer.name}.{name}"
+
+
+def _load(reader: Reader, what: str) -> Any:
     try:
         return reader.load()
     except SnapshotError:
         raise
     except Exception as error:
-        what = f"{GETTER}()" if layer.has_own_functions else name
         raise SnapshotError(
-            f"Cannot load the saved {layer.name}.{what} ({summary_of(error)}). It needs the "
+            f"Cannot load the saved {what} ({summary_of(error)}). It needs the "
             "modules and classes that it was saved with."
         ) from error
 

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import pickle
+import sys
 from typing import Any
-
-import gymnasium
 
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError
-from fastenv._snapshot.state import adapters, code, simulators
+from fastenv._snapshot.state import adapters, code, sets, sharing, simulators
 from fastenv._snapshot.state.arrays import Views
-from fastenv._snapshot.state.graph import UncapturableError, Writer
-from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, layers_of, outline_of
+from fastenv._snapshot.state.graph import Writer
+from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
 from fastenv._snapshot.state.objects import full_name, native_base
+from fastenv._snapshot.state.outside import Outside
+from fastenv._snapshot.state.references import UncapturableError
+from fastenv._snapshot.state.sharing import Surroundings
+from fastenv._snapshot.state.survey import Survey
+
+_MAX_PASSES = 8
 
 
-def save(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
-    layers = layers_of(env)
+def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) -> dict[str, Any]:
+    """``batch`` is what the layers wrap, if they are vector wrappers."""
     for layer in layers:
         layer.start_generators()
     contents = [_contents_of(layer) for layer in layers]
@@ -27,14 +32,18 @@ def save(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
         "layer": [layer.target for layer in layers],
         "simulator": held,
         "generator": generators,
+        "batch": [] if batch is None else [batch],
     }
-    views = Views(held)
-    writer = _write(layers, contents, Writer(in_place, views))
-    if views.needs_another_pass:
-        writer = _write(layers, contents, Writer(in_place, views))
+    writer, outside, met = _write_all(layers, contents, in_place)
+    set_layouts = [
+        (value, sets.layout_of(value))
+        for value in {**writer.met, **{id(each): each for each in outside.objects}}.values()
+        if issubclass(type(value), (set, frozenset))
+    ]
+    writer.write(set_layouts)
     return {
         "python": code.PYTHON,
-        "outline": outline_of(env),
+        "outline": outline_of(layers[0].target),
         "layers": [
             {
                 "class": layer.label,
@@ -51,9 +60,57 @@ def save(env: gymnasium.Env[Any, Any]) -> dict[str, Any]:
             for index, layer in enumerate(layers)
             if layer.is_adapter
         },
+        "outside": outside.entries,
+        "sharing": sharing.describe(layers, outside, met, surroundings),
         "values": writer.file.getvalue(),
         "definitions": writer.definitions,
     }
+
+
+def _write_all(
+    layers: list[Layer], contents: list[dict[str, Any]], in_place: dict[str, list[Any]]
+) -> tuple[Writer, Outside, dict[int, Any]]:
+    """Also returns the objects in the layers' attributes, by id.
+
+    What is shared, with other values or with the process, is known only after a pass over the
+    state. So this writes it until a pass finds nothing new, which is usually the first or second.
+    """
+    views, outside = Views(in_place["simulator"]), None
+    for _ in range(_MAX_PASSES):
+        writer = Writer(in_place, views, outside)
+        _write_layers(layers, contents, writer)
+        met, is_first = dict(writer.met), outside is None
+        if outside is None:
+            outside = _outside_of(layers, met)
+            outside.add_all(met.values())
+        else:
+            _write_outside(outside, writer, layers[-1])
+        try:
+            has_new_views = views.end_pass(writer.met, outside.objects)
+        except UncapturableError as error:
+            raise SnapshotError(
+                f"Cannot capture the env: it holds {error}. {_fix_for(layers[-1])}"
+            ) from None
+        if not has_new_views and not (is_first and outside.entries):
+            return writer, outside, met
+    raise SnapshotError(
+        f"Cannot capture the env: its arrays move while they are saved. {_fix_for(layers[-1])}"
+    )
+
+
+def _outside_of(layers: list[Layer], met: dict[int, Any]) -> Outside:
+    automatic = [layer.target for layer in layers if not layer.has_own_functions]
+    own = [layer.target for layer in layers if layer.has_own_functions]
+    while True:
+        module_count = len(sys.modules)
+        survey = Survey(automatic, met.values(), own)
+        if survey.hidden_state and not own:
+            raise SnapshotError(
+                f"Cannot capture the env: it uses {survey.hidden_state}. {_fix_for(layers[-1])}"
+            )
+        outside = Outside(layers[0].target, survey)
+        if len(sys.modules) == module_count:  # Or it has imported what the env imports late.
+            return outside
 
 
 def _fix_for(layer: Layer) -> str:
@@ -76,7 +133,7 @@ def _contents_of(layer: Layer) -> dict[str, Any]:
     return layer.state_attributes()
 
 
-def _write(layers: list[Layer], contents: list[dict[str, Any]], writer: Writer) -> Writer:
+def _write_layers(layers: list[Layer], contents: list[dict[str, Any]], writer: Writer) -> None:
     for layer, content in zip(layers, contents, strict=True):
         for name, value in content.items():
             try:
@@ -88,7 +145,17 @@ def _write(layers: list[Layer], contents: list[dict[str, Any]], writer: Writer) 
                     where, fix = f"{name} holds", _fix_for(layer)
                 message = f"Cannot capture the env: {layer.name}.{where} {error}. {fix}"
                 raise SnapshotError(message) from error.__cause__
-    return writer
+
+
+def _write_outside(outside: Outside, writer: Writer, innermost: Layer) -> None:
+    for name, value in outside.values():
+        try:
+            writer.write(value)
+        except UncapturableError as error:
+            raise SnapshotError(
+                f"Cannot capture the env: it uses {name}, which holds {error}. "
+                + _fix_for(innermost)
+            ) from error.__cause__
 
 
 def _save_simulators(layers: list[Layer]) -> tuple[list[Any], list[dict[str, Any]]]:

@@ -1,0 +1,312 @@
+"""State outside the env's own attributes: globals, class attributes and closures.
+
+Two things are saved. An attribute that points at such an object is saved as a path to it, so that
+``tile is GOAL`` still holds. And what the env's code changes there as it plays is saved, and
+written back in place. The record has one entry for each:
+
+    {"path": ..., "value": ...}          a number, a string or a tuple of such
+    {"path": ..., "class": ...}          an object; its contents are among the record's values
+    {"path": ..., "name": ...}           a variable of a module, a class or a function; likewise
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import logging
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import gymnasium
+
+from fastenv._common.errors import SnapshotError
+from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR, torch_generator
+from fastenv._isolation import Findings, inspect_env
+from fastenv._snapshot.state import code, contents, places
+from fastenv._snapshot.state.layers import start_generator
+from fastenv._snapshot.state.objects import full_name, package_of
+from fastenv._snapshot.state.places import MISSING, Path
+from fastenv._snapshot.state.survey import Survey
+
+Entry = dict[str, Any]
+
+_CODE = (type, types.FunctionType, types.ModuleType, enum.Enum)
+_NEVER_STATE = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+_FINDINGS_KEPT = 16
+_findings: dict[frozenset[int], tuple[list[Any], Findings]] = {}
+
+
+class Outside:
+    """Chooses the entries for one env.
+
+    Attributes:
+        objects: What each entry refers to; for a variable, its holder.
+    """
+
+    def __init__(self, env: Any, survey: Survey) -> None:
+        self.entries: list[Entry] = []
+        self.objects: list[Any] = []
+        self._survey = survey
+        self._numbers: dict[int, int] = {}
+        self._written, self._assigned = self._find_changes(env)
+        self._paths = self._find_paths()
+        for key, path in self._paths.items():
+            if key in self._written:
+                self._add(key, {"path": path, "class": full_name(type(survey.objects[key]))})
+            for name in sorted(self._assigned.get(key, ())):
+                self.entries.append({"path": path, "name": name, "is changed": True})
+                self.objects.append(survey.objects[key])
+
+    def number_of(self, value: Any) -> int | None:
+        """The entry that stands for ``value``, if it is outside the env."""
+        key = id(value)
+        if key not in self._numbers and key in self._paths and key not in self._survey.roots:
+            if places.is_plain(value):
+                if not _is_singleton(value):
+                    self._add(key, {"path": self._paths[key], "value": value})
+            elif self._keeps_identity(value):
+                self._add(key, {"path": self._paths[key], "class": full_name(type(value))})
+        return self._numbers.get(key)
+
+    def add_all(self, values: Iterable[Any]) -> None:
+        """Adds an entry for each that is outside the env."""
+        for value in values if self._paths else ():
+            self.number_of(value)
+
+    def values(self) -> Iterator[tuple[str, Any]]:
+        """The name and the value to save for each entry, with those that saving them adds."""
+        for entry, value in zip(self.entries, self.objects, strict=True):
+            if "value" not in entry:
+                yield _name_of(entry), _read(entry, value)
+
+    def aliases(self, met: dict[int, Any]) -> list[Any]:
+        """All that is inside the changed tables, if the env's attributes (``met``) hold some."""
+        inside: dict[int, Any] = {}
+        pending = [
+            part
+            for key in self._paths
+            for step, part in self._survey.parts[key].items()
+            if self._may_change(key, step)
+        ]
+        while pending:
+            value = pending.pop()
+            if id(value) not in inside and id(value) not in self._paths and self._is_data(value):
+                inside[id(value)] = value
+                pending += self._survey.parts.get(id(value), {}).values()
+        return list(inside.values()) if inside.keys() & met.keys() else []
+
+    def _add(self, key: int, entry: Entry) -> None:
+        start_generator(self._survey.objects[key])
+        self._numbers[key] = len(self.entries)
+        self.entries.append(entry | {"is changed": key in self._written})
+        self.objects.append(self._survey.objects[key])
+
+    def _keeps_identity(self, value: Any) -> bool:
+        return (
+            contents.is_writable(value)
+            or type(value) in (object, tuple, frozenset)
+            or places.is_record(value, self._survey.is_users)
+        )
+
+    def _is_data(self, value: Any) -> bool:
+        """Whether it, or something in it, could be changed."""
+        if value is MISSING or places.is_plain(value) or issubclass(type(value), _CODE):
+            return False
+        if any(value is each for each in (PYTHON_GENERATOR, NUMPY_GENERATOR, torch_generator())):
+            return False
+        return not isinstance(value, _NEVER_STATE)
+
+    def _may_change(self, holder: int, step: places.Step) -> bool:
+        return holder in self._written or (
+            step[0] == "attribute" and step[1] in self._assigned.get(holder, ())
+        )
+
+    def _find_paths(self) -> dict[int, Path]:
+        """The shortest path to each object that does not lead through something that changes."""
+        survey = self._survey
+        paths: dict[int, Path] = {key: (root,) for key, root in survey.roots.items()}
+        pending = collections.deque(paths)
+        while pending:
+            holder = pending.popleft()
+            for step, part in survey.parts[holder].items():
+                is_new = id(part) in survey.objects and id(part) not in paths
+                if is_new and not self._may_change(holder, step):
+                    paths[id(part)] = (*paths[holder], step)
+                    pending.append(id(part))
+        return paths
+
+    def _find_changes(self, env: Any) -> tuple[set[int], dict[int, set[str]]]:
+        """The objects that steps and resets may change, and the variables that they may assign."""
+        survey = self._survey
+        written: set[int] = set()
+        assigned: dict[int, set[str]] = collections.defaultdict(set)
+        if not survey.roots:
+            return written, assigned
+        findings = _findings_for(env, survey)
+        changed = {id(value) for value in findings.written}
+        for holder, name in findings.assigned:
+            for key in self._keys_of(holder):
+                if key not in survey.roots and not isinstance(holder, types.FunctionType):
+                    changed.add(key)
+                elif (key, name) in survey.played_names or name in survey.stored_names:
+                    assigned[key].add(name)
+        if not findings.is_complete:  # Some code has no source, so anything may be changed.
+            changed |= survey.played
+            for key, name in survey.played_names:
+                if name in survey.stored_names:
+                    assigned[key].add(name)
+        for key in survey.played:
+            for step, part in survey.parts[key].items():
+                is_played = key not in survey.roots or (key, step[1]) in survey.played_names
+                if not (is_played and id(part) in changed and self._is_data(part)):
+                    continue
+                if contents.is_writable(part) or places.is_record(part, survey.is_users):
+                    written.add(id(part))
+                elif isinstance(part, gymnasium.Space):
+                    if findings.is_complete and "sample" in survey.played_attributes:
+                        written.add(id(part))
+                elif not _is_state_of_its_own(part):
+                    continue
+                elif key in survey.roots:  # It is restored by putting a copy in its place.
+                    assigned[key].add(step[1])
+                else:
+                    written.add(key)
+        return written & survey.played, assigned
+
+    def _keys_of(self, holder: Any) -> list[int]:
+        """A function that was sent to a worker by value has its own copy of its module."""
+        if isinstance(holder, types.ModuleType):
+            roots = self._survey.roots.items()
+            return [key for key, root in roots if root == ("module", holder.__name__)]
+        return [id(holder)] if id(holder) in self._survey.played else []
+
+
+def changes_any(env: Any, values: list[Any]) -> bool:
+    """Whether the env's code may change one of these objects."""
+    findings = inspect_env(env, exhaustive=True)
+    changed = {id(each) for each in (*findings.written, *(held for held, _ in findings.assigned))}
+    return not findings.is_complete or any(id(value) in changed for value in values)
+
+
+def _is_singleton(value: Any) -> bool:
+    return value in (None, (), "", b"") or (isinstance(value, int) and -5 <= value <= 256)
+
+
+def _is_state_of_its_own(value: Any) -> bool:
+    """Any other library object, such as a model or a progress bar, is the script's to manage."""
+    if hasattr(type(value), "fileno"):
+        return not getattr(value, "writable", bool)()
+    is_queue = package_of(type(value)) in ("queue", "_queue", "multiprocessing")
+    return hasattr(type(value), "__next__") or is_queue or package_of(type(value)) == "pandas"
+
+
+def _findings_for(env: Any, survey: Survey) -> Findings:
+    """The analysis is slow, and is the same for as long as the code names the same objects."""
+    named = [
+        part
+        for key in survey.roots
+        for part in (survey.objects[key], *survey.parts[key].values())
+        if not places.is_plain(part)
+    ]
+    key = frozenset(map(id, named))
+    if key not in _findings:
+        if len(_findings) >= _FINDINGS_KEPT:
+            del _findings[next(iter(_findings))]
+        _findings[key] = named, inspect_env(env, exhaustive=True)  # The list keeps the ids valid.
+    return _findings[key][1]
+
+
+def _name_of(entry: Entry) -> str:
+    return places.shown(entry["path"]) + (f".{entry['name']}" if "name" in entry else "")
+
+
+def _variables(holder: Any) -> Any:
+    return holder if type(holder) is dict else vars(holder)
+
+
+def _read(entry: Entry, value: Any) -> Any:
+    if "name" not in entry:
+        return contents.read(value)
+    variables = _variables(value)
+    return [variables[entry["name"]]] if entry["name"] in variables else []
+
+
+def _write(entry: Entry, value: Any, saved: Any) -> None:
+    name = entry.get("name")
+    if name is None:
+        contents.write(value, saved)
+    elif type(value) is dict:
+        value.pop(name, None)
+        value.update((name, each) for each in saved)
+    elif saved:
+        setattr(value, name, saved[0])
+    elif name in vars(value):
+        delattr(value, name)
+
+
+# Restoring
+
+
+def find(entries: list[Entry], finder: code.Finder) -> list[Any]:
+    """The live object for each entry."""
+    parts: dict[int, dict[places.Step, Any]] = {}
+
+    def follow(path: Path) -> Any:
+        (kind, *name), steps = path[0], path[1:]
+        value: Any
+        if kind == "module":
+            value = finder.find_globals(name[0], steps[0][1] if steps else None)
+            if steps:
+                value, steps = value.get(steps[0][1], MISSING), steps[1:]
+        else:
+            value = finder.existing_class(("class", *name)) or MISSING
+            if steps and value is not MISSING:
+                value, steps = vars(value).get(steps[0][1], MISSING), steps[1:]
+        for step in steps:
+            if id(value) not in parts:
+                parts[id(value)] = places.parts_of(value)
+            value = parts[id(value)].get(step, MISSING)
+        return value
+
+    found = []
+    for entry in entries:
+        value = follow(entry["path"])
+        if "value" in entry:
+            value = value if contents.are_equal(value, entry["value"]) else entry["value"]
+        elif value is MISSING or entry.get("class") not in (None, full_name(type(value))):
+            raise SnapshotError(
+                f"The state refers to {places.shown(entry['path'])}, which this program lacks or "
+                "has changed. Restore it with the code that it was saved with."
+            )
+        found.append(value)
+    return found
+
+
+def plan_writes(
+    entries: list[Entry], objects: list[Any], load: Callable[[str], Any], *, is_aliased: bool
+) -> list[tuple[str, bool, Callable[[], None]]]:
+    """For each entry that differs now: its name, whether the env changes it, and what restores it.
+
+    ``load`` gives the next saved value.
+    """
+    writes: list[tuple[str, bool, Callable[[], None]]] = []
+    for entry, value in zip(entries, objects, strict=True):
+        if "value" in entry:
+            continue
+        name = _name_of(entry)
+        saved = load(name)
+        if (is_aliased and entry["is changed"]) or not contents.are_equal(
+            _read(entry, value), saved
+        ):
+            if "name" not in entry and not contents.fits(value, saved):
+                raise SnapshotError(
+                    f"The state holds {name}, which has another size or cannot be written in this "
+                    "program. Restore it with the code and data that it was saved with."
+                )
+            writes.append(
+                (name, entry["is changed"], functools.partial(_write, entry, value, saved))
+            )
+    return writes

@@ -1,0 +1,112 @@
+"""Paths to the objects outside an env, which find them again in another process.
+
+A path is a root and some steps, and is part of the file format. A root is ("module", name) or
+("class", module, qualified name). A step is a key of what ``parts_of`` returns.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import enum
+import functools
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from fastenv._isolation.libraries import is_library
+from fastenv._snapshot.state.objects import attributes_of, module_of, native_base
+
+Step = tuple[Any, ...]
+Path = tuple[Step, ...]
+
+MISSING = object()
+SEQUENCES = (list, tuple, collections.deque)
+CONTAINERS = (dict, set, frozenset, *SEQUENCES)
+_ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None)})
+_PLAIN_BASES = ("builtins", "collections", "collections.abc", "abc", "typing")
+_WRAPPERS: dict[Any, tuple[str, ...]] = {
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.CellType: ("cell_contents",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+}
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is a number, a string or a tuple of such."""
+    return type(value) in _ATOMS or (type(value) is tuple and all(map(is_plain, value)))
+
+
+def is_installed(module: str) -> bool:
+    """Whether it is a library's or an installed package's, and not one of the user's files."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_packaged = any(folder in file for folder in ("site-packages", "dist-packages"))
+    is_standard = file.startswith(sysconfig.get_path("stdlib") + os.sep)
+    return module != "__main__" and (is_library(module) or is_packaged or is_standard)
+
+
+def parts_of(value: Any) -> dict[Step, Any]:
+    """What an object holds directly, without running any of its code."""
+    cls = type(value)
+    parts: dict[Step, Any] = {}
+    if cls is types.FunctionType:
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        parts |= {("cell", name): cell for name, cell in cells}
+        parts |= {("default", index): each for index, each in enumerate(value.__defaults__ or ())}
+        parts |= {("default", name): each for name, each in (value.__kwdefaults__ or {}).items()}
+    elif issubclass(cls, dict) or cls is types.MappingProxyType:
+        for index, (key, held) in enumerate(dict.items(value) if cls is dict else value.items()):
+            if is_plain(key):
+                parts["item", key] = held
+            else:
+                parts["key", index], parts["value", index] = key, held
+    elif issubclass(cls, SEQUENCES):
+        parts |= {("item", index): held for index, held in enumerate(value)}
+    elif issubclass(cls, np.ndarray) and value.dtype == object:
+        parts |= {("item", index): held for index, held in enumerate(value.flat)}
+    for name in _WRAPPERS.get(cls, ()):
+        with contextlib.suppress(ValueError):  # An empty cell.
+            parts["attribute", name] = getattr(value, name)
+    attributes = {"value": value.value} if isinstance(value, enum.Enum) else attributes_of(value)
+    return parts | {("attribute", name): held for name, held in attributes.items()}
+
+
+def shown(path: Path) -> str:
+    text = path[0][-1]
+    for kind, key in path[1:]:
+        if key != "cell_contents":
+            text += f".{key}" if kind in ("attribute", "cell") else f"[{key!r}]"
+    return str(text)
+
+
+def is_record(value: object, is_users: Callable[[str], bool]) -> bool:
+    """Whether it is an instance of the user's whose whole state is in its attributes or items."""
+    cls = type(value)
+    if issubclass(cls, (type, enum.Enum, gymnasium.Space)):
+        return False
+    if cls in (types.SimpleNamespace, argparse.Namespace):
+        return True
+    own = [base for base in cls.__mro__ if module_of(base) not in _PLAIN_BASES]
+    return (
+        bool(own)
+        and native_base(cls) in (object, *CONTAINERS, collections.defaultdict)
+        and all(is_users(module_of(base)) for base in own)
+    )
+
+
+def is_open(value: object, is_users: Callable[[str], bool]) -> bool:
+    """Whether paths may lead into it. What a library's object holds is that library's affair."""
+    kinds = (*CONTAINERS, *_WRAPPERS, types.FunctionType, types.MappingProxyType, np.ndarray)
+    return issubclass(type(value), (*kinds, enum.Enum)) or is_record(value, is_users)
