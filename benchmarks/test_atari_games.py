@@ -13,7 +13,7 @@ GAMES = [name[len("ALE/") : -len("-v5")] for name in gym.registry if name.starts
 def test_game(game, stack, short):
     if short and game != "Pong":
         pytest.skip("--short plays one game")
-    # Three games have no NOOP among their own actions, and the wrappers need it.
+    # Some games have no NOOP among their own actions, and the wrappers need it.
     twins = Twins(lambda: stack(bare(game, frames=300, full_action_space=True))).play(80)
     assert twins.endings
     assert_fused(twins.fused.report(), stack)

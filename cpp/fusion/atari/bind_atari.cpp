@@ -9,13 +9,11 @@ namespace fastenv::fusion {
 
 void bind_atari(py::module_& module) {
   using py::object;
-  py::enum_<atari::InnerKind>(module, "InnerKind")
-      .value("PASS_THROUGH", atari::InnerKind::kPassThrough)
-      .value("ORDER_ENFORCING", atari::InnerKind::kOrderEnforcing)
-      .value("PASSIVE_ENV_CHECKER", atari::InnerKind::kPassiveEnvChecker)
-      .value("TIME_LIMIT", atari::InnerKind::kTimeLimit)
-      .value("MONITOR", atari::InnerKind::kMonitor)
-      .value("RECORD_EPISODE_STATISTICS", atari::InnerKind::kRecordEpisodeStatistics);
+  py::enum_<atari::Counter>(module, "Counter")
+      .value("NOTHING", atari::Counter::kNothing)
+      .value("TIME_LIMIT", atari::Counter::kTimeLimit)
+      .value("MONITOR", atari::Counter::kMonitor)
+      .value("EPISODE_STATISTICS", atari::Counter::kEpisodeStatistics);
 
   py::class_<atari::EnvStep, Callable>(module, "AtariEnvStep").def(py::init<object, object>());
   py::class_<atari::PreprocessingStep, Callable>(module, "PreprocessingStep")

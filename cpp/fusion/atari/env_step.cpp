@@ -68,7 +68,7 @@ StepResult EnvStep::result(double reward) {
 
 py::object EnvStep::info() const {
   py::dict info;
-  set_item(info, names_.lives, lives());
+  set_item(info, names_.lives, call_function(ale_.lives));
   set_item(info, names_.episode_frame_number, call_function(ale_.episode_frame_number));
   set_item(info, names_.frame_number, call_function(ale_.frame_number));
   return info;

@@ -29,7 +29,6 @@ class EnvStep : public fusion::Callable {
   // The rest of that step's result.
   StepResult result(double reward);
   [[nodiscard]] py::object info() const;
-  [[nodiscard]] py::object lives() const { return call_function(ale_.lives); }
 
   // What the observation is, unless it holds RAM or sound.
   [[nodiscard]] std::optional<Colours> colours() const { return colours_; }

@@ -1,6 +1,7 @@
 #include "fusion/atari/inner_layers.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "fusion/shortcuts.hpp"
 
@@ -11,53 +12,55 @@ InnerLayers::InnerLayers(py::object wrapper, py::object env_step, const py::obje
       env_step_object_(std::move(env_step)),
       env_step_(&env_step_object_.cast<EnvStep&>()),
       are_known_(!layers.is_none()) {
-  if (are_known_) {
-    for (const py::handle each : layers) {
-      layers_.push_back(each.cast<std::pair<py::object, InnerKind>>());
+  if (!are_known_) {
+    return;
+  }
+  for (const py::handle each : layers) {
+    const auto [layer, flags, counter] = each.cast<std::tuple<py::object, py::tuple, Counter>>();
+    for (const py::handle flag : flags) {
+      flags_.emplace_back(layer, py::reinterpret_borrow<py::object>(flag));
+    }
+    if (counter != Counter::kNothing) {
+      counters_.emplace_back(layer, counter);
     }
   }
 }
 
 void InnerLayers::begin(py::handle action, long steps) {
-  const auto is_idle = [&](const auto& each) {
-    return only_counts(each.first, each.second, steps);
-  };
-  are_bypassed_ = are_known_ && std::ranges::all_of(layers_, is_idle) &&
-                  env_step_->prepare() == nullptr && env_step_->colours() &&
-                  env_step_->fixed_frameskip() != 0;
+  are_bypassed_ = are_known_ && only_count(steps) && env_step_->prepare() == nullptr &&
+                  env_step_->colours() && env_step_->fixed_frameskip() != 0;
   if (are_bypassed_) {
     buttons_ = env_step_->buttons_for(action);
   }
 }
 
-bool InnerLayers::only_counts(py::handle layer, InnerKind kind, long steps) const {
-  switch (kind) {
-    case InnerKind::kOrderEnforcing:
-      return attribute(layer, names_.has_reset).ptr() == Py_True;
-    case InnerKind::kPassiveEnvChecker:  // It checks the first step, and in some releases two.
-      return attribute(layer, names_.checked_step).ptr() == Py_True &&
-             py::getattr(layer, names_.checked_data_reuse, Py_True).ptr() == Py_True;
-    case InnerKind::kTimeLimit: {
+bool InnerLayers::only_count(long steps) const {
+  const auto is_set = [](const auto& flag) {
+    return attribute(flag.first, flag.second).ptr() == Py_True;
+  };
+  const auto is_mid_episode = [&](const auto& counter) {
+    const auto& [layer, kind] = counter;
+    if (kind == Counter::kTimeLimit) {
       const long elapsed = positive_int(attribute(layer, names_.elapsed_steps));
       const long limit = positive_int(attribute(layer, names_.max_episode_steps));
       return elapsed > 0 && limit - elapsed > steps;
     }
-    case InnerKind::kMonitor:
-      return attribute(layer, names_.needs_reset).ptr() == Py_False;
-    default:
-      return true;
-  }
+    return kind != Counter::kMonitor || attribute(layer, names_.needs_reset).ptr() == Py_False;
+  };
+  return std::ranges::all_of(flags_, is_set) && std::ranges::all_of(counters_, is_mid_episode);
 }
 
-void InnerLayers::count(py::handle layer, InnerKind kind, py::handle reward) const {
-  if (kind == InnerKind::kTimeLimit) {
-    increase(layer, names_.elapsed_steps, one_);
-  } else if (kind == InnerKind::kMonitor) {
-    invoke(attribute(layer, names_.rewards), names_.append, reward);
-    increase(layer, names_.total_steps, one_);
-  } else if (kind == InnerKind::kRecordEpisodeStatistics) {
-    increase(layer, names_.episode_returns, reward);
-    increase(layer, names_.episode_lengths, one_);
+void InnerLayers::count(py::handle reward) const {
+  for (const auto& [layer, kind] : counters_) {
+    if (kind == Counter::kTimeLimit) {
+      increase(layer, names_.elapsed_steps, one_);
+    } else if (kind == Counter::kMonitor) {
+      invoke(attribute(layer, names_.rewards), names_.append, reward);
+      increase(layer, names_.total_steps, one_);
+    } else {
+      increase(layer, names_.episode_returns, reward);
+      increase(layer, names_.episode_lengths, one_);
+    }
   }
 }
 
@@ -71,9 +74,7 @@ StepResult InnerLayers::step(py::handle action) {
     return pass_outwards(action, env_step_->result(score));
   }
   py::object reward = py::float_(score);
-  for (const auto& [layer, kind] : layers_) {
-    count(layer, kind, reward);
-  }
+  count(reward);
   return {.observation = {},
           .reward = std::move(reward),
           .terminated = py::bool_(false),

@@ -11,21 +11,16 @@
 
 namespace fastenv::atari {
 
-enum class InnerKind : std::uint8_t {
-  kPassThrough,
-  kOrderEnforcing,
-  kPassiveEnvChecker,
-  kTimeLimit,
-  kMonitor,
-  kRecordEpisodeStatistics,
-};
+// What a layer counts on each step.
+enum class Counter : std::uint8_t { kNothing, kTimeLimit, kMonitor, kEpisodeStatistics };
 
 // In the middle of an episode, the known layers at most count steps and rewards. Then they are
 // bypassed: the emulator is stepped directly and their counters are raised. At any other time
 // they run their own code, so no episode's end is written a second time here.
 class InnerLayers {
  public:
-  // `layers` holds a (layer, InnerKind) for each, or is None if any of them is unknown.
+  // `layers` is None if any of them is unknown. Otherwise it holds a (layer, flags, Counter) for
+  // each, where the flags name attributes that are True while the layer has nothing else to do.
   InnerLayers(py::object wrapper, py::object env_step, const py::object& layers);
 
   // Decides whether the next `steps` steps, all with this action, can bypass the layers.
@@ -39,15 +34,16 @@ class InnerLayers {
   EnvStep& env_step() { return *env_step_; }
 
  private:
-  [[nodiscard]] bool only_counts(py::handle layer, InnerKind kind, long steps) const;
-  void count(py::handle layer, InnerKind kind, py::handle reward) const;
+  [[nodiscard]] bool only_count(long steps) const;
+  void count(py::handle reward) const;
   StepResult pass_outwards(py::handle action, const StepResult& result);
 
   py::object wrapper_;
   py::object env_step_object_;
   EnvStep* env_step_;
   bool are_known_;
-  std::vector<std::pair<py::object, InnerKind>> layers_;
+  std::vector<std::pair<py::object, py::object>> flags_;  // A layer, and an attribute's name.
+  std::vector<std::pair<py::object, Counter>> counters_;
   bool are_bypassed_ = false;
   py::object buttons_;
 
@@ -55,13 +51,10 @@ class InnerLayers {
 
   struct {
     py::object append = interned("append");
-    py::object checked_data_reuse = interned("checked_data_reuse");
-    py::object checked_step = interned("checked_step");
     py::object elapsed_steps = interned("_elapsed_steps");
     py::object env = interned("env");
     py::object episode_lengths = interned("episode_lengths");
     py::object episode_returns = interned("episode_returns");
-    py::object has_reset = interned("_has_reset");
     py::object max_episode_steps = interned("_max_episode_steps");
     py::object needs_reset = interned("needs_reset");
     py::object rewards = interned("rewards");

@@ -58,15 +58,13 @@ def centre_of_mass(masses: Any, positions: Any, /) -> Any: ...
 
 # Atari. A str in place of an image is the reason why Python must do the work.
 
-class InnerKind:
-    PASS_THROUGH: InnerKind
-    ORDER_ENFORCING: InnerKind
-    PASSIVE_ENV_CHECKER: InnerKind
-    TIME_LIMIT: InnerKind
-    MONITOR: InnerKind
-    RECORD_EPISODE_STATISTICS: InnerKind
+class Counter:
+    NOTHING: Counter
+    TIME_LIMIT: Counter
+    MONITOR: Counter
+    EPISODE_STATISTICS: Counter
 
-_InnerLayers: TypeAlias = abc.Iterable[tuple[object, InnerKind]] | None
+_InnerLayers: TypeAlias = abc.Iterable[tuple[object, tuple[str, ...], Counter]] | None
 _FindKernel: TypeAlias = abc.Callable[[tuple[int, ...], Any, Any], AreaResize | str]
 
 class AtariEnvStep(Callable):

@@ -4,7 +4,8 @@ It is that of Gymnasium 1.1 to 1.4, ale-py 0.10.2 to 0.12.1 and SB3 2.6 to 2.9. 
 releases only where they differ. docs/fusion.md says how to add one.
 """
 
-from fastenv._fusion.compiled import InnerKind, MaxAndSkipStep, PreprocessingStep
+from fastenv._fusion import thin_wrappers
+from fastenv._fusion.compiled import Counter, MaxAndSkipStep, PreprocessingStep
 
 ENV_STEP = {
     "5982398214f4c16d": "ale-py 0.10",
@@ -18,14 +19,14 @@ FRAME_SKIP: dict[str, type[PreprocessingStep | MaxAndSkipStep]] = {
     "3ca6e52903494d7c": MaxAndSkipStep,  # MaxAndSkipObservation
 }
 
-INNER_STEP = {
-    "f8038939551c3156": InnerKind.PASS_THROUGH,  # Wrapper, and so NoopResetEnv
-    "57539d406552c1fc": InnerKind.ORDER_ENFORCING,
-    "d4ea8b73c8bb3599": InnerKind.PASSIVE_ENV_CHECKER,  # Gymnasium 1.1 to 1.3
-    "ea37f80f7caea15a": InnerKind.PASSIVE_ENV_CHECKER,  # Gymnasium 1.4
-    "69f2c3e1da48791f": InnerKind.TIME_LIMIT,
-    "60c3fb14b87c2602": InnerKind.MONITOR,
-    "46d1ccb33ee74cd2": InnerKind.RECORD_EPISODE_STATISTICS,
+# The steps that a frame skip can bypass: the flags that must be True, and what is counted.
+INNER_STEP: dict[str, tuple[tuple[str, ...], Counter]] = {
+    "f8038939551c3156": ((), Counter.NOTHING),  # Wrapper, and so NoopResetEnv
+    "60c3fb14b87c2602": ((), Counter.MONITOR),
+    "46d1ccb33ee74cd2": ((), Counter.EPISODE_STATISTICS),
+} | {
+    digest: (kind.flags, Counter.TIME_LIMIT if kind.is_time_limit else Counter.NOTHING)
+    for digest, kind in thin_wrappers.KINDS.items()
 }
 
 # The properties through which AtariPreprocessing finds the emulator.

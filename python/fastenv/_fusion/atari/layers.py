@@ -89,7 +89,7 @@ def _frame_skip(layer: Any, guard: Guard, inner: list[Any], env_step: compiled.A
     whole = Guard()
     try:
         recognise(layer, "step", digests.FRAME_SKIP, whole, ignored)
-        kinds = [(each, recognise(each, "step", digests.INNER_STEP, whole)) for each in wrappers]
+        kinds = [(each, *recognise(each, "step", digests.INNER_STEP, whole)) for each in wrappers]
         _recognise_env(env, whole)
         if step_class is compiled.PreprocessingStep:
             recognise(layer, "ale", digests.ALE, whole)
