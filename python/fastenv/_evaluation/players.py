@@ -31,6 +31,7 @@ Ids = NDArray[np.int64]
 
 # Even the cheapest policy comes with the cost of a round of the scheduler's loop.
 _LEAST_WAIT_SECONDS = 0.001
+_HALF_BATCHES = 16  # After so many, a whole batch is tried again.
 _OWN_KEYS = {prefix + key for key in (REPORT_KEY, MASK_KEY) for prefix in ("", "_")}
 
 
@@ -40,7 +41,8 @@ class Player(ABC):
     def attach(self, pool: Pool, starts: list[Start], steps: Ids) -> None:
         """The scheduler keeps ``starts`` up to date. Both add to ``steps``. Each is by env."""
         self._pool, self._starts, self._steps = pool, starts, steps
-        self._runs_in_waits = poller_of(pool).runs_in_waits
+        self._poller = poller_of(pool)
+        self._runs_in_waits = self._poller.runs_in_waits
 
     @abstractmethod
     def receive(self, expected: int) -> Batch:
@@ -73,6 +75,7 @@ class PolicyPlayer(Player):
         self._wanted = {name for name in names if has_parameter(policy, name)}
         self._states: tuple[NDArray[Any], ...] | None = None
         self._wait_seconds = _LEAST_WAIT_SECONDS
+        self._half_batches_left = 0
 
     def attach(self, pool: Pool, starts: list[Start], steps: Ids) -> None:
         super().attach(pool, starts, steps)
@@ -81,10 +84,18 @@ class PolicyPlayer(Player):
         self._chunks = ChunkSplitter(space.single) if isinstance(space, ChunkSpace) else None
 
     def receive(self, expected: int) -> Batch:
-        """Slow envs get as long as the policy takes, which a further call would cost anyway."""
+        """Slow envs get as long as the policy takes, which a further call would cost anyway.
+
+        If most need longer, they would all finish together and then idle while the policy runs.
+        Half are then taken at a time, so that the other half steps meanwhile.
+        """
+        count = (expected + 1) // 2 if self._half_batches_left else expected
+        self._half_batches_left = max(self._half_batches_left - 1, 0)
         try:
-            return self._pool.recv(expected, None if self._runs_in_waits else self._wait_seconds)
+            return self._pool.recv(count, None if self._runs_in_waits else self._wait_seconds)
         except WaitTimeoutError:
+            if self._poller.ready_rows() <= expected // 2:
+                self._half_batches_left = _HALF_BATCHES
             return self._pool.recv()
 
     def send(self, batch: Batch, rows: Ids) -> None:
