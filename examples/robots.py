@@ -8,8 +8,11 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import panda_gym.envs  # Here, so that every worker inherits it.
 
 import fastenv
+
+gym.register_envs(panda_gym)
 
 CHUNK = 4
 TASKS = {"reach": "PandaReach-v3", "push": "PandaPush-v3", "slide": "PandaSlide-v3"}
@@ -39,7 +42,7 @@ class Camera(gym.ObservationWrapper):
 
 def make_env(name, seed):
     """Taking the seed gives each episode a new env. PyBullet keeps contacts across a reset."""
-    return Camera(gym.make(f"panda_gym:{name}", render_width=64, render_height=64))
+    return Camera(gym.make(name, render_width=64, render_height=64))
 
 
 def policy(observations, tasks):

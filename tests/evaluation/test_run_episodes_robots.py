@@ -41,7 +41,7 @@ def example():
 def tasks(example):
     def make_env(name, seed):
         options = {"render_width": 64, "render_height": 64, "reward_type": "dense"}
-        return example["Camera"](gym.make(f"panda_gym:{name}", max_episode_steps=LIMIT, **options))
+        return example["Camera"](gym.make(name, max_episode_steps=LIMIT, **options))
 
     return {task: partial(make_env, example["TASKS"][task]) for task in ("reach", "push")}
 
