@@ -78,8 +78,8 @@ class RepeatCheck:
         if repeats:
             raise InvalidResultsError(
                 f"every copy of {self._task} plays the same episodes, whatever seed its reset "
-                "gets, so they would be counted more than once; have the factory take each "
-                "episode's seed and build the env with it, as in `lambda seed: make_env(seed=seed)`"
+                "gets, so they would be counted more than once; give the factory a seed parameter "
+                "with no default, and build the env with it: `lambda seed: make_env(seed=seed)`"
             )
 
 
