@@ -134,9 +134,9 @@ py::object Overlay::call_from(std::size_t index, py::handle arguments, py::handl
 }
 
 void bind_shortcuts(py::module_& module) {
-  py::class_<Callable>(module, "Callable", py::custom_type_setup([](PyHeapTypeObject* type) {
-                         type->ht_type.tp_call = call_slot;
-                       }));
+  const py::class_<Callable> base(
+      module, "Callable",
+      py::custom_type_setup([](PyHeapTypeObject* type) { type->ht_type.tp_call = call_slot; }));
   shortcut_type =
       py::class_<Shortcut, Callable>(module, "Shortcut")
           .def(py::init<py::object, const std::string&, py::object, py::object>())

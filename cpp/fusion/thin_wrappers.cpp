@@ -50,7 +50,7 @@ class ThinWrappers : public Callable {
   };
 
   [[nodiscard]] py::object limited(py::handle layer, py::object result) const {
-    const py::tuple values(std::move(result));
+    py::tuple values(std::move(result));
     if (values.size() != 5) {
       PyErr_Format(PyExc_ValueError, "%s values to unpack (expected 5, got %zu)",
                    values.size() < 5 ? "not enough" : "too many", values.size());

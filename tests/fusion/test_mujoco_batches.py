@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -11,6 +12,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -121,6 +123,42 @@ def test_a_restarted_env_is_fused_again():
         for actions in np.zeros((5, 1, 3), np.float32):
             envs.step(actions)
         assert fused_steps(envs)[0] >= 3
+
+
+def test_under_an_adapter():
+    with fastenv.VectorEnv([lambda: fastenv.adapt(make("Hopper-v5"))], workers=0) as envs:
+        envs.reset(seed=0)
+        envs.step(np.zeros((1, 3)))
+        assert fused_steps(envs) == [1]
+
+
+@pytest.mark.parametrize("takes_seed", [False, True])
+def test_run_episodes(takes_seed):
+    def play(fuse):
+        python_steps = 0
+
+        def count(frame, event, _):
+            nonlocal python_steps
+            python_steps += event == "call" and frame.f_code is HopperEnv.step.__code__
+
+        sys.setprofile(count)
+        try:
+            run = fastenv.run_episodes(
+                (lambda seed: make("Hopper-v5")) if takes_seed else lambda: make("Hopper-v5"),
+                lambda observations: observations[:, :3],
+                episodes=3,
+                num_envs=1,
+                seed=0,
+                workers=0,
+                fuse=fuse,
+            )
+            return [(episode.reward, episode.length) for episode in run], python_steps
+        finally:
+            sys.setprofile(None)
+
+    (found, python_steps), (expected, all_steps) = play(True), play(False)
+    assert_same(found, expected)
+    assert python_steps == 0 < all_steps
 
 
 def test_under_asyncio():

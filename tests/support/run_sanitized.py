@@ -11,6 +11,7 @@ TESTS = [
     "conformance/test_fault_injection.py",
     "backends/test_native_refusals.py",
     "snapshot/test_snapshots.py",
+    "fusion/test_recognition.py",
 ]
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ std::optional<double> exact_double(py::handle value) {
     return PyArrayScalar_VAL(object, Float);
   }
   if (PyLong_CheckExact(object) || Py_IS_TYPE(object, &PyLongArrType_Type)) {
-    constexpr long long kLargest = 1LL << 53;
+    constexpr long long kLargest = 1ULL << 53U;
     int has_overflowed = 0;
     const long long whole = PyLong_AsLongLongAndOverflow(object, &has_overflowed);
     if (has_overflowed == 0 && -kLargest < whole && whole < kLargest) {

@@ -56,6 +56,7 @@ inline Number squared(const Number& number) {
 
 template <std::size_t Size>
 struct Text {
+  // NOLINTNEXTLINE(misc-explicit-constructor): a literal operator needs the conversion.
   constexpr Text(const char (&text)[Size]) { std::copy_n(text, Size, characters.data()); }
   std::array<char, Size> characters{};
 };

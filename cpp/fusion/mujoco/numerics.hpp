@@ -25,12 +25,18 @@ struct Range {
 bool are_moderate(Values values);
 bool are_finite(Values values);
 
+// Whether it is contiguous, aligned and in native byte order, with these other flags too.
+inline bool is_dense(py::handle array, int flags = 0) {
+  return PyArray_CHKFLAGS(as_array(array), NPY_ARRAY_CARRAY_RO) != 0 &&
+         PyArray_CHKFLAGS(as_array(array), flags) != 0 && PyArray_ISNOTSWAPPED(as_array(array));
+}
+
 // The values of a plain, contiguous, one-dimensional array of this type.
 template <typename Value>
 std::optional<std::span<const Value>> values_of(py::handle array) {
   constexpr int kType = sizeof(Value) == sizeof(double) ? NPY_DOUBLE : NPY_FLOAT;
   if (!PyArray_CheckExact(array.ptr()) || PyArray_NDIM(as_array(array)) != 1 ||
-      PyArray_TYPE(as_array(array)) != kType || !PyArray_ISCARRAY_RO(as_array(array))) {
+      PyArray_TYPE(as_array(array)) != kType || !is_dense(array)) {
     return std::nullopt;
   }
   return std::span(reinterpret_cast<const Value*>(data_of(array)),

@@ -51,7 +51,7 @@ Simulation::Simulation(const Library& library, py::object model_object, py::obje
 std::span<double> Simulation::view(py::handle owner, const char* field) {
   const py::object array = py::getattr(owner, field, py::none());
   if (!PyArray_CheckExact(array.ptr()) || PyArray_TYPE(as_array(array)) != NPY_DOUBLE ||
-      !PyArray_ISCARRAY(as_array(array))) {
+      !is_dense(array, NPY_ARRAY_WRITEABLE)) {
     throw Declined(std::string("MuJoCo's ") + field + " is not a writable float64 array");
   }
   views_.push_back(array);

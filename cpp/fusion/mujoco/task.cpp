@@ -104,11 +104,15 @@ py::object Task::reset(py::handle keywords) {
     }
     physics.clear();
     const py::object generator = attributes_.env().attr("np_random"_name);
-    const py::object uniform = generator.attr("uniform"_name);
-    const py::object qpos = uniform(-spread.scale, spread.scale, physics.qpos.size());
+    const auto uniform = [&](std::size_t size) {
+      return call_python(generator.attr("uniform"_name),
+                         py::make_tuple(-spread.scale, spread.scale, size));
+    };
+    const py::object qpos = uniform(physics.qpos.size());
     const py::object qvel = spread.has_normal_velocity
-                                ? generator.attr("standard_normal"_name)(physics.qvel.size())
-                                : uniform(-spread.scale, spread.scale, physics.qvel.size());
+                                ? call_python(generator.attr("standard_normal"_name),
+                                              py::make_tuple(physics.qvel.size()))
+                                : uniform(physics.qvel.size());
     perturb(physics.qpos, start_qpos, qpos, 1);
     perturb(physics.qvel, start_qvel, qvel, spread.has_normal_velocity ? spread.scale : 1);
     physics.forward();

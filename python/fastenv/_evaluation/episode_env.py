@@ -28,6 +28,7 @@ from fastenv._evaluation.success import Success, SuccessReader
 from fastenv._evaluation.tasks import Start, Task
 from fastenv._evaluation.trajectory import Trajectory
 from fastenv._evaluation.video import VideoEncoder
+from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.checks import are_alike, differences
 from fastenv._spaces.layout import Layout, Leaf, spell
 from fastenv._worker.deadline import restart_deadline
@@ -49,6 +50,7 @@ class EpisodeConfig(NamedTuple):
     success: Success | None
     records: bool
     makes_videos: bool
+    fuse: bool
     # The pool's options of these names apply to each step of the user's env, so it gets none.
     max_episode_steps: int | None
     transform_obs: Transform | None
@@ -93,6 +95,7 @@ class EpisodeEnv(gym.Env[Any, Any]):
 
     def __init__(self, config: EpisodeConfig) -> None:
         self.env: Any = None
+        self._fused: Any = None  # What steps and resets it.
         self._config = config
         self._spaces: Spaces | None = None
         self._streams = GlobalStreams()
@@ -188,7 +191,7 @@ class EpisodeEnv(gym.Env[Any, Any]):
 
     def close(self) -> None:
         self._discard_video()
-        env, self.env = self.env, None
+        env, self.env, self._fused = self.env, None, None
         if env is not None:
             _holders.pop(id(innermost(env)), None)
             resolved(env.close())
@@ -222,11 +225,13 @@ class EpisodeEnv(gym.Env[Any, Any]):
         return self._observation, self._info
 
     def _reset_env(self, seed: int) -> tuple[Any, Info]:
+        if self._fused is None:
+            self._fused = FusedEnv(self.env, is_enabled=self._config.fuse).fastest
         self._resets += 1
         self._streams.seed(seed)
         self.env.action_space.seed(agent_seed(seed))
         tell_index(self.env, seed)  # A seat that rotates by env must rotate by episode here.
-        result = resolved(self.env.reset(seed=seed, options=copy.deepcopy(self._start.options)))
+        result = resolved(self._fused.reset(seed=seed, options=copy.deepcopy(self._start.options)))
         return conventions.read_reset(result, self.env.observation_space)
 
     def _play_chunk(self, actions: Sequence[Any]) -> tuple[bool, bool]:
@@ -249,7 +254,7 @@ class EpisodeEnv(gym.Env[Any, Any]):
         config, report = self._config, self._report
         if report.trajectory is not None:
             report.trajectory.actions.append([_copy(x.find(action)) for x in self._action_leaves])
-        result = self.env.step(action)
+        result = self._fused.step(action)
         if type(result) is not tuple or tuple(map(type, result[2:])) != _USUAL_TYPES:
             result = conventions.read_step(resolved(result))
         observation, reward, terminated, truncated, self._info = result

@@ -173,8 +173,9 @@ def run_episodes(
         {"the policy": policy, "agent_fn": agent_fn, "reset_options": reset_options}
         | {"success": success, "record_if": record_if, "video_if": video_if}
     )
+    fuse = pool_options.get("fuse", True)
     config = EpisodeConfig(
-        tasks, chunks, success, record is not None, videos is not None, **per_step
+        tasks, chunks, success, record is not None, videos is not None, fuse, **per_step
     )
     player = _player(config, policy, agent_fn, deterministic, pool_options.get("env_timeout"))
     recorder = None

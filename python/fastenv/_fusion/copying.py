@@ -19,7 +19,8 @@ _LIBRARIES = {"gymnasium", "stable_baselines3", "fastenv", "numpy", "torch"}
 
 def may_copy_shallowly(wrapper: object) -> bool:
     """Whether its methods, or functions that they name, use ``copy.copy`` or ``__dict__``."""
-    members = [member for base in type(wrapper).__mro__ for member in vars(base).values()]
+    scopes = [vars(base) for base in type(wrapper).__mro__]
+    members = [scope[name] for scope in scopes for name in scope if name != "__init__"]
     pending = [getattr(each, "__func__", each) for each in members if _is_method(each)]
     seen: set[FunctionType] = set()
     while pending:

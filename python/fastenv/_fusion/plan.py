@@ -9,7 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 
+from fastenv._adapters.adapter import Adapter
 from fastenv._common.errors import summary_of
+from fastenv._common.signatures import layers_of
 from fastenv._fusion import compiled
 from fastenv._fusion.copying import may_copy_shallowly
 from fastenv._fusion.runs import Refusal, Run
@@ -28,9 +30,13 @@ class FusedEnv:
     def __init__(self, env: Any, *, is_enabled: bool = True) -> None:
         self._env = env
         self._default_reason = "fastenv has no compiled step for it" if is_enabled else "fuse=False"
-        self._layers = _layers_of(env)
-        found = _plan(self._layers) if is_enabled else []
-        self._refusals = [each for each in found if isinstance(each, Refusal)]
+        layers = _layers_of(env)
+        found = _plan(layers) if is_enabled else []
+        # By identity, so that a layer which is replaced can be freed.
+        self._refusals: dict[int, list[str]] = {id(layer): [] for layer in layers}
+        for each in found:
+            if isinstance(each, Refusal):
+                self._refusals[id(each.layer)].append(each.reason)
         self._shortcuts = [
             (run, compiled.Shortcut(run.layers[0], run.method, run.fast, run.guard))
             for run in found
@@ -55,9 +61,7 @@ class FusedEnv:
         for run, shortcut in own:
             calls[run.method] += shortcut.fused_calls
         reasons = [shortcut.reason for _, shortcut in own if shortcut.reason]
-        reasons += [each.reason for each in self._refusals if each.layer is layer]
-        if not any(layer is each for each in self._layers):
-            reasons.append("it was put in place after the env was built")
+        reasons += self._refusals.get(id(layer), ["it was put in place after the env was built"])
         steps = [shortcut for run, shortcut in own if run.method != "reset"]
         return {
             "layer": type(layer).__name__,
@@ -68,13 +72,10 @@ class FusedEnv:
 
 
 def _layers_of(env: Any) -> list[Any]:
-    layers = [env]
-    while isinstance(layers[-1], gym.Wrapper):
-        inner = vars(layers[-1]).get("env")
-        if inner is None or any(inner is layer for layer in layers):
-            break
-        layers.append(inner)
-    return layers
+    """Down to the first that is no wrapper. An env that merely holds another may replace it."""
+    layers = layers_of(env)
+    ends = (n for n, each in enumerate(layers, 1) if not isinstance(each, (gym.Wrapper, Adapter)))
+    return layers[: next(ends, None)]
 
 
 def _plan(layers: list[Any]) -> list[Run | Refusal]:
