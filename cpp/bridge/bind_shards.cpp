@@ -49,7 +49,7 @@ void bind_channel(py::module_& module) {
       .def(py::init([](bool in_worker, int file, int socket, int alarm_file) {
              Descriptor own_file = Descriptor::duplicate(file);
              return std::make_shared<Channel>(
-                 in_worker ? Channel::End::kWorker : Channel::End::kCaller, std::move(own_file),
+                 in_worker ? Channel::End::kWorker : Channel::End::kMain, std::move(own_file),
                  Descriptor::duplicate(socket),
                  alarm_file < 0 ? Descriptor() : Descriptor::duplicate(alarm_file));
            }),
@@ -173,6 +173,11 @@ void bind_shards(py::module_& module) {
   module.def("serve", &serve);
   module.def("anonymous_file", [] { return Descriptor::anonymous_file().release(); });
   module.def("die_with_parent", &platform::die_with_parent);
+  module.def("end_openmp_threads", [] {
+    for (const platform::OpenMpEnder end : platform::openmp_enders()) {
+      end(platform::kOpenMpSoftPause);
+    }
+  });
   module.def("adopt_orphans", &platform::adopt_orphans);
 }
 

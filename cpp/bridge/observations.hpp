@@ -1,4 +1,4 @@
-// Observations into a batch's slot, in a shard, and out of it, in the caller.
+// Observations into a batch's slot, in a shard, and out of it, in the main process.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ class Observations {
   // Shows a row's last array leaves in a batch's slot.
   void repeat(std::uint32_t slot, std::size_t row) const;
 
-  // Some rows' last array leaves as bytes, leaf after leaf, for a caller on another machine.
+  // Some rows' last array leaves as bytes, leaf after leaf, for a main process on another machine.
   void pack(std::span<const std::uint32_t> rows, Writer& packed) const;
   void unpack(std::uint32_t slot, std::span<const std::uint32_t> rows, Bytes packed) const;
 
@@ -48,7 +48,7 @@ class Observations {
   // One row's other leaves.
   [[nodiscard]] py::tuple objects(py::handle observation, py::handle runner) const;
 
-  // One item a leaf: an array, or a list with one object a row. It all belongs to the caller.
+  // One item a leaf: an array, or a list with one object a row. It all belongs to the user.
   // Large leaves are leased from `slot`, unless that is 0; some rows only can be had from slot 0.
   py::list load(std::uint32_t slot, const Batch& batch, const Selection& rows, Codec& codec);
 

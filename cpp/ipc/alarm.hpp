@@ -1,8 +1,8 @@
 // Wakes many workers for the price of one. Any thread may use it.
 //
-// A worker that has just had work dozes here for a while before it sleeps on its socket. To wake
-// them all, the caller wakes two, and each that wakes passes it on to two more. Should that chain
-// break, as at a death, the rest find their requests when their doze runs out.
+// A worker that has just had work waits here for a while before it sleeps on its socket. To wake
+// them all, the main process wakes two, and each that wakes passes it on to two more. Should that
+// chain break, as at a death, the rest find their requests when their wait runs out.
 #pragma once
 
 #include <atomic>
@@ -21,9 +21,9 @@ class Alarm {
   explicit Alarm(const Descriptor& file) : page_(map(file)) {}
 
   // Returns when woken, or after `timeout`, and false after a signal. `has_work` must announce the
-  // doze to the caller and then look for a request, in that order.
+  // wait to the main process and then look for a request, in that order.
   template <typename HasWork>
-  bool doze(std::uint32_t group, std::chrono::milliseconds timeout, const HasWork& has_work) const {
+  bool wait(std::uint32_t group, std::chrono::milliseconds timeout, const HasWork& has_work) const {
     const std::uint32_t soundings = words().soundings.load();
     const std::uint32_t general = words().general.load();
     if (has_work()) {

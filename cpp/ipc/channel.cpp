@@ -8,12 +8,13 @@
 namespace fastenv {
 namespace {
 
-// A dozer does not notice that the caller has died, so it soon goes on to sleep on its socket.
-constexpr auto kDoze = std::chrono::milliseconds(100);
+// A futex waiter does not notice that the main process has died, so it soon goes on to sleep on its
+// socket.
+constexpr auto kFutexWait = std::chrono::milliseconds(100);
 
 static_assert(std::atomic<Progress>::is_always_lock_free);
 
-// The caller's end is made first, so the file is never lengthened here while a ring grows.
+// The main process's end is made first, so the file is never lengthened here while a ring grows.
 Mapping map_header(const Descriptor& file, std::size_t bytes) {
   file.reserve(first_ring_file_bytes());
   return {file, 0, round_up_to_pages(bytes)};
@@ -34,33 +35,26 @@ Channel::Channel(End end, Descriptor file, Descriptor socket, const Descriptor& 
   }
 }
 
-void Channel::write(Bytes message) {
-  outgoing_.write(message);
-  if (side_ == static_cast<unsigned>(End::kCaller)) {
-    outgoing_bell().rung_at.store(Clock::now().time_since_epoch().count(),
-                                  std::memory_order_relaxed);
-  }
-}
-
-// As with a sleeper, the ring precedes the look at `doze_group`, and a dozer does the reverse.
+// As with a sleeper, the ring precedes the look at `futex_group`, and a futex waiter does the
+// reverse.
 void Channel::send(Bytes message) {
-  write(message);
+  outgoing_.write(message);
   doorbell_.ring();
-  wake_dozer();
+  wake_futex_waiter();
 }
 
 bool Channel::broadcast(Bytes message) {
-  write(message);
+  outgoing_.write(message);
   if (wake_proxy_) {
     doorbell_.ring_quietly();
     return true;
   }
   doorbell_.ring();
-  return outgoing_bell().doze_group.load() != 0;
+  return outgoing_bell().futex_group.load() != 0;
 }
 
-void Channel::wake_dozer() const {
-  if (const std::uint32_t group = outgoing_bell().doze_group.load(); group != 0 && alarm_) {
+void Channel::wake_futex_waiter() const {
+  if (const std::uint32_t group = outgoing_bell().futex_group.load(); group != 0 && alarm_) {
     alarm_->sound_for(group);
   }
 }
@@ -74,17 +68,17 @@ void Channel::wake_all() {
 }
 
 // Returns false after a signal.
-bool Channel::doze() {
+bool Channel::wait_on_futex() {
   const auto has_work = [this] {
-    incoming_bell().doze_group.store(doze_group_);
+    incoming_bell().futex_group.store(futex_group_);
     return messages() != 0 || is_hung_up();
   };
-  const auto end = Clock::now() + kDoze;
+  const auto end = Clock::now() + kFutexWait;
   bool is_undisturbed = true;
   while (alarm_ && is_undisturbed && messages() == 0 && !is_hung_up() && Clock::now() < end) {
-    is_undisturbed = alarm_->doze(doze_group_, kDoze, has_work);
+    is_undisturbed = alarm_->wait(futex_group_, kFutexWait, has_work);
   }
-  incoming_bell().doze_group.store(0);
+  incoming_bell().futex_group.store(0);
   return is_undisturbed;
 }
 
@@ -95,31 +89,18 @@ Bytes Channel::receive() {
 }
 
 Channel::Wake Channel::await_message(platform::HomeCpu& home) {
-  const Clock::duration work = Clock::now() - work_began_;
-  const bool was_queued = messages() != 0;
-  const bool stayed_awake = spin_.poll([this] { return messages() != 0; });
-  Wake wake = Wake::kMessage;
-  if (!stayed_awake) {
-    if (affinity_.wants_home()) {
-      home.pin();
-    }
-    wake = sleep();
-  }
-  work_began_ = Clock::now();
-  if (wake == Wake::kMessage && !was_queued) {
-    const Clock::duration rung_at(incoming_bell().rung_at.load(std::memory_order_relaxed));
-    affinity_.note_request(work_began_.time_since_epoch() - rung_at, work, !stayed_awake);
-  }
-  if (!stayed_awake) {
-    home.unpin();
-  } else if (affinity_.wants_home()) {
+  if (spin_.poll([this] { return messages() != 0; })) {
     home.return_home();
+    return Wake::kMessage;
   }
+  home.pin();  // Or the kernel may wake two workers on one CPU.
+  const Wake wake = sleep();
+  home.unpin();
   return wake;
 }
 
 Channel::Wake Channel::sleep() {
-  Wake wake = doze() ? Wake::kMessage : Wake::kSignal;
+  Wake wake = wait_on_futex() ? Wake::kMessage : Wake::kSignal;
   while (wake == Wake::kMessage && messages() == 0) {
     pollfd socket{.fd = begin_sleep(1), .events = POLLIN, .revents = 0};
     const int ready = messages() != 0 ? 0 : poll(&socket, 1, -1);
@@ -135,7 +116,7 @@ Channel::Wake Channel::sleep() {
 void Channel::hang_up() const {
   header().is_hung_up.store(true);
   shutdown(socket_.number(), SHUT_WR);
-  wake_dozer();
+  wake_futex_waiter();
 }
 
 }  // namespace fastenv

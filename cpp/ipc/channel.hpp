@@ -1,4 +1,4 @@
-// Messages between the caller and one worker, through shared memory.
+// Messages between the main process and one worker, through shared memory.
 #pragma once
 
 #include <unistd.h>
@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "ipc/adaptive_spin.hpp"
-#include "ipc/affinity_policy.hpp"
 #include "ipc/alarm.hpp"
 #include "ipc/doorbell.hpp"
 #include "ipc/memory.hpp"
@@ -26,7 +25,7 @@ namespace fastenv {
 // hang_up() and progress() may come from any.
 class Channel final : public Shard {
  public:
-  enum class End : std::uint8_t { kCaller, kWorker };
+  enum class End : std::uint8_t { kMain, kWorker };
 
   // Both ends get the same file, which starts empty, and one socket of a pair. The file of an
   // Alarm, if open, is the same for both ends of all a batch's channels.
@@ -35,7 +34,7 @@ class Channel final : public Shard {
   void send(Bytes message) override;
   bool broadcast(Bytes message) override;
   void wake_all() override;
-  // For channels that one thread serves: a crowd of them wakes it once, through this other one.
+  // For channels that one thread serves: a broadcast wakes it once, through this other one.
   void broadcast_through(std::shared_ptr<const Channel> wake_proxy) {
     wake_proxy_ = std::move(wake_proxy);
   }
@@ -73,9 +72,8 @@ class Channel final : public Shard {
   [[nodiscard]] Header& header() const { return *reinterpret_cast<Header*>(header_.data()); }
   [[nodiscard]] Bell& outgoing_bell() const { return header().from[side_].bell; }
   [[nodiscard]] Bell& incoming_bell() const { return header().from[1 - side_].bell; }
-  void write(Bytes message);
-  void wake_dozer() const;
-  bool doze();
+  void wake_futex_waiter() const;
+  bool wait_on_futex();
   Wake sleep();
 
   Descriptor file_;
@@ -86,11 +84,9 @@ class Channel final : public Shard {
   RingReader incoming_;
   Doorbell doorbell_;
   AdaptiveSpin spin_;
-  AffinityPolicy affinity_;
-  Clock::time_point work_began_;
   std::optional<Alarm> alarm_;
   std::shared_ptr<const Channel> wake_proxy_;
-  std::uint32_t doze_group_ = static_cast<std::uint32_t>(getpid());
+  std::uint32_t futex_group_ = static_cast<std::uint32_t>(getpid());
 };
 
 }  // namespace fastenv

@@ -19,8 +19,8 @@ class Dispatch {
 
   // Even if a later send throws, the earlier ones will be awaited.
   ~Dispatch() {
-    if (dozer_ != nullptr) {
-      dozer_->wake_all();
+    if (waiter_ != nullptr) {
+      waiter_->wake_all();
     }
   }
 
@@ -29,13 +29,13 @@ class Dispatch {
     if (!is_broadcast_) {
       shard.send(request);
     } else if (shard.broadcast(request)) {
-      dozer_ = &shard;
+      waiter_ = &shard;
     }
   }
 
  private:
   bool is_broadcast_;
-  Shard* dozer_ = nullptr;
+  Shard* waiter_ = nullptr;
 };
 
 }  // namespace fastenv

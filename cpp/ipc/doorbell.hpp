@@ -13,9 +13,8 @@ inline constexpr std::size_t kCacheLine = 128;
 // Lives in shared memory, where all zeros is its first state.
 struct alignas(kCacheLine) Bell {
   std::atomic<std::uint64_t> rings;
-  std::atomic<std::uint64_t> wake_at;     // The ring that a sleeping listener awaits, or 0.
-  std::atomic<std::uint32_t> doze_group;  // Of a listener that dozes on an Alarm, or 0.
-  std::atomic<std::int64_t> rung_at;      // In the clock's ticks. Only a caller sets it.
+  std::atomic<std::uint64_t> wake_at;      // The ring that a sleeping listener awaits, or 0.
+  std::atomic<std::uint32_t> futex_group;  // Of a listener that waits on an Alarm, or 0.
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

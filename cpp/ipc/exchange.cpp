@@ -10,18 +10,18 @@
 
 namespace fastenv {
 
-void Exchange::connect(std::size_t lane, std::shared_ptr<Shard> shard) {
-  if (lane >= lanes_.size()) {
-    lanes_.resize(lane + 1);
+void Exchange::connect(std::size_t index, std::shared_ptr<Shard> shard) {
+  if (index >= connections_.size()) {
+    connections_.resize(index + 1);
   }
-  disconnect(lane);
-  lanes_[lane].shard = std::move(shard);
-  lanes_[lane].state = State::kIdle;
-  lanes_[lane].was_cut = false;
+  disconnect(index);
+  connections_[index].shard = std::move(shard);
+  connections_[index].state = State::kIdle;
+  connections_[index].was_cut = false;
 }
 
-void Exchange::disconnect(std::size_t lane) {
-  Lane& gone = lanes_.at(lane);
+void Exchange::disconnect(std::size_t index) {
+  Connection& gone = connections_.at(index);
   busy_ -= gone.state == State::kBusy ? 1 : 0;
   queued_ -= gone.state == State::kQueued ? 1 : 0;
   gone.state = State::kLost;
@@ -30,11 +30,11 @@ void Exchange::disconnect(std::size_t lane) {
   cut(gone);
 }
 
-void Exchange::cut(Lane& lane) {
-  if (lane.arrivals_due != 0) {
-    arrivals_due_ -= std::exchange(lane.arrivals_due, 0);
-    lane.was_cut = true;
-    ++lane.generation;
+void Exchange::cut(Connection& connection) {
+  if (connection.arrivals_due != 0) {
+    arrivals_due_ -= std::exchange(connection.arrivals_due, 0);
+    connection.was_cut = true;
+    ++connection.generation;
     ++cuts_;
   }
 }
@@ -43,43 +43,50 @@ void Exchange::begin_round() {
   if (!round_is_over()) {
     throw std::logic_error("the shards are still busy with another request");
   }
-  for (Lane& lane : lanes_) {
-    lane.request.rewind();
-    lane.reply = {};
-    if (lane.state == State::kAnswered) {
-      lane.state = State::kIdle;
+  for (Connection& connection : connections_) {
+    connection.request.rewind();
+    connection.reply = {};
+    if (connection.state == State::kAnswered) {
+      connection.state = State::kIdle;
     }
   }
   slept_this_round_ = false;
 }
 
 void Exchange::send() {
-  for (Lane& lane : lanes_) {
-    if (lane.state == State::kIdle && lane.request.size() != 0) {
-      lane.state = State::kQueued;
+  for (Connection& connection : connections_) {
+    if (connection.state == State::kIdle && connection.request.size() != 0) {
+      connection.state = State::kQueued;
       ++queued_;
     }
   }
+  free_cpus();
   start_queued();
 }
 
+void Exchange::free_cpus() {
+  if (shares_cpus) {
+    openmp_.end_before_step_of(time_split.latest_slowest());
+  }
+}
+
 void Exchange::start_queued() {
-  Dispatch dispatch(max_busy_ == 0 ? queued_ : 1, lanes_.size());
-  for (Lane& lane : lanes_) {
+  Dispatch dispatch(max_busy_ == 0 ? queued_ : 1, connections_.size());
+  for (Connection& connection : connections_) {
     if (queued_ == 0 || (max_busy_ != 0 && busy_ == max_busy_)) {
       break;
     }
-    if (lane.state == State::kQueued) {
-      dispatch.send(*lane.shard, lane.request.bytes());
-      lane.state = State::kBusy;
+    if (connection.state == State::kQueued) {
+      dispatch.send(*connection.shard, connection.request.bytes());
+      connection.state = State::kBusy;
       --queued_;
       ++busy_;
     }
   }
 }
 
-void Exchange::post(std::size_t lane, Bytes request, std::size_t replies) {
-  Lane& target = lanes_.at(lane);
+void Exchange::post(std::size_t index, Bytes request, std::size_t replies) {
+  Connection& target = connections_.at(index);
   if (target.shard) {
     target.shard->send(request);
   }
@@ -92,16 +99,16 @@ void Exchange::post(std::size_t lane, Bytes request, std::size_t replies) {
 }
 
 void Exchange::work() {
-  for (std::size_t index = 0; index < lanes_.size(); ++index) {
-    if (!lanes_[index].is_awaited()) {
+  for (std::size_t index = 0; index < connections_.size(); ++index) {
+    if (!connections_[index].is_awaited()) {
       continue;
     }
     try {
-      lanes_[index].shard->work();
+      connections_[index].shard->work();
     } catch (const std::exception&) {
       // No reply to the round will come, and the work must not be done twice.
-      if (lanes_[index].state == State::kBusy) {
-        lanes_[index].state = State::kIdle;
+      if (connections_[index].state == State::kBusy) {
+        connections_[index].state = State::kIdle;
         --busy_;
       }
       throw;
@@ -110,32 +117,39 @@ void Exchange::work() {
 }
 
 bool Exchange::gather() {
-  for (Lane& lane : lanes_) {
-    while (lane.is_awaited() && lane.shard->messages() != 0) {
-      take_message(lane);
+  for (Connection& connection : connections_) {
+    while (connection.is_awaited() && connection.shard->messages() != 0) {
+      take_message(connection);
     }
   }
   start_queued();
   return round_is_over();
 }
 
-void Exchange::take_message(Lane& lane) {
-  Reader message(lane.shard->receive());
+void Exchange::take_message(Connection& connection) {
+  Reader message(connection.shard->receive());
   const auto kind = message.get<Reply>();
-  const Bytes body = message.rest();
-  if (kind == Reply::kOne && lane.arrivals_due != 0) {
+  const Bytes body = message.take(message.rest().size() - sizeof(Effort));
+  const auto effort = message.get<Effort>();
+  if (kind == Reply::kOne && connection.arrivals_due != 0) {
     arrivals_.sized([&] { arrivals_.append(body.data(), body.size()); });
+    time_split.add_to_round(effort);
+    time_split.end_round(connections_.size());
     ++arrived_;
-    --lane.arrivals_due;
+    --connection.arrivals_due;
     --arrivals_due_;
-  } else if (kind == Reply::kWhole && lane.state == State::kBusy) {
-    lane.state = State::kAnswered;
+  } else if (kind == Reply::kWhole && connection.state == State::kBusy) {
+    connection.state = State::kAnswered;
     --busy_;
-    lane.reply = body;
-    if (lane.streams) {  // The next arrival would take its place.
-      lane.kept_reply.rewind();
-      lane.kept_reply.append(body.data(), body.size());
-      lane.reply = lane.kept_reply.bytes();
+    time_split.add_to_round(effort);
+    if (round_is_over()) {
+      time_split.end_round();
+    }
+    connection.reply = body;
+    if (connection.streams) {  // The next arrival would take its place.
+      connection.kept_reply.rewind();
+      connection.kept_reply.append(body.data(), body.size());
+      connection.reply = connection.kept_reply.bytes();
     }
   } else {
     throw MalformedMessage();
@@ -174,6 +188,7 @@ void Exchange::await_arrivals(std::size_t count, Clock::duration timeout) {
     return arrived_ >= count || arrivals_due_ == 0;
   };
   const auto deadline = Clock::now() + timeout;
+  free_cpus();
   if (timeout > Clock::duration::zero() && spin_.poll(has_enough)) {
     return;
   }
@@ -190,10 +205,10 @@ void Exchange::look_for_losses() { sleep(Clock::duration::zero(), true); }
 
 std::vector<int> Exchange::descriptors_to_await() {
   std::vector<int> descriptors;
-  for (const Lane& lane : lanes_) {
-    if (lane.is_awaited()) {
-      descriptors.push_back(lane.shard->begin_sleep(1));
-      if (descriptors.back() < 0 || lane.shard->messages() != 0) {
+  for (const Connection& connection : connections_) {
+    if (connection.is_awaited()) {
+      descriptors.push_back(connection.shard->begin_sleep(1));
+      if (descriptors.back() < 0 || connection.shard->messages() != 0) {
         return {};
       }
     }
@@ -202,33 +217,34 @@ std::vector<int> Exchange::descriptors_to_await() {
 }
 
 // Returns whether that many messages are there already.
-bool Exchange::watch(std::size_t lane, std::size_t messages) {
-  Shard& shard = *lanes_[lane].shard;
+bool Exchange::watch(std::size_t index, std::size_t messages) {
+  Shard& shard = *connections_[index].shard;
   watched_.push_back({.fd = shard.begin_sleep(messages), .events = POLLIN, .revents = 0});
-  watched_lanes_.push_back(lane);
+  watched_indices_.push_back(index);
   return shard.messages() >= messages;
 }
 
 bool Exchange::sleep(Clock::duration timeout, bool on_all) {
   bool has_message = false;
-  for (std::size_t lane = lanes_.size(); lane-- > 0 && (on_all || watched_.empty());) {
-    if (on_all ? lanes_[lane].is_awaited() : lanes_[lane].state == State::kBusy) {
-      has_message = watch(lane, 1) || has_message;
+  for (std::size_t index = connections_.size(); index-- > 0 && (on_all || watched_.empty());) {
+    if (on_all ? connections_[index].is_awaited() : connections_[index].state == State::kBusy) {
+      has_message = watch(index, 1) || has_message;
     }
   }
   return poll_watched(has_message ? Clock::duration::zero() : timeout);
 }
 
-// Before `missing` more have arrived, some lane must have sent its share or all that it owes. So
-// no lane need pay for a wake-up sooner.
+// Before `missing` more have arrived, some connection must have sent its share or all that it owes.
+// So no connection need pay for a wake-up sooner.
 bool Exchange::sleep_for_arrivals(Clock::duration timeout, std::size_t missing) {
-  const auto owing = static_cast<std::size_t>(
-      std::ranges::count_if(lanes_, [](const Lane& lane) { return lane.arrivals_due != 0; }));
+  const auto owing = static_cast<std::size_t>(std::ranges::count_if(
+      connections_, [](const Connection& connection) { return connection.arrivals_due != 0; }));
   const std::size_t share = (missing + owing - 1) / std::max(owing, std::size_t{1});
   bool has_messages = false;
-  for (std::size_t lane = 0; lane < lanes_.size(); ++lane) {
-    if (lanes_[lane].arrivals_due != 0) {
-      has_messages = watch(lane, std::min(share, lanes_[lane].arrivals_due)) || has_messages;
+  for (std::size_t index = 0; index < connections_.size(); ++index) {
+    if (connections_[index].arrivals_due != 0) {
+      has_messages =
+          watch(index, std::min(share, connections_[index].arrivals_due)) || has_messages;
     }
   }
   return poll_watched(has_messages ? Clock::duration::zero() : timeout);
@@ -239,15 +255,15 @@ bool Exchange::poll_watched(Clock::duration timeout) {
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
   bool undisturbed = poll(watched_.data(), watched_.size(), static_cast<int>(milliseconds)) >= 0;
   for (std::size_t at = 0; at < watched_.size(); ++at) {
-    Shard& shard = *lanes_[watched_lanes_[at]].shard;
+    Shard& shard = *connections_[watched_indices_[at]].shard;
     // A reply that was rung before the peer died is whole, and still counts.
     if (!shard.end_sleep(watched_[at].revents != 0) && shard.messages() == 0) {
-      disconnect(watched_lanes_[at]);
+      disconnect(watched_indices_[at]);
       undisturbed = false;
     }
   }
   watched_.clear();
-  watched_lanes_.clear();
+  watched_indices_.clear();
   return undisturbed;
 }
 

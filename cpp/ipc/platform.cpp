@@ -9,6 +9,8 @@
 
 #if defined(__linux__) && !defined(FASTENV_PORTABLE)
 #define FASTENV_LINUX
+#include <dlfcn.h>
+#include <link.h>
 #include <linux/futex.h>
 #include <linux/memfd.h>
 #include <sched.h>
@@ -63,6 +65,27 @@ void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t 
   syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, waiters, nullptr, nullptr, bits);
 }
 
+std::vector<OpenMpEnder> openmp_enders() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
+        if (std::strstr(library->dlpi_name, "/libgomp") != nullptr) {
+          static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+        }
+        return 0;
+      },
+      &paths);
+  std::vector<OpenMpEnder> enders;
+  for (const std::string& path : paths) {
+    // The handle is never closed, so that the function stays loaded.
+    void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (void* end = library != nullptr ? dlsym(library, "omp_pause_resource_all") : nullptr) {
+      enders.push_back(reinterpret_cast<OpenMpEnder>(end));
+    }
+  }
+  return enders;
+}
+
 void HomeCpu::pin() {
   cpu_set_t mask;
   // The mask is read each time because an env, or an operator, may have narrowed it.
@@ -104,6 +127,7 @@ bool wait_on(const std::atomic<std::uint32_t>& /*word*/, std::uint32_t /*seen*/,
   return true;
 }
 void wake_on(const std::atomic<std::uint32_t>& /*word*/, int /*waiters*/, std::uint32_t /*bits*/) {}
+std::vector<OpenMpEnder> openmp_enders() { return {}; }
 void HomeCpu::pin() { static_cast<void>(cpu_); }
 void HomeCpu::unpin() {}
 void HomeCpu::return_home() {}

@@ -24,6 +24,12 @@ bool wait_on(const std::atomic<std::uint32_t>& word, std::uint32_t seen, std::ui
              std::chrono::milliseconds timeout);
 void wake_on(const std::atomic<std::uint32_t>& word, int waiters, std::uint32_t bits);
 
+// `omp_pause_resource_all` of each copy of GNU's OpenMP runtime that is loaded. It ends the
+// threads that the calling thread has used.
+using OpenMpEnder = int (*)(int);
+inline constexpr int kOpenMpSoftPause = 1;
+std::vector<OpenMpEnder> openmp_enders();
+
 // Keeps a thread near one CPU without confining what it runs: the thread is pinned only while it
 // waits, so the threads and processes that an env starts inherit the whole affinity mask.
 // For use by one thread.

@@ -1,8 +1,8 @@
-// What the caller asks of a shard, and what the shard answers.
+// What the main process asks of a shard, and what the shard answers.
 //
 //   request = (kAdvance | kStream) slot:u32 (env:u32 Command modifiers:u8 value)*
 //           | (kCall | kPost) method:value (env:u32 same_arguments:u8 [arguments:sized])*
-//   reply   = kWhole record* | kOne env:u32 seconds:f64 record*
+//   reply   = (kWhole | kOne env:u32 seconds:f64) record* Effort
 //   record  = row:u32 flags:u16 field*
 //
 // A request names its envs, so it can address any subset. A record names its row, and has one
@@ -24,6 +24,12 @@ enum class Request : std::uint8_t {
 };
 
 enum class Reply : std::uint8_t { kWhole, kOne };
+
+// The time that a shard spent on what a reply answers.
+struct Effort {
+  float seconds = 0;
+  float reset_seconds = 0;  // A part of `seconds`.
+};
 
 enum class Autoreset : std::uint8_t { kNextStep, kSameStep, kDisabled };
 
@@ -52,7 +58,7 @@ inline constexpr std::uint16_t kResetInfo = 1U << 7U;
 inline constexpr std::uint16_t kObjects = 1U << 8U;  // Observation leaves that are not arrays.
 inline constexpr std::uint16_t kResult = 1U << 9U;   // What a call returned.
 inline constexpr std::uint16_t kFailure = 1U << 10U;
-inline constexpr std::uint16_t kNotices = 1U << 11U;  // Warnings for the caller to raise.
+inline constexpr std::uint16_t kNotices = 1U << 11U;  // Warnings for the main process to raise.
 inline constexpr std::uint16_t kAbsent = 1U << 12U;   // The seat is empty as its game begins.
 inline constexpr std::uint16_t kGame = 1U << 13U;
 }  // namespace flag

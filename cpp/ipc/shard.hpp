@@ -1,4 +1,4 @@
-// The caller's view of a shard: requests go in as bytes, and replies come out as bytes.
+// The main process's view of a shard: requests go in as bytes, and replies come out as bytes.
 #pragma once
 
 #include "ipc/wire.hpp"
@@ -18,8 +18,8 @@ class Shard {
   // Never blocks, however many requests are unanswered.
   virtual void send(Bytes message) = 0;
 
-  // As send(), but it may leave the shard dozing, and then returns true. One call of wake_all(), on
-  // any such shard, must follow.
+  // As send(), but it may leave the shard waiting on its futex, and then returns true. One call of
+  // wake_all(), on any such shard, must follow.
   virtual bool broadcast(Bytes message) {
     send(message);
     return false;

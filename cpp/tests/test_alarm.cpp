@@ -14,22 +14,22 @@ using namespace std::chrono_literals;
 
 namespace {
 
-// A doze outlasts the test's time limit, so a wake-up that is lost shows as a hang.
-void every_dozer_wakes_whether_called_alone_or_with_all() {
-  constexpr std::uint32_t kDozers = 40;
+// A wait outlasts the test's time limit, so a wake-up that is lost shows as a hang.
+void every_waiter_wakes_whether_called_alone_or_with_all() {
+  constexpr std::uint32_t kWaiters = 40;
   constexpr std::uint32_t kRounds = 200;
   const Descriptor file = Descriptor::anonymous_file();
   const Alarm alarm(file);
-  std::array<std::atomic<std::uint32_t>, kDozers> asked{};
+  std::array<std::atomic<std::uint32_t>, kWaiters> asked{};
   std::atomic<std::uint32_t> answers = 0;
-  std::vector<std::thread> dozers;
-  dozers.reserve(kDozers);
-  for (std::uint32_t group = 0; group < kDozers; ++group) {
-    dozers.emplace_back([&, group] {
+  std::vector<std::thread> waiters;
+  waiters.reserve(kWaiters);
+  for (std::uint32_t group = 0; group < kWaiters; ++group) {
+    waiters.emplace_back([&, group] {
       for (std::uint32_t done = 0; done < kRounds; ++done, ++answers) {
         const auto has_work = [&] { return asked.at(group) > done; };
         while (!has_work()) {
-          check(alarm.doze(group, 1h, has_work));
+          check(alarm.wait(group, 1h, has_work));
         }
       }
     });
@@ -40,22 +40,22 @@ void every_dozer_wakes_whether_called_alone_or_with_all() {
     }
   };
   for (std::uint32_t round = 0; round < kRounds; ++round) {
-    const std::uint32_t first = round % kDozers;
+    const std::uint32_t first = round % kWaiters;
     ++asked.at(first);
     alarm.sound_for(first);
-    await_answers((round * kDozers) + 1);
+    await_answers((round * kWaiters) + 1);
     for (std::atomic<std::uint32_t>& each : asked) {
       each = round + 1;
     }
     alarm.sound_for_all();
-    await_answers((round + 1) * kDozers);
+    await_answers((round + 1) * kWaiters);
   }
-  for (std::thread& dozer : dozers) {
-    dozer.join();
+  for (std::thread& waiter : waiters) {
+    waiter.join();
   }
-  check(answers == kDozers * kRounds);
+  check(answers == kWaiters * kRounds);
 }
 
 }  // namespace
 
-int main() { return run({every_dozer_wakes_whether_called_alone_or_with_all}); }
+int main() { return run({every_waiter_wakes_whether_called_alone_or_with_all}); }

@@ -89,7 +89,7 @@ void a_sleeper_is_woken_once_and_no_sooner_than_it_asked() {
   check(recv(socket.fd, wakes.data(), wakes.size(), 0) == 1);
 }
 
-void patience_stops_polling_after_repeated_misses() {
+void a_spin_stops_polling_after_repeated_misses() {
   AdaptiveSpin spin;
   int polls = 0;
   const auto never = [&] { return ++polls < 0; };
@@ -107,5 +107,5 @@ int main() {
   return run({no_ring_is_lost_between_sleepers, no_ring_is_lost_between_pollers,
               a_sleeper_hears_of_a_hang_up_and_a_ringer_survives_one,
               a_sleeper_is_woken_once_and_no_sooner_than_it_asked,
-              patience_stops_polling_after_repeated_misses});
+              a_spin_stops_polling_after_repeated_misses});
 }

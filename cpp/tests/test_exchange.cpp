@@ -29,8 +29,7 @@ struct Ends {
     Descriptor file = Descriptor::anonymous_file();
     far = std::make_shared<Channel>(Channel::End::kWorker, Descriptor::duplicate(file.number()),
                                     Descriptor(sockets[1]));
-    near =
-        std::make_shared<Channel>(Channel::End::kCaller, std::move(file), Descriptor(sockets[0]));
+    near = std::make_shared<Channel>(Channel::End::kMain, std::move(file), Descriptor(sockets[0]));
   }
 
   std::shared_ptr<Channel> near;
@@ -45,6 +44,7 @@ class Worker {
     Ends ends;
     channel = std::move(ends.near);
     thread_ = std::thread([own = std::move(ends.far), answer]() mutable {
+      const std::string no_effort(sizeof(Effort), '\0');
       platform::HomeCpu home(0);
       while (own->await_message(home) == Channel::Wake::kMessage) {
         const std::string request(text_of(own->receive()));
@@ -53,10 +53,10 @@ class Worker {
         }
         if (request.starts_with("each ")) {
           for (const char letter : request.substr(5)) {
-            own->send(bytes_of(std::string{static_cast<char>(Reply::kOne), letter}));
+            own->send(bytes_of(std::string{static_cast<char>(Reply::kOne), letter} + no_effort));
           }
         } else {
-          own->send(bytes_of(static_cast<char>(Reply::kWhole) + answer(request)));
+          own->send(bytes_of(static_cast<char>(Reply::kWhole) + answer(request) + no_effort));
         }
       }
       own.reset();
@@ -81,9 +81,9 @@ std::string twice(const std::string& text) { return text + text; }
 
 void post(Exchange& exchange, std::initializer_list<std::string> requests) {
   exchange.begin_round();
-  std::size_t lane = 0;
+  std::size_t index = 0;
   for (const std::string& request : requests) {
-    exchange.lanes()[lane++].request.append(request.data(), request.size());
+    exchange.connections()[index++].request.append(request.data(), request.size());
   }
   exchange.send();
 }
@@ -103,12 +103,12 @@ void messages_of_any_size_reach_the_right_shards() {
     const std::string large(size, 'a');
     post(exchange, {large, "b"});
     finish(exchange);
-    check(text_of(exchange.lanes()[0].reply) == twice(large));
-    check(text_of(exchange.lanes()[1].reply) == "bb");
+    check(text_of(exchange.connections()[0].reply) == twice(large));
+    check(text_of(exchange.connections()[1].reply) == "bb");
     post(exchange, {"", "c"});
     finish(exchange);
-    check(exchange.lanes()[0].state == Exchange::State::kIdle);
-    check(text_of(exchange.lanes()[1].reply) == "cc");
+    check(exchange.connections()[0].state == Exchange::State::kIdle);
+    check(text_of(exchange.connections()[1].reply) == "cc");
   }
 }
 
@@ -123,20 +123,20 @@ void a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard() {
   exchange.connect(0, dying.channel);
   exchange.connect(1, slow.channel);
   post(exchange, {"die", "late"});
-  while (exchange.lanes()[0].state != Exchange::State::kLost) {
+  while (exchange.connections()[0].state != Exchange::State::kLost) {
     check(!exchange.wait(5ms));
   }
   check(throws<std::logic_error>([&] { exchange.begin_round(); }));
   may_answer = true;
   may_answer.notify_all();
   finish(exchange);
-  check(text_of(exchange.lanes()[1].reply) == "late");
+  check(text_of(exchange.connections()[1].reply) == "late");
 
   const Worker replacement(twice);
   exchange.connect(0, replacement.channel);
   post(exchange, {"new"});
   finish(exchange);
-  check(text_of(exchange.lanes()[0].reply) == "newnew");
+  check(text_of(exchange.connections()[0].reply) == "newnew");
 }
 
 void no_more_shards_work_at_once_than_allowed() {
@@ -149,13 +149,13 @@ void no_more_shards_work_at_once_than_allowed() {
   };
   const std::array<Worker, 3> workers{Worker(alone), Worker(alone), Worker(alone)};
   Exchange exchange(1);
-  for (std::size_t lane = 0; lane < workers.size(); ++lane) {
-    exchange.connect(lane, workers[lane].channel);
+  for (std::size_t index = 0; index < workers.size(); ++index) {
+    exchange.connect(index, workers[index].channel);
   }
   for (int round = 0; round < 20; ++round) {
     post(exchange, {"a", "b", "c"});
     finish(exchange);
-    check(text_of(exchange.lanes()[2].reply) == "c");
+    check(text_of(exchange.connections()[2].reply) == "c");
   }
 }
 
@@ -176,15 +176,15 @@ void posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before() {
   exchange.post(0, bytes_of("each de"), 2);
   finish(exchange);
   exchange.await_arrivals(5, 20s);
-  check(arrived(exchange) == "abcde" && text_of(exchange.lanes()[0].reply) == "xx");
+  check(arrived(exchange) == "abcde" && text_of(exchange.connections()[0].reply) == "xx");
 
   exchange.clear_arrivals();
   exchange.post(0, bytes_of("each f"), 1);
   exchange.post(0, bytes_of("die"), 1);
   exchange.await_arrivals(2, 20s);
-  check(arrived(exchange) == "f" && exchange.cuts() == 1 && exchange.lanes()[0].was_cut);
+  check(arrived(exchange) == "f" && exchange.cuts() == 1 && exchange.connections()[0].was_cut);
   exchange.post(0, bytes_of("each g"), 1);
-  check(exchange.cuts() == 2 && exchange.lanes()[0].arrivals_due == 0);
+  check(exchange.cuts() == 2 && exchange.connections()[0].arrivals_due == 0);
 }
 
 bool is_readable(int descriptor) {
@@ -192,20 +192,21 @@ bool is_readable(int descriptor) {
   return poll(&watched, 1, 0) == 1;
 }
 
-void a_crowd_wakes_only_its_porter_and_a_lone_request_only_its_own_channel() {
+void a_broadcast_wakes_only_its_proxy_and_a_lone_request_only_its_own_channel() {
   const Ends wake_proxy;
-  const std::array<Ends, 2> lanes;
+  const std::array<Ends, 2> connections;
   Exchange exchange;
-  for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
-    lanes.at(lane).near->broadcast_through(wake_proxy.near);
-    exchange.connect(lane, lanes.at(lane).near);
+  for (std::size_t index = 0; index < connections.size(); ++index) {
+    connections.at(index).near->broadcast_through(wake_proxy.near);
+    exchange.connect(index, connections.at(index).near);
   }
   const int door = wake_proxy.far->begin_sleep(1);
-  const int first = lanes[0].far->begin_sleep(1);
-  const int second = lanes[1].far->begin_sleep(1);
+  const int first = connections[0].far->begin_sleep(1);
+  const int second = connections[1].far->begin_sleep(1);
   post(exchange, {"a", "b"});
   check(is_readable(door) && !is_readable(first) && !is_readable(second));
-  check(text_of(lanes[0].far->receive()) == "a" && text_of(lanes[1].far->receive()) == "b");
+  check(text_of(connections[0].far->receive()) == "a" &&
+        text_of(connections[1].far->receive()) == "b");
   check(wake_proxy.far->end_sleep(true));
   exchange.post(1, bytes_of("c"), 0);
   check(!is_readable(door) && !is_readable(first) && is_readable(second));
@@ -217,6 +218,6 @@ int main() {
   return run({messages_of_any_size_reach_the_right_shards,
               a_wait_resumes_after_a_timeout_and_a_death_shows_beside_a_slow_shard,
               no_more_shards_work_at_once_than_allowed,
-              a_crowd_wakes_only_its_porter_and_a_lone_request_only_its_own_channel,
+              a_broadcast_wakes_only_its_proxy_and_a_lone_request_only_its_own_channel,
               posts_are_answered_beside_a_round_and_a_death_keeps_what_came_before});
 }

@@ -18,14 +18,14 @@ constexpr std::size_t kBytes = 100'000;
 
 struct Ends {
   Descriptor file = Descriptor::anonymous_file();
-  std::unique_ptr<Slots> caller =
+  std::unique_ptr<Slots> main =
       std::make_unique<Slots>(Descriptor::duplicate(file.number()), kBytes, 3);
   Slots worker{Descriptor::duplicate(file.number()), kBytes, 3};
 
   Slots::Lease step(int value) const {
-    const std::uint32_t slot = caller->choose();
+    const std::uint32_t slot = main->choose();
     std::memset(worker.data(slot), value, kBytes);
-    return caller->lease(slot);
+    return main->lease(slot);
   }
 };
 
@@ -38,16 +38,16 @@ void a_slot_is_reused_only_after_its_lease() {
   Ends ends;
   Slots::Lease first = ends.step(1);
   const Slots::Lease second = ends.step(2);
-  check(ends.caller->choose() == 0);
+  check(ends.main->choose() == 0);
   check(holds(first, 1) && holds(second, 2));
   first.reset();
-  check(ends.caller->choose() == 1);
+  check(ends.main->choose() == 1);
 }
 
 void a_lease_outlives_the_slots_and_no_longer_follows_the_worker() {
   Ends ends;
   const Slots::Lease lease = ends.step(1);
-  ends.caller.reset();
+  ends.main.reset();
   std::memset(ends.worker.data(1), 9, kBytes);
   check(holds(lease, 1));
 }
@@ -67,7 +67,7 @@ void a_fork_has_its_own_copy_of_a_lease() {
   }
   dropped.reset();
   check(holds(ends.step(3), 3) && holds(ends.step(4), 4));
-  check(ends.caller->choose() != 0);  // A fork costs no slot.
+  check(ends.main->choose() != 0);  // A fork costs no slot.
   check(write(gate[1], &token, 1) == 1);
   int status = -1;
   check(waitpid(child, &status, 0) == child && status == 0);

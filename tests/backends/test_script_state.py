@@ -232,3 +232,27 @@ def test_a_batch_starts_though_sigchld_is_ignored(tmp_path):
         print(looks([Looker]), looks([Looker], context="forkserver"))
         """
     assert run_script(tmp_path, source) == "[0.0] [0.0]\n"
+
+
+def test_a_learners_idle_threads_end_for_a_step_and_its_results_stay_the_same(tmp_path):
+    source = """
+        import os, time, psutil, torch, fastenv
+        from looking import Looker
+        class Counter(Looker):
+            def look(self):
+                time.sleep(0.05)
+                return psutil.Process(learner).num_threads()
+        learner, weights = os.getpid(), torch.randn(700, 700)
+        torch.set_num_threads(3)
+        def think():
+            return (weights @ weights).tanh().sum().item(), torch.get_num_threads()
+        expected = think()
+        with fastenv.VectorEnv([Counter]) as envs:
+            envs.reset()
+            ended = []
+            for _ in range(5):
+                assert think() == expected
+                ended.append(psutil.Process().num_threads() - envs.step([0])[0].item())
+        print(max(ended) >= 2, expected[1])
+        """
+    assert run_script(tmp_path, source) == "True 3\n"

@@ -95,6 +95,15 @@ std::unique_ptr<Kind> make_driver(std::size_t envs, Autoreset autoreset,
   return std::make_unique<Kind>(envs, rules, max_busy, std::move(codec), std::move(merge_infos));
 }
 
+py::tuple times_of(Driver& driver) {
+  using Phase = TimeSplit::Phase;
+  const TimeSplit& split = driver.exchange().time_split;
+  const TimeSplit::Work& work = split.work();
+  return py::make_tuple(split.seconds(Phase::kUser), split.seconds(Phase::kOwn),
+                        split.seconds(Phase::kWaiting), work.total, work.mean, work.mean_resets,
+                        work.slowest, work.slowest_steps, work.rounds);
+}
+
 void bind_lock_step_driver(py::module_& module) {
   py::class_<LockStepDriver, Driver>(module, "LockStepDriver")
       .def(py::init(&make_driver<LockStepDriver>))
@@ -158,6 +167,9 @@ void bind_driver(py::module_& module) {
       .def("take_episodes", &Driver::take_episodes)
       .def("collect_call", &Driver::collect_call)
       .def("drop", &Driver::drop)
+      .def("times", &times_of)
+      .def("clear_times", [](Driver& driver) { driver.exchange().time_split = {}; })
+      .def("share_cpus", [](Driver& driver) { driver.exchange().shares_cpus = true; })
       .def("defer_resets", [](Driver& driver) { driver.batch().rules.defer_resets = true; })
       .def("watch_episodes", [](Driver& driver) { driver.watches_episodes = true; })
       .def_property_readonly("ledger",

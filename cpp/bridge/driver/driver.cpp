@@ -49,9 +49,11 @@ Driver::Guard::Guard(Driver& driver) : driver_(&driver) {
     throw std::runtime_error("the batch was closed in the middle of this call");
   }
   driver.is_in_use_ = true;
+  driver.exchange_.time_split.enter(TimeSplit::Phase::kOwn);
 }
 
 Driver::Guard::~Guard() {
+  driver_->exchange_.time_split.enter(next_phase);
   driver_->is_in_use_ = false;
   if (driver_->is_closed_) {
     driver_->release();
@@ -193,7 +195,7 @@ void Driver::call(const py::str& method, const py::object& env_ids, const py::ob
     const std::size_t position = called_shards_.size();
     const std::size_t shard =
         shards.is_none() ? shard_of_.at(env_id) : shards[py::int_(position)].cast<std::size_t>();
-    Writer& request = exchange_.lanes().at(shard).request;
+    Writer& request = exchange_.connections().at(shard).request;
     const bool is_repeat = is_common && request.size() != 0;
     if (request.size() == 0) {
       request.put(Request::kCall);
@@ -223,14 +225,17 @@ void Driver::post(const py::str& method, std::uint32_t env_id, const py::tuple& 
 }
 
 bool Driver::await_round(double seconds) {
+  exchange_.time_split.enter(TimeSplit::Phase::kWaiting);
   exchange_.work();
   const auto timeout =
       std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-  return exchange_.gather() || without_gil([&] { return exchange_.wait(timeout); });
+  const bool is_over = exchange_.gather() || without_gil([&] { return exchange_.wait(timeout); });
+  exchange_.time_split.enter(TimeSplit::Phase::kOwn);
+  return is_over;
 }
 
 bool Driver::round_lost_a_shard() {
-  return std::ranges::any_of(exchange_.lanes(), [](const Exchange::Lane& shard) {
+  return std::ranges::any_of(exchange_.connections(), [](const Exchange::Connection& shard) {
     return shard.state != State::kAnswered && shard.request.size() != 0;
   });
 }
@@ -241,15 +246,16 @@ bool Driver::wait(double seconds) {
 }
 
 std::vector<int> Driver::descriptors_to_await() {
-  const Guard guard(*this);
+  Guard guard(*this);
+  guard.next_phase = TimeSplit::Phase::kWaiting;
   return exchange_.descriptors_to_await();
 }
 
 py::list Driver::busy_shards() {
   const Guard guard(*this);
   py::list found;
-  for (std::size_t shard = 0; shard < exchange_.lanes().size(); ++shard) {
-    if (exchange_.lanes()[shard].is_awaited()) {
+  for (std::size_t shard = 0; shard < exchange_.connections().size(); ++shard) {
+    if (exchange_.connections()[shard].is_awaited()) {
       found.append(shard);
     }
   }
@@ -259,8 +265,8 @@ py::list Driver::busy_shards() {
 py::list Driver::lost_shards() {
   const Guard guard(*this);
   py::list found;
-  for (std::size_t index = 0; index < exchange_.lanes().size(); ++index) {
-    const Exchange::Lane& shard = exchange_.lanes()[index];
+  for (std::size_t index = 0; index < exchange_.connections().size(); ++index) {
+    const Exchange::Connection& shard = exchange_.connections()[index];
     if (shard.state == State::kLost && (shard.request.size() != 0 || shard.was_cut)) {
       found.append(index);
     }
@@ -307,8 +313,8 @@ py::tuple Driver::collect_call() {
   }
   call_is_open_ = false;
   std::vector<Reader> replies;
-  replies.reserve(exchange_.lanes().size());
-  for (const Exchange::Lane& shard : exchange_.lanes()) {
+  replies.reserve(exchange_.connections().size());
+  for (const Exchange::Connection& shard : exchange_.connections()) {
     replies.emplace_back(shard.reply);
   }
   py::list results(called_shards_.size());

@@ -85,6 +85,7 @@ class Driver {
   py::tuple take_errors();
   py::list take_episodes();
 
+  [[nodiscard]] Exchange& exchange() { return exchange_; }
   [[nodiscard]] Batch& batch() { return batch_; }
 
   bool watches_episodes = false;
@@ -99,6 +100,8 @@ class Driver {
     Guard(Guard&&) = delete;
     Guard& operator=(Guard&&) = delete;
     ~Guard();
+
+    TimeSplit::Phase next_phase = TimeSplit::Phase::kUser;
 
    private:
     Driver* driver_;

@@ -20,7 +20,7 @@ void LockStepDriver::begin_advance() {
 }
 
 inline Writer& LockStepDriver::request_for(std::size_t env_id) {
-  Writer& request = exchange_.lanes().at(shard_of_.at(env_id)).request;
+  Writer& request = exchange_.connections().at(shard_of_.at(env_id)).request;
   if (request.size() == 0) {
     request.put(Request::kAdvance, slot_);
   }
@@ -87,7 +87,11 @@ void LockStepDriver::start_bulk_step(py::handle actions, PyObject* commands) {
     write_commands(commands);
   }
   open(Pending::kStep);
-  bulk_->step(batch_, observations_->floats(), commands != nullptr, seconds_now());
+  TimeSplit& split = exchange_.time_split;
+  const double began = split.enter(TimeSplit::Phase::kWaiting);
+  bulk_->step(batch_, observations_->floats(), commands != nullptr, began);
+  split.add_to_round({.seconds = static_cast<float>(split.enter(TimeSplit::Phase::kOwn) - began)});
+  split.end_round();
 }
 
 void LockStepDriver::reset(const py::dict& commands) {
@@ -121,7 +125,7 @@ bool LockStepDriver::wait(double seconds) {
   }
   if (std::exchange(replies_are_due_, false)) {
     const double now = seconds_now();
-    for (const Exchange::Lane& shard : exchange_.lanes()) {
+    for (const Exchange::Connection& shard : exchange_.connections()) {
       if (shard.state == Exchange::State::kAnswered) {
         batch_.absorb(shard.reply, now);
       }

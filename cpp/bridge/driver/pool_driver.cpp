@@ -128,7 +128,7 @@ void PoolDriver::clear_outgoing() {
   if (!observations_) {
     throw std::logic_error("the pool is not ready to advance");
   }
-  outgoing_.resize(exchange_.lanes().size());
+  outgoing_.resize(exchange_.connections().size());
   for (ShardRequest& outgoing : outgoing_) {
     outgoing.request.rewind();
     outgoing.envs.clear();
@@ -152,7 +152,7 @@ void PoolDriver::post_outgoing() {
     if (outgoing.envs.empty()) {
       continue;
     }
-    const std::uint64_t generation = exchange_.lanes()[shard].generation;
+    const std::uint64_t generation = exchange_.connections()[shard].generation;
     exchange_.post(shard, outgoing.request.bytes(), outgoing.envs.size());
     for (const std::uint32_t env_id : outgoing.envs) {
       EnvRequest& sent = requests_[env_id];
@@ -190,7 +190,9 @@ bool PoolDriver::needs_attention() const {
 bool PoolDriver::wait_for(std::size_t rows, double seconds) {
   const Guard guard(*this);
   if (ready_rows() < rows) {
+    exchange_.time_split.enter(TimeSplit::Phase::kWaiting);
     exchange_.work();
+    exchange_.time_split.enter(TimeSplit::Phase::kOwn);
   }
   const double now = seconds_now();
   const bool checks_losses = now >= next_loss_check_;
@@ -207,7 +209,9 @@ bool PoolDriver::wait_for(std::size_t rows, double seconds) {
     const auto timeout =
         std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
     without_gil([&] {
+      exchange_.time_split.enter(TimeSplit::Phase::kWaiting);
       exchange_.await_arrivals(missing, timeout);
+      exchange_.time_split.enter(TimeSplit::Phase::kOwn);
       return true;
     });
     absorb_arrivals();
@@ -216,7 +220,8 @@ bool PoolDriver::wait_for(std::size_t rows, double seconds) {
 }
 
 std::vector<int> PoolDriver::descriptors_to_await() {
-  const Guard guard(*this);
+  Guard guard(*this);
+  guard.next_phase = TimeSplit::Phase::kWaiting;
   const bool is_absorbed = exchange_.arrivals().empty() && exchange_.cuts() == cuts_seen_;
   return is_absorbed || is_busy() ? exchange_.descriptors_to_await() : std::vector<int>();
 }
@@ -257,7 +262,7 @@ void PoolDriver::absorb_arrivals() {
     for (std::uint32_t env_id = 0; env_id < requests_.size(); ++env_id) {
       const EnvRequest& sent = requests_[env_id];
       if (roster_.state(env_id) == State::kBusy &&
-          sent.generation != exchange_.lanes()[sent.shard].generation) {
+          sent.generation != exchange_.connections()[sent.shard].generation) {
         move(env_id, State::kHeld);
       }
     }

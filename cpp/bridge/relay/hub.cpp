@@ -44,8 +44,8 @@ std::vector<int> NearHub::deliver(const std::vector<Report>& reports,
   return dead;
 }
 
-void FarHub::add(int pid, std::shared_ptr<Channel> caller_end) {
-  relays_.insert_or_assign(pid, FarRelay(std::move(caller_end)));
+void FarHub::add(int pid, std::shared_ptr<Channel> main_end) {
+  relays_.insert_or_assign(pid, FarRelay(std::move(main_end)));
 }
 
 std::vector<Report> FarHub::deliver(const std::vector<Bundle>& bundles) {

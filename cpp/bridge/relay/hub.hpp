@@ -35,15 +35,15 @@ class NearHub {
 
 class FarHub {
  public:
-  void add(int pid, std::shared_ptr<Channel> caller_end);
+  void add(int pid, std::shared_ptr<Channel> main_end);
   void remove(int pid) { relays_.erase(pid); }
 
-  // Returns a report of death for each worker that is not here. The caller may have missed the
-  // first, which can overtake the news that the worker had started.
+  // Returns a report of death for each worker that is not here. The main process may have missed
+  // the first, which can overtake the news that the worker had started.
   std::vector<Report> deliver(const std::vector<Bundle>& bundles);
   // Whole replies travel together, so until the next collect() only one of them wakes a sleeper.
   void mute();
-  // The replies that have come, and whether the caller has a use for them without the rest.
+  // The replies that have come, and whether the main process has a use for them without the rest.
   std::pair<std::vector<Report>, bool> collect(const Observations* observations);
 
   [[nodiscard]] std::vector<Report> report_death(int pid) const;

@@ -36,7 +36,7 @@ void append_with_time_turned(Writer& target, Bytes reply) {
 // A game's reply may name a row twice: for its last step, and for its reset.
 void find_rows(Bytes reply, std::vector<std::uint32_t>& rows) {
   rows.clear();
-  Reader reader(reply);
+  Reader reader(Reader(reply).take(reply.size() - sizeof(Effort)));
   reader.take(is_arrival(reply) ? kTimeAt + sizeof(double) : sizeof(Reply));
   while (!reader.done()) {
     if (const Record record = Record::read(reader); (record.flags & flag::kGame) == 0) {

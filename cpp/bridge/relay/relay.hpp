@@ -19,7 +19,7 @@
 
 namespace fastenv {
 
-// In the caller's process, it takes the place of the worker.
+// In the main process, it takes the place of the worker.
 class NearRelay {
  public:
   explicit NearRelay(std::shared_ptr<Channel> worker_end) : channel_(std::move(worker_end)) {}
@@ -37,10 +37,10 @@ class NearRelay {
   std::vector<std::uint32_t> rows_;
 };
 
-// On the worker's machine, it takes the place of the caller.
+// On the worker's machine, it takes the place of the main process.
 class FarRelay {
  public:
-  explicit FarRelay(std::shared_ptr<Channel> caller_end) : channel_(std::move(caller_end)) {}
+  explicit FarRelay(std::shared_ptr<Channel> main_end) : channel_(std::move(main_end)) {}
 
   void deliver(Bytes requests, Dispatch& dispatch);
   // The replies that have come. The channel's descriptor turns readable at the next.

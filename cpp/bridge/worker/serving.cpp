@@ -31,6 +31,7 @@ void LocalShard::work() {
     } catch (const std::exception&) {
       Writer nothing;
       begin_arrival(nothing, first_env_of(request.bytes()));
+      nothing.put(Effort());
       add_reply(nothing.bytes());
       throw;
     }

@@ -1,4 +1,4 @@
-// The two places that a Stepper runs: in the caller, and in a worker behind a channel.
+// The two places that a Stepper runs: in the main process, and in a worker behind a channel.
 #pragma once
 
 #include <deque>
@@ -30,7 +30,7 @@ class LocalShard final : public Shard {
 
   std::shared_ptr<Stepper> stepper_;
   std::deque<Writer> streamed_;  // One for each env, so that Ctrl-C costs one env its turn.
-  Writer whole_;                 // It comes last, as the caller then waits for it.
+  Writer whole_;                 // It comes last, as the main process then waits for it.
   Writer serving_;
   Writer replies_;
   std::size_t read_at_ = 0;
@@ -60,8 +60,8 @@ class TurnBoard {
   std::uint32_t ticket_;
 };
 
-// Answers requests until the caller hangs up, and then returns true; or until the stepper turns
-// concurrent. A negative `home_cpu` leaves placement to the kernel.
+// Answers requests until the main process hangs up, and then returns true; or until the stepper
+// turns concurrent. A negative `home_cpu` leaves placement to the kernel.
 bool serve(Stepper& stepper, Channel& channel, int home_cpu);
 
 }  // namespace fastenv

@@ -98,6 +98,14 @@ void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
   const auto kind = reader.get<Request>();
   reply.rewind();
   reply.put(Reply::kWhole);
+  double began = seconds_now();
+  double reset_seconds = 0;
+  const auto end_reply = [&] {
+    const double now = seconds_now();
+    reply.put(Effort{.seconds = static_cast<float>(now - std::exchange(began, now)),
+                     .reset_seconds = static_cast<float>(std::exchange(reset_seconds, 0))});
+    return now;
+  };
   if (is_call(kind)) {
     call(reader, reply);
   } else {
@@ -105,16 +113,17 @@ void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
     for (bool is_wanted = true; is_wanted && !reader.done();) {
       if (kind == Request::kStream) {
         const std::size_t stamp_at = begin_arrival(reply, Reader(reader).get<std::uint32_t>());
-        advance_one(reader, slot, reply);
-        reply.patch(stamp_at, seconds_now());
+        reset_seconds += advance_one(reader, slot, reply);
+        reply.patch(stamp_at, end_reply());
         is_wanted = send(reply.bytes());
       } else {
-        advance_one(reader, slot, reply);
+        reset_seconds += advance_one(reader, slot, reply);
       }
     }
   }
   announce(first_env_, Activity::kIdle);
   if (has_whole_reply(kind)) {
+    end_reply();
     send(reply.bytes());
   }
 }
@@ -155,7 +164,7 @@ void Stepper::fail(Turn& turn, py::handle error) {
   turn.field(flag::kFailure, [&] { codec_->share(*turn.reply, failure); });
 }
 
-inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& reply) {
+inline double Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& reply) {
   const auto env_id = request.get<std::uint32_t>();
   const auto order = request.get<Command>();
   const unsigned modifiers = request.get<std::uint8_t>();
@@ -182,6 +191,7 @@ inline void Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& re
   } else {
     skip_value(request);  // It could not be unpickled, which failed this env alone.
   }
+  return turn.reset_seconds;
 }
 
 inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const py::object& value) {
@@ -214,6 +224,7 @@ inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const p
 }
 
 void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
+  const double began = seconds_now();
   py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
                                          : call_function(runner_.attr("reset_with"),
                                                          py::make_tuple(turn.env_id, keywords));
@@ -222,7 +233,9 @@ void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
   } else {
     write_reset(turn, seat, std::move(result));
   }
+  turn.reset_seconds = seconds_now() - began;
 }
+
 void Stepper::reset_at_once(Turn& turn, Seat& seat, unsigned modifiers) {
   if ((modifiers & modifier::kThenReset) != 0) {
     turn.keep();

@@ -78,7 +78,8 @@ class Stepper {
   void take_turn(Turn& turn, const Work& work);
   void fail(Turn& turn, py::handle error);
 
-  void advance_one(Reader& request, std::uint32_t slot, Writer& reply);
+  // Returns the seconds that it spent in a reset.
+  double advance_one(Reader& request, std::uint32_t slot, Writer& reply);
   void obey(Turn& turn, Command order, unsigned modifiers, const py::object& value);
   void obey_as_game(Turn& turn, Command order, unsigned modifiers, const py::object& value);
   template <typename Write>

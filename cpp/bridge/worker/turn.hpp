@@ -49,6 +49,7 @@ struct Turn {
   std::uint32_t env_id;
   std::uint32_t slot = 0;
   Activity activity = Activity::kCall;
+  double reset_seconds = 0;
   Draft draft{};
   Draft kept{};
   std::size_t kept_size = 0;

@@ -115,6 +115,17 @@ class BatchBase:
         """
         return self._ask(Call("fusion", self._chosen(None), (), "fusion"))
 
+    def report(self) -> dict[str, Any]:
+        """Where the time has gone since the first reset. It prints as a table.
+
+        The keys are ``"steps"``; ``"seconds"``, by ``"steps"``, ``"resets"``, ``"waiting"``,
+        ``"fastenv"`` and ``"user"``; each env's ``"placement"`` and ``"fusion"``; and ``"advice"``,
+        the ``"change"`` that would help most with its ``"reason"``. It asks the workers, so call it
+        between steps and before ``close``.
+        """
+        with self._engine.exclusive("call"):
+            return self._engine.report()
+
     remotes = _Absent("use get_attr, set_attr, and env_method or call")
     processes = _Absent("worker_pids lists the workers")
     buf_obs = buf_rews = buf_dones = buf_infos = _Absent("keep what step() and reset() return")

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import fastenv._core as _core
 from fastenv._backends.base import Call, Fault, Rules
+from fastenv._backends.native.backend import NativeBackend
+from fastenv._backends.placement import usable_cpus
 from fastenv._backends.selection import make_backend
 from fastenv._common.errors import add_note, summary_of
 from fastenv._common.options import Options
@@ -15,6 +17,7 @@ from fastenv._engine.episodes import Episodes
 from fastenv._engine.last_observations import LastObservations
 from fastenv._engine.rebuilder import Rebuilder
 from fastenv._engine.record import Records
+from fastenv._engine.report import Report, Setup, Times, advise, split
 from fastenv._engine.resets import ResetPlanner
 from fastenv._engine.scheduler import Scheduler
 from fastenv._engine.setup import ApiConfig, build_envs, checked_factories
@@ -54,6 +57,7 @@ class BatchEngine(Engine):
                 backend, records, self.resets, self.last_observations, config.autoreset
             )
             self._note_logs([description.log_files for description in built.descriptions])
+        self.driver.clear_times()
         self._restarts = self.rebuilder.restarts
         self._plans_steps = self._restarts or self.resets.plans_autoresets
 
@@ -68,6 +72,25 @@ class BatchEngine(Engine):
                 record.log_files = tuple(dict.fromkeys(record.log_files + own))
         if self.resets.spares is not None:
             self.resets.spares.separate_logs(shared)
+
+    def report(self) -> Report:
+        backend, times = self.backend, Times(*self.driver.times())
+        setup = Setup(
+            workers=len(backend.worker_pids()),
+            cpus=min(usable_cpus(), self.count),
+            is_pool=isinstance(self.driver, _core.PoolDriver),
+            has_spares=self.resets.spares is not None,
+            is_native=isinstance(backend, NativeBackend),
+        )
+        report = Report(
+            steps=self.ledger.total_steps,
+            seconds=split(times),
+            placement=backend.placement(),
+            fusion=self.call(Call("fusion", range(self.count), (), "report")),
+            advice=advise(times, setup),
+        )
+        report.times, report.setup = times, setup
+        return report
 
     def submit_may_block(self) -> bool:
         return self._plans_steps or super().submit_may_block()

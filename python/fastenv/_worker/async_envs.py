@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import struct
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from fastenv._worker.runner import EnvRunner
 
 # The first bytes of the requests that one reply answers as a whole. See cpp/ipc/protocol.hpp.
 _ADVANCE, _CALL = 0, 1
+_EFFORT = struct.Struct("ff")  # It ends each reply.
 
 Send = Callable[[bytes], None]
 
@@ -22,14 +24,16 @@ class _WholeReply:
 
     def __init__(self, count: int, send: Send) -> None:
         self._records = [b""] * count
+        self._effort = 0.0, 0.0
         self._missing = count
         self._send = send
 
     def add(self, position: int, reply: bytes) -> None:
-        self._records[position] = reply[1:]
+        self._records[position] = reply[1 : -_EFFORT.size]
+        self._effort = max(self._effort, _EFFORT.unpack(reply[-_EFFORT.size :]))  # They overlap.
         self._missing -= 1
         if self._missing == 0:
-            self._send(reply[:1] + b"".join(self._records))
+            self._send(reply[:1] + b"".join(self._records) + _EFFORT.pack(*self._effort))
 
 
 class _EnvTask:

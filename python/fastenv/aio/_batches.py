@@ -16,6 +16,7 @@ Blocking = TypeVar("Blocking", bound=GymnasiumBase)
 # These are read in this process, with no wait.
 _ATTRIBUTES = frozenset(
     {"num_envs", "metadata", "render_mode", "autoreset_mode", "worker_pids", "variables"}
+    | {"placement"}
     | {"observation_space", "action_space", "single_observation_space", "single_action_space"}
     | {"episode_returns", "episode_lengths", "episode_counts", "total_steps"}
     | {"finished", "all_finished", "game_ids", "agents", "alive"}
@@ -38,6 +39,10 @@ class AsyncBatchBase(AsyncBase[Blocking]):
     async def fusion(self) -> list[list[dict[str, Any]]]:
         """The blocking class's ``fusion``. It is a method here, as it asks the workers."""
         return await self._call(lambda: self._blocking.fusion)
+
+    async def report(self) -> dict[str, Any]:
+        """As the blocking class's."""
+        return await self._call(self._blocking.report)
 
     async def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """As the blocking batch's ``call``."""

@@ -24,6 +24,7 @@ class ProcessBackend(WorkerBackend):
         env_timeout: float | None,
     ) -> None:
         super().__init__(recipes, rules, places, start_method, env_timeout)
+        self.driver.share_cpus()
         self._launcher = Launcher(self._slots_file, self._source, places, start_method, env_timeout)
 
     def _start_worker(self, place: Place) -> Worker:

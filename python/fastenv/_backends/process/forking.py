@@ -31,7 +31,6 @@ _RUNTIMES = {
     "a Rust thread pool": r"polars-|rayon",
     CUDA: r"/dev/(nvidia|kfd|dxg)",
 }
-_PAUSE_HARD = 2
 
 
 def live_runtime(process: Path = Path("/proc/self")) -> str | None:
@@ -55,16 +54,6 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
-
-
-def stop_openmp_threads() -> None:
-    """A fork would wait for ever for the threads that it lacks. They start again when needed."""
-    from threadpoolctl import ThreadpoolController
-
-    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
-        # LLVM's and Intel's runtimes start afresh in a fork by themselves.
-        if library.prefix == "libgomp" and hasattr(library.dynlib, "omp_pause_resource_all"):
-            library.dynlib.omp_pause_resource_all(_PAUSE_HARD)
 
 
 def limit_maths_threads() -> None:

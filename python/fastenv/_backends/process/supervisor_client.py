@@ -18,7 +18,7 @@ from typing import NamedTuple, Protocol
 
 import fastenv._core as _core
 from fastenv._backends.process import orphans, supervisor
-from fastenv._backends.process.forking import THREAD_CAPS, fork, stop_openmp_threads
+from fastenv._backends.process.forking import THREAD_CAPS, fork
 from fastenv._backends.process.inheritance import Inheritance
 from fastenv._backends.process.launch import Line, Message, interpreter_command, setup_file
 from fastenv._common import pickling
@@ -114,7 +114,7 @@ class SupervisorClient:
     def launch_by_fork(self, preloaded: Preloaded) -> None:
         pickling.register_classes_before_fork()
         preloaded = dataclasses.replace(preloaded, unseeded_generators=unseeded_generators())
-        stop_openmp_threads()
+        _core.end_openmp_threads()  # A fork lacks them, and would wait for them for ever.
         # The fork lets go of every batch's files, this one's too.
         with self._connection() as far_end, open(os.dup(self._slots_file), "rb") as slots:
             self._pid = fork()

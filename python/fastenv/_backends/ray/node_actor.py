@@ -24,7 +24,7 @@ from fastenv._backends.process.launcher import Launcher
 from fastenv._backends.process.supervisor_client import Ending, LocalWorker
 from fastenv._backends.ray.channel_selector import ChannelSelector
 
-WIRE_VERSION = 2
+WIRE_VERSION = 3
 
 # A step's messages are marshalled, as Ray passes on bytes much faster than any other value.
 Requests = list[tuple[int, bytes]]  # By pid.

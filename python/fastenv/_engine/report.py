@@ -1,0 +1,150 @@
+"""Where a run's time went, and the one change that would save the most of it."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from fastenv._common.errors import name_envs
+
+PARTS = {
+    "steps": "env steps and calls",
+    "resets": "env resets",
+    "waiting": "waiting for the slowest worker",
+    "fastenv": "fastenv",
+    "user": "your code between steps",
+}
+_LEAST_SAVING = 0.1  # Of the whole time. A smaller one is not worth a change.
+_LEARNERS_SHARE = 2 / 3
+_ROUND_TRIP_SECONDS = 50e-6  # Roughly what workers add to a step, beside a learner.
+
+
+class Times(NamedTuple):
+    """Sums in seconds, as ``Driver.times`` gives them. See cpp/ipc/time_split.hpp."""
+
+    user: float
+    own: float
+    waiting: float
+    total_work: float
+    mean_work: float
+    mean_resets: float
+    slowest: float
+    slowest_steps: float
+    rounds: int
+
+
+class Setup(NamedTuple):
+    workers: int
+    cpus: int
+    is_pool: bool
+    has_spares: bool
+    is_native: bool
+
+
+class Report(dict[str, Any]):
+    """Plain data that prints as a table. It was worked out from ``times`` and ``setup``."""
+
+    times: Times
+    setup: Setup
+
+    def __str__(self) -> str:
+        from rich import box
+        from rich.console import Console
+        from rich.table import Table
+
+        table = Table("Time in", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in ("seconds", "share"):
+            table.add_column(heading, justify="right")
+        whole = sum(self["seconds"].values()) or 1.0
+        for part, seconds in self["seconds"].items():
+            table.add_row(PARTS[part], f"{seconds:,.3f}", f"{seconds / whole:.0%}")
+        text = io.StringIO()
+        Console(file=text, width=100).print(table)
+        lines = [
+            f"{self['steps']:,} env steps in {whole:,.1f} s",
+            "",
+            *map(str.rstrip, text.getvalue().splitlines()),
+            "",
+            *_by_envs("Placement", map(_spell_placement, self["placement"])),
+            *_by_envs("Fusing", map(_spell_fusion, self["fusion"])),
+            f"Advice: {self['advice']['reason']}",
+        ]
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _by_envs(title: str, texts: Iterator[str]) -> Iterator[str]:
+    for text, run in itertools.groupby(enumerate(texts), lambda pair: pair[1]):
+        yield f"{title}, {name_envs(env_id for env_id, _ in run)}: {text}"
+
+
+def _spell_placement(place: dict[str, Any]) -> str:
+    return str(place["reason"])
+
+
+def _spell_fusion(layers: list[dict[str, Any]]) -> str:
+    fused = [each["layer"] for each in layers if each["fused"]]
+    others = [f"{each['layer']} ({each['reason']})" for each in layers if not each["fused"]]
+    if not fused:
+        return f"none; the env runs as Python: {others[-1]}" if others else "none"
+    return ", ".join(fused) + (f"; as Python: {', '.join(others)}" if others else "")
+
+
+def split(times: Times) -> dict[str, float]:
+    """The parts add up to the whole. Envs' work beside the user's own code took no time."""
+    in_envs = min(times.mean_work, times.waiting)
+    resets = in_envs * times.mean_resets / times.mean_work if times.mean_work else 0.0
+    return {
+        "steps": in_envs - resets,
+        "resets": resets,
+        "waiting": times.waiting - in_envs,
+        "fastenv": times.own,
+        "user": times.user,
+    }
+
+
+def advise(times: Times, setup: Setup) -> dict[str, str | None]:
+    whole = times.user + times.own + times.waiting
+    if not times.rounds or not whole:
+        return {"change": None, "reason": "step the envs first."}
+    saving, change, how = max(_savings(times, setup), default=(0.0, "", ""))
+    user = times.user / whole
+    if user < _LEARNERS_SHARE and saving >= _LEAST_SAVING * whole:
+        return {"change": change, "reason": f"{how} It may save up to {saving / whole:.0%}."}
+    if user >= 0.5:
+        return {
+            "change": "learner",
+            "reason": f"your learner is the bottleneck; envs that took no time would save only "
+            f"{1 - user:.0%}.",
+        }
+    return {
+        "change": None,
+        "reason": "the envs' own work takes the time, so only more CPUs or a faster env will help.",
+    }
+
+
+def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
+    """Each change that applies, with the seconds that it could have saved."""
+    if setup.is_native:
+        return
+    if not setup.workers:
+        parallel = times.total_work / setup.cpus + times.rounds * _ROUND_TRIP_SECONDS
+        yield times.total_work - parallel, "workers", "leave out workers=0, to use every CPU."
+        return
+    inline = "pass workers=0, as the envs' steps cost less than reaching a worker does."
+    yield times.waiting - times.total_work, "workers=0", inline
+    more = "use more envs, which share the fixed cost of each step."
+    if setup.is_pool:
+        yield max(times.waiting - times.mean_work, 0.0), "more envs", more
+        return
+    yield (times.own + max(times.waiting - times.slowest, 0.0)) / 2, "more envs", more
+    # Work that ran beside the user's code cost nothing.
+    seen = min(times.waiting / times.slowest, 1.0) if times.slowest else 0.0
+    resets = seen * (times.slowest - times.slowest_steps)
+    if not setup.has_spares:
+        yield resets, "spares", "pass spare_fns=, so that no step waits for a reset."
+    uneven = seen * (times.slowest_steps - (times.mean_work - times.mean_resets))
+    yield uneven, "pool", "use a fastenv.Pool, so that no env waits for a slower one."
