@@ -44,6 +44,13 @@ def test_monitor_and_other_wrappers_see_the_truncation(where):
     assert len(found[1]) == 6
 
 
+def test_a_wrapper_beneath_a_monitor_sees_it_too():
+    factories = [lambda: Monitor(MarksTruncation(Clock()))]
+    with fastenv.VectorEnv(factories, workers=0, max_episode_steps=1) as envs:
+        envs.reset()
+        assert envs.step([0])[4]["episode"]["r"][0] == -9
+
+
 @pytest.mark.parametrize("base", [Clock, AsyncClock])
 @pytest.mark.parametrize(
     ("wrappers", "frames", "recorded"),

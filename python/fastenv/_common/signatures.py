@@ -46,6 +46,12 @@ def wrappers_of(env: Any) -> list[gym.Wrapper[Any, Any, Any, Any]]:
     return list(itertools.takewhile(lambda each: isinstance(each, gym.Wrapper), layers_of(env)))
 
 
+def wrapper_chain(env: Any) -> list[Any]:
+    """The env's Gymnasium wrappers, outermost first, and then what they wrap."""
+    wrappers = wrappers_of(env)
+    return [*wrappers, wrappers[-1].env] if wrappers else [env]
+
+
 def takes(env: Any, method: str, keyword: str) -> Takes:
     """Follows ``**kwargs`` down through wrappers."""
     for layer in layers_of(env):

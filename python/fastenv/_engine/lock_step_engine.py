@@ -36,14 +36,16 @@ class LockStepEngine(BatchEngine):
     ) -> None:
         super().__init__(env_fns, options, start_method, config)
         self._reset_reason: str | None = "it has not been reset yet"
-        self._steps_directly = False  # Whether a step needs nothing but the driver.
+        self._steps_directly = False  # Whether no step can need more than the driver.
+        is_disabled = config.autoreset is Autoreset.DISABLED
+        self._checks_finished = is_disabled or self.resets.plans_autoresets
         self._must_complete = self._restarts  # Even if the driver has nothing to report.
         self._round: Collection[int] = range(self.count)  # The envs in the latest round.
 
     # Starting
 
     def start_step(self, actions: Any, abandon_by: Abandon) -> None:
-        if self._steps_directly and self.driver.try_step(actions):
+        if (self._steps_directly or self._is_next_step_plain()) and self.driver.try_step(actions):
             self._abandon_by = abandon_by
             return
         self.ensure_idle("step")
@@ -58,10 +60,14 @@ class LockStepEngine(BatchEngine):
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
                 'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
             )
-        self._round = everyone = range(self.count)
-        commands = self._between_rounds(self.scheduler.plan, Event.STEP, everyone)
+        commands = self._between_rounds(self.scheduler.plan, Event.STEP, range(self.count))
         self._abandon_by = abandon_by
         self.scheduler.send(self.driver.step, actions, commands=commands)
+
+    def _is_next_step_plain(self) -> bool:
+        if self._reset_reason or self.records.not_running or self.rebuilder.to_build:
+            return False
+        return not (self._checks_finished and self.driver.env_ledger.finished_rows())
 
     def start_reset(
         self, keywords: Mapping[int, Keywords], abandon_by: Abandon, *, abandons: bool = False
@@ -119,7 +125,7 @@ class LockStepEngine(BatchEngine):
         if self._restarts:
             self.rebuilder.steps_since_failure += kind == STEP
             self.last_observations.save_all(self.driver.copy_leaves())
-        self._must_complete = self._restarts
+        self._must_complete, self._round = self._restarts, range(self.count)
 
     def _send_next_round(self, kind: int, dead_workers: list[Fault]) -> bool:
         """Deals with a finished round. Returns False once every row is filled."""
@@ -171,8 +177,7 @@ class LockStepEngine(BatchEngine):
 
     def set_reset_reason(self, reason: str | None) -> None:
         self._reset_reason = reason
-        checks_finished = self.config.autoreset is Autoreset.DISABLED
-        needs_scheduler = self._plans_steps or checks_finished or self.records.not_running
+        needs_scheduler = self._restarts or self._checks_finished or self.records.not_running
         self._steps_directly = reason is None and not needs_scheduler
 
     def require_reset_done(self, action: str) -> None:

@@ -41,10 +41,12 @@ class Rebuilder:
 
     def note_setter(self, call: Call) -> None:
         """Keeps the arguments as they are now, for the envs that will replace these."""
-        setter = None
+        copies: dict[int, Setter] = {}  # By identity, so that envs share one copy of a large value.
         for position, env_id in enumerate(call.env_ids):
-            if setter is None or isinstance(call.arguments, list):
-                setter = Setter(call.method, copy_if_possible(call.arguments_at(position)))
+            arguments = call.arguments_at(position)
+            if id(arguments) not in copies:
+                copies[id(arguments)] = Setter(call.method, copy_if_possible(arguments))
+            setter = copies[id(arguments)]
             setters, key = self._records[env_id].setters, setter_key(*setter)
             setters.pop(key, None)
             setters[key] = setter

@@ -36,8 +36,9 @@ def _limited_layer(env: Any) -> Any:
     """
     inner, is_repeated = None, False
     for wrapper in wrappers_of(env):
-        is_repeated = is_repeated or _has_loop(type(wrapper).step)
-        if not is_repeated or _RECORDERS & {base.__name__ for base in type(wrapper).__mro__}:
+        is_recorder = any(base.__name__ in _RECORDERS for base in type(wrapper).__mro__)
+        is_repeated = is_repeated or (not is_recorder and _has_loop(type(wrapper).step))
+        if is_recorder or not is_repeated:
             inner = wrapper.env
     return inner if hasattr(inner, "__dict__") else None
 
