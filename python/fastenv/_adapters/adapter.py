@@ -257,3 +257,8 @@ def _metadata(env: Any, render_mode: str | None) -> dict[str, Any]:
             metadata.setdefault(key, metadata[old_key])
     metadata.setdefault("render_modes", [render_mode] if render_mode else [])
     return metadata
+
+
+def config_of(adapter: Adapter) -> AdapterConfig:
+    """A public attribute could hide one of the adapted env's."""
+    return adapter._adapter_config  # noqa: SLF001

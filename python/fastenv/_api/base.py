@@ -183,10 +183,15 @@ class LockStepBase(BatchBase):
             return snapshots.restore(self._engine, snapshot, env_ids)
 
 
+def engine_of(batch: LockStepBase) -> LockStepEngine:
+    """For this package. The others use ``poller_of``."""
+    return batch._engine  # noqa: SLF001
+
+
 @overload
 def poller_of(batch: Pool) -> PoolPoller: ...
 @overload
 def poller_of(batch: LockStepBase) -> Poller: ...
 def poller_of(batch: BatchBase) -> Poller:
     """The batch's engine, as far as fastenv's other packages may use it."""
-    return batch._engine
+    return batch._engine  # noqa: SLF001

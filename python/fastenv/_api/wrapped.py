@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from fastenv._api.base import Indices, LockStepBase
+from fastenv._api.base import Indices, LockStepBase, engine_of
 from fastenv._common.errors import SnapshotError
 from fastenv._engine import snapshots
 from fastenv._snapshot import labels
@@ -29,7 +29,7 @@ def snapshot(envs: Any, indices: Indices = None) -> Snapshot:
     from fastenv._snapshot.wrapper_observations import last_observations
 
     taken = take_whole(envs, with_script_streams=False)
-    observations = snapshots.observations(batch._engine, taken)
+    observations = snapshots.observations(engine_of(batch), taken)
     for wrapper, inner in reversed(list(zip(wrappers, [*wrappers[1:], batch], strict=True))):
         observations = last_observations(wrapper, inner, observations)
     contents_of(taken)["wrapped_observations"] = labels.dumps(observations)
@@ -59,7 +59,7 @@ def take_whole(envs: Any, *, with_script_streams: bool) -> Snapshot:
     from fastenv._snapshot import state
 
     wrappers, batch = unwrap(envs)
-    engine = batch._engine
+    engine = engine_of(batch)
     with engine.exclusive("snapshot"):
         taken = snapshots.take(engine, range(engine.count), with_script_streams)
     if wrappers:
@@ -84,8 +84,8 @@ def restore_whole(envs: Any, snapshot: Snapshot, *, with_script_streams: bool) -
         raise SnapshotError("the envs were saved with vector wrappers; put the same around these")
     surroundings = _surroundings(with_script_streams)
     apply = state.prepare_wrappers(wrappers, batch, saved, surroundings) if saved else lambda: None
-    with batch._engine.exclusive("restore"):
-        snapshots.restore(batch._engine, snapshot, None, with_script_streams)
+    with engine_of(batch).exclusive("restore"):
+        snapshots.restore(engine_of(batch), snapshot, None, with_script_streams)
     apply()
 
 

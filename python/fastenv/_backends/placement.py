@@ -49,7 +49,7 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     twins = 2 if "spare_fns" in options else 1
     cluster = options.get("cluster")
     if is_auto:
-        room = usable_cpus if cluster is None else cluster._room
+        room = usable_cpus if cluster is None else cluster._room  # noqa: SLF001
         # A reset is hidden only if no env that is playing shares its process.
         workers = room() if twins == 1 else num_envs
         if isinstance(worker_env, (list, tuple)):

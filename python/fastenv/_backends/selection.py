@@ -72,13 +72,13 @@ def make_backend(
             _refuse_without_workers(name, options)
         return InlineBackend(recipes, rules)
 
-    supports = ProcessBackend.supports if cluster is None else cluster._supports
+    supports = ProcessBackend.supports if cluster is None else cluster._supports  # noqa: SLF001
     if start_method == "fork" and Feature.FORK not in supports:
         raise ValueError(
             "cluster= starts the workers on other machines, where the main process cannot be "
             'forked; leave out start_method="fork"'
         )
-    make = ProcessBackend if cluster is None else cluster._make_backend
+    make = ProcessBackend if cluster is None else cluster._make_backend  # noqa: SLF001
     places = place_workers(count, options)
     backend: Backend = make(recipes, rules, places, start_method, options.get("env_timeout"))
     return backend

@@ -141,9 +141,9 @@ def _install(streams: GlobalStreams) -> None:
     global _installed
     if _installed is not streams:
         if _installed is not None:
-            _installed._save()
+            _installed._save()  # noqa: SLF001
         _installed = None  # So that Ctrl-C cannot make a half-loaded state anyone's.
-        streams._load()
+        streams._load()  # noqa: SLF001
         _installed = streams
 
 

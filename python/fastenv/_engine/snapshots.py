@@ -156,7 +156,7 @@ def restore(
 
     engine.set_reset_reason("its last restore did not finish")
     if regroup_workers(engine, records):
-        _prepare(engine, targets)
+        _prepare(engine, targets, with_script_streams, is_whole)
     for env_id in targets:
         restore_record(engine, env_id, records.get(env_id))
     first_resets = [(engine.records[env_id].first_reset(),) for env_id in targets]

@@ -61,7 +61,7 @@ class Summary:
         )
 
     def _table(self) -> str:
-        rows = [each._cells(name) for name, each in [*self.tasks.items(), ("all", self)]]
+        rows = [each._cells(name) for name, each in [*self.tasks.items(), ("all", self)]]  # noqa: SLF001
         columns = [[pairs[0][0], *(cell for _, cell in pairs)] for pairs in zip(*rows, strict=True)]
         padded = [
             [(str.rjust if number else str.ljust)(cell, max(map(len, cells))) for cell in cells]

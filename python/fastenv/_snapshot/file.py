@@ -95,11 +95,11 @@ class Snapshot:
 
 
 def contents_of(snapshot: Snapshot) -> Contents:
-    return snapshot._contents
+    return snapshot._contents  # noqa: SLF001
 
 
 def write(snapshot: Snapshot, file: IO[bytes]) -> None:
-    body = pickle.dumps(snapshot._contents, PICKLE_PROTOCOL)
+    body = pickle.dumps(snapshot._contents, PICKLE_PROTOCOL)  # noqa: SLF001
     file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), _digest(body)))
     file.write(body)
 

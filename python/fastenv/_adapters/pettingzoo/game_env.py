@@ -13,7 +13,7 @@ from fastenv._adapters.pettingzoo.protocol import forwarded, game_name, seats_of
 def agents_of(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
     """The seat of each row that an env owns, or None for a row that shows no fixed seat."""
     inner = env.unwrapped
-    return inner._row_agents() if isinstance(inner, GameEnv) else (None,)
+    return inner._row_agents() if isinstance(inner, GameEnv) else (None,)  # noqa: SLF001
 
 
 class GameEnv(gym.Env[Any, Any]):

@@ -46,12 +46,12 @@ class NativeRunner(EnvRunner):
         return is_wrapped(self._prototype, wrapper_class)
 
     def capture(self, env_id: int, *_: bool) -> tuple[bytes, list[list[Any]]]:
-        return self._rows[env_id]._capture(), [self.stepper.last_leaves(env_id, 0)]
+        return self._rows[env_id]._capture(), [self.stepper.last_leaves(env_id, 0)]  # noqa: SLF001
 
     def prepare_restore(self, env_id: int, captured: bytes | None, *_: bool) -> None:
         self._restores.pop(env_id, None)
         if captured is not None:
-            self._restores[env_id] = self._rows[env_id]._prepare(captured)
+            self._restores[env_id] = self._rows[env_id]._prepare(captured)  # noqa: SLF001
 
     def close(self) -> None:
         self._kernel.stop_threads()

@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from fastenv._adapters.adapter import Adapter
+from fastenv._adapters.adapter import Adapter, config_of
 from fastenv._adapters.pettingzoo.game_env import GameEnv
 from fastenv._adapters.pettingzoo.protocol import INDEX_HOOK
 from fastenv._common.errors import SnapshotError
@@ -52,7 +52,7 @@ class Layer:
     def gives_private_streams(self) -> bool:
         """Whether what it wraps has its own state of the global generators."""
         if self.is_adapter:
-            return self.target._adapter_config.generators is not None
+            return config_of(self.target).generators is not None
         return self.label.startswith("game from lists")
 
     def is_live(self, name: str, value: object) -> bool:

@@ -6,8 +6,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from fastenv._common.signatures import wrapper_chain
 from fastenv.cli.bench.naming import Factory
-from fastenv.cli.bench.profile import wrapper_chain
 from fastenv.cli.bench.steppers import GymnasiumStepper, Timed
 
 Settings = dict[str, Any]  # Keywords of ALE's AtariVectorEnv.

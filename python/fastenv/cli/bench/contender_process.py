@@ -121,17 +121,17 @@ class ContenderProcess:
         descendants = []
         try:
             for process in processes:
-                descendants += process._descendants()
-                process._connection.close()
+                descendants += process._descendants()  # noqa: SLF001
+                process._connection.close()  # noqa: SLF001
             for process in processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    process._process.wait(max(deadline - time.monotonic(), 0))
+                    process._process.wait(max(deadline - time.monotonic(), 0))  # noqa: SLF001
         finally:
             for process in processes:
-                descendants += process._descendants()
+                descendants += process._descendants()  # noqa: SLF001
                 with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process._process.pid, signal.SIGKILL)
-                process._process.wait()
+                    os.killpg(process._process.pid, signal.SIGKILL)  # noqa: SLF001
+                process._process.wait()  # noqa: SLF001
             for descendant in descendants:
                 with contextlib.suppress(psutil.Error):
                     descendant.kill()

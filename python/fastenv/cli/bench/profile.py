@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 
+from fastenv._common.signatures import wrapper_chain
 from fastenv.cli.bench.steppers import SEED, sample_actions
 
 # Resets that could take this share of a batch's time are not left to chance.
@@ -35,11 +36,6 @@ class Profile(NamedTuple):
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | {"layers": [layer._asdict() for layer in self.layers]}
-
-
-def wrapper_chain(env: gym.Env[Any, Any]) -> list[Any]:
-    """The env's layers, outermost first."""
-    return [env, *wrapper_chain(env.env)] if isinstance(env, gym.Wrapper) else [env]
 
 
 class _LayerTimers:

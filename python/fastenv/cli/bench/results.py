@@ -70,7 +70,7 @@ class Result:
             return None
         if len(self.rounds) < 2:
             return {"ratio": ratio, "interval": None, "is_conclusive": False}
-        factor = 1 + _spread(self._residuals() - other._residuals())
+        factor = 1 + _spread(self._residuals() - other._residuals())  # noqa: SLF001
         low, high = ratio / factor, ratio * factor
         is_conclusive = not low <= 1 <= high and high / low <= _WIDEST_INTERVAL
         return {"ratio": ratio, "interval": [low, high], "is_conclusive": is_conclusive}
