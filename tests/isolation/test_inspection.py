@@ -15,11 +15,15 @@ from fastenv._isolation import inspect_env, inspect_factory
 
 HEAD = """
 import collections, copy, dataclasses, enum, functools, heapq, itertools, logging, math, os, random
-import socket, subprocess, sys, threading, time, types, typing
+import operator, pickle, socket, subprocess, sys, threading, time, types, typing
 import gymnasium as gym, numpy as np, pandas as pd
 TABLE = {"speed": 2, "log": [], "rows": [[0, 1], [2, 3]]}
 GRID, PRICES = np.zeros((3, 3)), np.arange(9.0)
 FRAME = pd.DataFrame({"close": PRICES})
+LOG = []
+class Thing:
+    def __init__(self): self.items = []
+THING = Thing()
 class Base(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
 """
@@ -105,6 +109,39 @@ KEEP_TO_THEMSELVES = [
         "pass",
         "lambda: gym.wrappers.TransformReward(Env(), lambda r: r * TABLE['speed'])",
     ),
+    # Numbers that come from tables
+    ("price = FRAME.loc[self.t, 'close']; price *= 2",),
+    ("price = FRAME['close'].iloc[0] + FRAME.close.to_numpy()[0]; price *= 2",),
+    ("self.frame['x'] = 1", "", "self.frame = FRAME.copy(deep=True)"),
+    ("x, y = ROWS[action]; x += 1", "ROWS = [[at, 0] for at in range(400)]"),
+    ("self.grid[0][0] = 1", "ALL = [GRID + at for at in range(40)]", "self.grid = ALL[-1].copy()"),
+    ("self.buffer[0] = PRICES; self.buffer[0] += 1", "", "self.buffer = np.zeros((2, 9))"),
+    (
+        "return GRID[TOP].sum() + CURVE(1)",
+        "from scipy.interpolate import interp1d\nTOP, CURVE = slice(2), interp1d(PRICES, PRICES)",
+    ),
+    ("total = sum(PRICES); total += 1; both = pd.concat([FRAME, FRAME]); both['x'] = 1",),
+    # Settings that stand beside lists
+    ("self.stock['log'] += 1", "", "self.stock = dict.fromkeys(TABLE, 0)"),
+    ("self.log.info('x')", "", "self.log = logging.getLogger('x')"),
+    ("self.speed += 1", "", "self.speed = TABLE.get('speed', 1)"),
+    ("self.speed += 1", "", "self.speed = {**TABLE, **(given or {})}['speed']"),
+    ("self.speed += 1", "", "vars(self).update(TABLE)"),
+    ("info = {'prices': PRICES[:2], 'n': 0}; info['n'] += 1",),
+    (
+        "self.at.x += 1",
+        "@dataclasses.dataclass\nclass At:\n    x: int = 0\nSTART = At()",
+        "self.at = dataclasses.replace(START)",
+    ),
+    ("return type(self).__name__",),
+    (
+        "self.t += 1",
+        "class Base(Base):\n    def __getattr__(self, name): return getattr(self.env, name)",
+    ),
+    # Rendering that is switched off
+    ("if self.render_mode not in ('human', 'ansi'): return\ntime.sleep(1)",),
+    ("pass", "def render(self): time.sleep(1)\nBase.render = render"),
+    ("pass", "def close(self): import matplotlib.pyplot as plt; plt.close()\nBase.close = close"),
 ]
 
 
@@ -190,6 +227,72 @@ DO_NOT = [
     ("import matplotlib.pyplot as plt\nplt.plot()",),
     ("hidden()", "exec('def hidden(): pass')"),
     ("pass", "", "pass", "lambda: gym.wrappers.TransformReward(Env(), lambda r: TABLE.clear())"),
+    # Special methods and descriptors
+    ("len(THING)", "Thing.__len__ = lambda self: self.items.pop()"),
+    ("Thing() + LOG", "Thing.__add__ = lambda self, other: other.pop()"),
+    ("self.it(LOG)", "Thing.__call__ = lambda self, log: log.pop()", "self.it = Thing()"),
+    ("it = Thing(); it[0] = LOG", "Thing.__setitem__ = lambda self, key, log: log.pop()"),
+    ("SEEN[1]", "class Seen(dict):\n    def __missing__(self, key): self[key] = 1\nSEEN = Seen()"),
+    ("self.x = 1", "Thing.__set__ = lambda self, env, x: self.items.append(x)\nBase.x = THING"),
+    ("self.x.pop()", "Thing.__get__ = lambda *_: LOG\nBase.x = THING"),
+    ("self.t = 1", "", "self.__dict__ = TABLE"),
+    ("Thing().t = 1", "Thing.__new__ = lambda cls: THING"),
+    ("lazy.x.pop()", "lazy = types.ModuleType('lazy')\nlazy.__getattr__ = lambda name: LOG"),
+    (
+        "add(1)",
+        "add = functools.singledispatch(lambda x: x)\nadd.register(int, lambda x: LOG.pop())",
+    ),
+    ("self.wait(1)", "Base.wait = staticmethod(time.sleep)"),
+    ("Thing.__subclasses__()[0]()", "class Other(Thing):\n    def __init__(self): LOG.pop()"),
+    # Shared objects inside the env's own
+    ("dict(TABLE.items())['log'].pop()",),
+    ("mine = {**TABLE}; mine['log'].pop()",),
+    ("mine = []; fill(mine); mine[0].pop()", "def fill(into): into.append(LOG)"),
+    ("mine = []; self.mine = mine; mine.append(LOG); self.mine[0].pop()",),
+    ("self.a.append(LOG); self.b[0].pop()", "", "self.a = self.b = []"),
+    ("Stack([LOG]).drop()", "class Stack(list):\n    def drop(self): self[0].pop()"),
+    ("heap = []; heapq.heappush(heap, (1, LOG)); heap[0][1].pop()",),
+    ("self.cells[0, 0].pop()", "", "self.cells = {}; self.cells[0, 0] = LOG"),
+    ("cells = np.empty((2, 2), object); cells[0, 0] = THING; cells[0, 0].t = 1",),
+    ("np.full(2, THING)[0].t = 1",),
+    ("log, _ = Pair(LOG, 1); log.pop()", "Pair = collections.namedtuple('Pair', 'a b')"),
+    ("Box().log.pop()", "class Box(typing.NamedTuple):\n    log: list = []"),
+    ("Box(log=LOG)['log'].pop()", "class Box(typing.TypedDict):\n    log: list"),
+    ("Move(action).value[0] = 1", "class Move(enum.Enum):\n    UP = [0, 1]"),
+    ("self.space.sample()", "", "self.space = gym.spaces.Tuple([Base.action_space])"),
+    ("operator.itemgetter('log')(TABLE).pop()",),
+    ("match THING:\n    case Thing(items=items): items.pop()",),
+    ("[LOG for LOG in 'a']; LOG.pop()",),
+    ("ALL[action]['do']()", "ALL = [{'do': len} for _ in range(40)] + [{'do': LOG.pop}]"),
+    # Views and outputs
+    ("GRID[0, np.newaxis][0] = 1",),
+    ("top = np.s_[:2]; PRICES[top][0] = 1",),
+    ("np.float64(GRID)[0] = 1",),
+    ("GRID.clip(0, 1, GRID)",),
+    ("self.np_random.shuffle(x=PRICES)",),
+    ("FRAME.pipe(lambda frame: frame.pop('close'))",),
+    # What wrappers do to an env's results
+    ("return 0, 0, False, False, TABLE",),
+    (
+        "return GRID, 0, False, False, {}",
+        "class Shift(gym.ObservationWrapper):\n    def observation(self, seen): seen += 1",
+        "pass",
+        "lambda: Shift(Env())",
+    ),
+    # Libraries
+    (
+        "pass",
+        "gym.register('In-v0', lambda given: given.pop())\nSPEC = gym.spec('In-v0')",
+        "pass",
+        "lambda: SPEC.make(given=LOG)",
+    ),
+    ("pass", "from pettingzoo import AECEnv\nclass Base(AECEnv):\n    rewards = {}"),
+    ("from gymnasium.envs.toy_text.frozen_lake import MAPS; MAPS['4x4'].pop()",),
+    ("logging.getLogger('x').setLevel(1)",),
+    ("import pygame; pygame.display.set_mode((1, 1))",),
+    ("self.clock.tick(30)",),
+    ("pickle.loads(self.saved)",),
+    ("import stable_baselines3; stable_baselines3.PPO.load('opponent')",),
 ]
 
 
@@ -203,7 +306,11 @@ def test_code_that_changes_what_is_shared_or_may_wait(load, case):
 
 
 @pytest.mark.parametrize(
-    "step", ["np.random.rand()", "random.random()", "FRAME.sample()", "np.random.seed(0)"]
+    "step",
+    [
+        *("np.random.rand()", "random.random()", "FRAME.sample()", "np.random.seed(0)"),
+        *("getattr(np.random, self.law)()", "from scipy.stats import norm; norm.rvs()"),
+    ],
 )
 def test_global_generators_are_no_doubt_but_are_noted(load, step):
     findings = findings_of(load(step))

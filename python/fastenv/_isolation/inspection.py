@@ -6,6 +6,7 @@ import collections
 import functools
 import importlib
 import itertools
+import re
 import types
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,13 +18,17 @@ from fastenv._common.errors import summary_of
 from fastenv._isolation import libraries
 from fastenv._isolation.calls import Calls
 from fastenv._isolation.program import Arguments, Findings, Program, Stop, functions_in
-from fastenv._isolation.references import NOTHING, module_of, refer
+from fastenv._isolation.references import NOTHING, elements, forget_contents, module_of, refer
 from fastenv._isolation.walker import Walker
 
 _MAX_PASSES = 50
 _MAX_OBJECTS = 3000
 _ELEMENTS = 30  # Of a container's, so many are looked at.
 _FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
+# Special methods that syntax calls on an object that is only read, such as ``__len__``.
+_IMPLICIT = re.compile(
+    r"__(?!init|new|post_init|set|del|call|enter|exit|getattr_|class_|i(?!ter|ndex|nt_|nvert))\w+__"
+)
 
 
 def inspect_factory(functions: Sequence[Any], *, may_import: bool) -> Findings:
@@ -31,18 +36,14 @@ def inspect_factory(functions: Sequence[Any], *, may_import: bool) -> Findings:
 
     With ``may_import``, the modules that they would import are imported and read too.
     """
-    return _inspect(functions, (), renders=False, may_import=may_import, is_exhaustive=False)
+    return _inspect(functions, (), render_mode=None, may_import=may_import, is_exhaustive=False)
 
 
 def inspect_env(env: Any, functions: Sequence[Any] = (), *, exhaustive: bool = False) -> Findings:
     """Also reads the classes that ``env`` turns out to hold. ``exhaustive`` finds every doubt."""
     mode = getattr(env, "render_mode", None)
     findings = _inspect(
-        functions,
-        _code_in(env),
-        renders=mode is not None,
-        may_import=True,
-        is_exhaustive=exhaustive,
+        functions, _code_in(env), render_mode=mode, may_import=True, is_exhaustive=exhaustive
     )
     if mode == "human":
         findings.reasons.append("it renders to a window, of which a process has one")
@@ -95,11 +96,11 @@ def _inspect(
     functions: Sequence[Any],
     held: Iterable[Any],
     *,
-    renders: bool,
+    render_mode: str | None,
     may_import: bool,
     is_exhaustive: bool,
 ) -> Findings:
-    program = Program(is_exhaustive=is_exhaustive, renders=renders)
+    program = Program(is_exhaustive=is_exhaustive, render_mode=render_mode)
     calls = Calls(program)
     try:
         roots = [each for each in functions if each is not None]
@@ -110,7 +111,7 @@ def _inspect(
         for each in held:
             code = getattr(each, "__code__", None)
             if isinstance(each, type):
-                calls.add_instance_of(each)
+                calls.add_class(each)
             elif code is None or (code.co_filename, code.co_firstlineno) not in known:
                 roots.append(each)
         _read(calls, roots, may_import)
@@ -119,6 +120,8 @@ def _inspect(
     except Exception as error:
         program.findings.is_complete = False
         program.findings.reasons.append(f"its code could not be checked ({summary_of(error):.200})")
+    finally:
+        forget_contents()
     findings = program.findings
     findings.draws |= bool(findings.reasons) and not is_exhaustive
     return findings
@@ -157,14 +160,10 @@ def _settle(calls: Calls, roots: list[Any]) -> None:
         program.place = "the factory"
         for root in roots:
             if isinstance(root, EnvSpec):
-                calls.rebuild(root)
+                calls.library.make_again(root)
             else:
                 calls.call(refer(root, "the factory"), Arguments())
-        for name, cls, member, is_optional in list(program.uncalled_methods()):
-            program.is_optional, program.place = is_optional, cls.__name__
-            first = refer(cls, cls.__name__) if isinstance(member, classmethod) else NOTHING
-            for function in functions_in(member):
-                calls.call(refer(function, name), Arguments((first,)))
+        _call_methods(calls)
         for each in list(program.functions.values()):
             program.is_optional = each.is_optional
             Walker(calls, each).run()
@@ -172,6 +171,27 @@ def _settle(calls: Calls, roots: list[Any]) -> None:
             return
     program.findings.is_complete = False
     program.doubt("has code whose effects could not be followed")
+
+
+def _call_methods(calls: Calls) -> None:
+    """As a batch, a library's base class or Python's syntax may."""
+    program = calls.program
+    for name, cls, member, is_optional in list(program.methods()):
+        program.is_optional, program.place = is_optional, f"{cls.__name__}.{name}"
+        first = refer(cls, cls.__name__) if isinstance(member, classmethod) else NOTHING
+        if _IMPLICIT.fullmatch(name):
+            first |= program.records.get(cls.__name__, NOTHING)
+        given = program.outputs.get(name, NOTHING)
+        for function in functions_in(member):
+            returned = elements(calls.call(refer(function, name), Arguments((first, given))))
+            if name in ("step", "reset"):
+                program.grow(program.outputs, "observation", returned)
+                # Wrappers such as Monitor write to the info.
+                program.note_writes(frozenset(e for e in returned if type(e.value) is dict))
+    if any(cls.__name__ == "AECEnv" for cls in program.classes):
+        program.place = "PettingZoo's AECEnv"
+        for name in libraries.GAME_FIELDS:
+            program.note_writes(calls.attributes.of_own(NOTHING, name))
 
 
 def _code_in(env: Any) -> Iterator[Any]:

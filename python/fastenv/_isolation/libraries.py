@@ -19,32 +19,43 @@ _PURE = _names(
     """numpy pandas scipy math cmath itertools functools operator collections copy dataclasses enum
     typing typing_extensions abc re string json csv heapq bisect statistics fractions numbers struct
     textwrap types array random time datetime builtins pathlib posixpath genericpath glob pickle io
-    contextlib warnings logging asyncio argparse hashlib pprint traceback weakref __future__"""
+    contextlib warnings logging asyncio argparse hashlib pprint traceback weakref __future__
+    decimal uuid colorsys codecs base64 zlib gzip queue graphlib calendar tomllib xml yaml"""
 )
 # They may have a process-wide current figure, which matters only to an env that draws.
 PLOTTING = _names("matplotlib mpl_toolkits seaborn pyglet PIL imageio")
 _KNOWN = FAMILIES | SIMULATORS | _PURE
 # Gymnasium and SB3's wrappers draw only from an env's own np_random.
-_DRAWING = _names("random scipy minigrid mpe2 pettingzoo")
+_DRAWING = _names("random minigrid mpe2 pettingzoo")
 _UNSAFE = re.compile(
     r"""gymnasium\.(envs\.(phys2d|tabular|functional_jax)|vector|(.*\.)?(register|make_vec)$)
-    | stable_baselines3\.common\.vec_env | fastenv\.(remote|_api\.(?!planning)|VectorEnv|Pool)
-    | builtins\.(eval|exec|globals|locals|input|__import__)$ | time\.(sleep|tzset)$
-    | asyncio\..*(run|run_coroutine_threadsafe|event_loop)$ | contextlib\.(chdir|redirect)
+    | (stable_baselines3|sb3_contrib)\.(?!common($|\.(\w*wrappers|monitor|env_\w+|envs|utils)\b))
+    | pickle\.(load|Unpickler) | fastenv\.(remote|_api\.(?!planning)|VectorEnv|Pool)
+    | builtins\.(eval|exec|globals|locals|input|__import__)$ | time\.(tzset|\*)$
+    | asyncio\..*(run|Runner|run_coroutine_threadsafe|event_loop)$ | contextlib\.(chdir|redirect)
     | warnings\.(?!warn$|catch_warnings$)
-    | logging\.(?!(getLogger|debug|info|warning|error|exception|critical|log)$)
+    | logging\.(?!(getLogger|Logger|RootLogger|debug|info|warning|error|exception|critical|log)$)
     | (numpy|pandas|scipy|mujoco)\.(.*\.)?(seterr|set_(?!state$)) | pandas\.(.*\.)?options
-    | cv2\.(setRNGSeed|rand|VideoCapture|waitKey) | pygame\.time\.(wait|delay)""",
+    | cv2\.(setRNGSeed|rand|VideoCapture) | decimal\.[gs]etcontext | yaml\.add_""",
+    re.VERBOSE,
+)
+# These wait, or use the process's one window.
+_INTERACTIVE = re.compile(
+    r"""time\.sleep$ | cv2\.(imshow|waitKey) | mujoco\.viewer
+    | pygame\.(time\.(wait|delay|Clock\.tick)|display\.(set_mode|get_surface)|key\.|event\.(?!pump))
+    """,
     re.VERBOSE,
 )
 _SAFE_ELSEWHERE = re.compile(
     r"""(os|posix)\.(path\b|getenv$|getcwd$|makedirs$|listdir$|fspath$|urandom$) | os$
-    | sys$ | sys\.(float_info|stdout|stderr|version_info)""",
+    | sys$ | sys\.(float_info|stdout|stderr|version_info|exit)""",
     re.VERBOSE,
 )
 _GLOBAL_DRAWS = re.compile(
-    r"""numpy\.random\.(mtrand\.)?(?!default_rng|_|[A-Z]|bit_generator|mtrand)\w+$
-    | stable_baselines3\..*set_random_seed$""",
+    r"""numpy\.random\.(mtrand\.)?(?!default_rng|_|[A-Z]|bit_generator|mtrand)[\w*]+$
+    | numpy\.(matlib|.*\._rand$) | statistics\.NormalDist
+    | scipy\.(?!integrate|interpolate|linalg|ndimage|signal|special|constants|fft)\w
+    | (stable_baselines3|sb3_contrib)\.(.*set_random_seed$|common\.envs)""",
     re.VERBOSE,
 )
 
@@ -54,8 +65,13 @@ WRITES_ARGUMENT = _names(
     heapreplace heappushpop insort insort_left insort_right setitem delitem iadd isub imul ior iand
     itruediv iconcat pack_into readinto attrgetter methodcaller"""
 )
+# Functions that put their later arguments into their first.
+STORES_IN_ARGUMENT = _names("heappush heapreplace heappushpop insort insort_left insort_right")
 # The number of arguments after which a NumPy function takes its output array.
 INPUT_COUNTS = {"clip": 3, "dot": 2, "round": 2, "around": 2, "cumsum": 3, "concatenate": 2}
+OUTPUT_KEYWORDS = _names("out output dst")
+# The attributes of a game that PettingZoo's base class writes to.
+GAME_FIELDS = _names("agents rewards _cumulative_rewards terminations truncations infos")
 READING_METHODS = _names(
     """get keys values items copy index count union intersection difference issubset issuperset
     symmetric_difference isdisjoint most_common total __getitem__ __contains__ __len__"""
@@ -73,8 +89,12 @@ ARRAY_VIEWS = _names(
     transpose permute_dims swapaxes moveaxis rollaxis expand_dims atleast_1d atleast_2d atleast_3d
     broadcast_to broadcast_arrays flip flipud fliplr rot90 split array_split hsplit vsplit dsplit
     diag diagonal real imag frombuffer as_strided sliding_window_view nditer trim_zeros einsum
-    ndarray view T mT flat base data getfield"""
+    ndarray view T mT flat base data getfield flags matrix_transpose conj conjugate unstack
+    DataFrame Series asarray_chkfinite float16 float32 float64 int8 int16 int32 int64
+    uint8 uint16 uint32 uint64"""
 )
+# Views that take as many indices as what they view.
+SAME_RANK = _names("asarray asanyarray T loc iloc at iat values to_numpy")
 # The attributes of a pandas object that give something new. All others may give a view.
 FRAME_COPIES = _names(
     """copy astype shape size ndim dtype dtypes columns index empty item tolist to_list to_dict sum
@@ -87,9 +107,11 @@ RETURNS_NEW = _names(
     hasattr callable any all print format hash id ord chr divmod pow deepcopy asdict dumps"""
 )
 SHALLOW_COPIES = _names(
-    "list tuple set frozenset dict sorted reversed copy deque OrderedDict iter filter cycle islice"
+    """list tuple set frozenset sorted reversed deque iter filter cycle islice nlargest nsmallest
+    Counter"""
 )
-PAIRINGS = _names("enumerate zip zip_longest product permutations combinations")
+KEYED_COPIES = _names("dict OrderedDict copy replace")
+PAIRINGS = _names("enumerate zip zip_longest product permutations combinations pairwise")
 PICKS = _names("next min max choice")
 
 
@@ -105,12 +127,17 @@ def is_library(module: str) -> bool:
     return package in _KNOWN or package in PLOTTING or package in sys.stdlib_module_names
 
 
+def is_safe_if_unused(name: str, user: str) -> bool:
+    """For a function that no step or reset reaches. Only one that renders may also wait."""
+    return package_of(name) in PLOTTING or ("render" in user and bool(_INTERACTIVE.match(name)))
+
+
 def is_safe(name: str) -> bool:
     """Whether using this dotted name neither waits nor touches process-wide state."""
     package = package_of(name)
     name = package + name[len(name.partition(".")[0]) :]
     if package in _KNOWN:
-        return not _UNSAFE.match(name)
+        return not (_UNSAFE.match(name) or _INTERACTIVE.match(name))
     return bool(_SAFE_ELSEWHERE.match(name))
 
 

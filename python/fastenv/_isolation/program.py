@@ -17,6 +17,8 @@ from fastenv._isolation.references import (
     Kind,
     Reference,
     References,
+    copied,
+    elements,
     inside,
     is_python_class,
     kind_of,
@@ -26,10 +28,12 @@ from fastenv._isolation.references import (
 )
 
 ANY_FIELD = "*"  # For attributes whose names are computed.
+ANY_CONTAINER = "[*]"  # For what is stored in a container that may go by any name.
 
 _MAX_FUNCTIONS = 1500
+_ACCESSORS = ("__get__", "__set__")
 # What a batch, or a library's base class, calls at every step or reset.
-_CORE_METHODS = frozenset({"reset", "step", "close", "observation", "reward", "action", "act"})
+_CORE_METHODS = frozenset({"reset", "step", "observation", "reward", "action", "act"})
 
 
 @dataclass
@@ -58,6 +62,13 @@ class Arguments(NamedTuple):
     def everything(self) -> References:
         return union([*self.positional, *(value for _, value in self.keywords), self.loose])
 
+    def as_mapping(self) -> References:
+        """What ``dict`` of these would hold. A positional one is a mapping, or a list of pairs."""
+        given = union(self.positional)
+        pairs = elements(frozenset(e for e in given if e.depth or not isinstance(e.value, dict)))
+        named = union(inside(values, label=name) for name, values in self.keywords)
+        return copied(given) | inside(elements(pairs) | self.loose) | named
+
     def after(self, first: References) -> Arguments:
         return self._replace(positional=(first, *self.positional))
 
@@ -71,7 +82,8 @@ class Function:
     filename: str
     namespace: dict[str, Any]
     parent: Function | None = None
-    is_optional: bool = False  # Only a call from the user reaches it.
+    is_optional: bool = False  # No step or reset reaches it.
+    has_inner_functions: bool = False
     parameters: dict[str, References] = field(default_factory=dict)
     variables: dict[str, References] = field(default_factory=dict)  # All that each ever holds.
     closure: dict[str, References] = field(default_factory=dict)
@@ -84,13 +96,19 @@ class Function:
 
 
 class Program:
-    def __init__(self, *, is_exhaustive: bool, renders: bool) -> None:
+    """The state of one inspection. Its tables only grow, and it ends when none does."""
+
+    def __init__(self, *, is_exhaustive: bool, render_mode: str | None) -> None:
         self.findings = Findings()
-        self.renders = renders
+        self.render_mode = render_mode
         self.functions: dict[object, Function] = {}
         self.classes: dict[type, None] = {}
         # By name alone, as the class of an env's own object is not known.
         self.fields: dict[str, References] = {}
+        self.array_fields: set[str] = set()  # To store in these copies the numbers.
+        self.alias_fields: set[str] = set()  # Their containers may go by other names too.
+        self.records: dict[str, References] = {}  # Shared instances, by their class's name.
+        self.outputs: dict[str, References] = {}  # What `step` and `reset` may return.
         self.keywords: dict[str, References] = {}  # Given to `gymnasium.make` and the like.
         self.members: dict[str, list[tuple[type, Any]]] = defaultdict(list)
         self.imports: dict[str, None] = {}  # Of modules that are not loaded yet.
@@ -115,7 +133,8 @@ class Program:
                 continue
             if not any(each.value is known for known in self.findings.written):
                 self.findings.written.append(each.value)
-            self.doubt(f"changes {each.name}, which the envs of a process would share")
+            if not each.is_rest:  # Its samples show whether the code can change it.
+                self.doubt(f"changes {each.name}, which the envs of a process would share")
 
     def note_assignment(self, holder: Any, name: str, shown: str) -> None:
         if not any(holder is known and name == own for known, own in self.findings.assigned):
@@ -124,10 +143,8 @@ class Program:
 
     def note_library(self, name: str) -> None:
         self.findings.draws |= libraries.draws(name)
-        is_unused = self.is_optional and not self.renders
-        if not libraries.is_safe(name) and not (
-            is_unused and libraries.package_of(name) in libraries.PLOTTING
-        ):
+        is_excused = self.is_optional and libraries.is_safe_if_unused(name, self.place.split()[0])
+        if not (is_excused or libraries.is_safe(name)):
             self.doubt(f"uses {name}, which may wait or keep state in its process")
 
     def grow(self, table: dict[str, References], name: str, values: References) -> None:
@@ -167,6 +184,7 @@ class Program:
             raise Stop
         function.is_optional = self.is_optional
         self.functions[key] = function
+        self.array_fields |= {name for name in source.number_arrays(function.node) if "." in name}
         self.has_changed = True
 
     def bind(self, function: Function, arguments: Arguments) -> References:
@@ -186,7 +204,7 @@ class Program:
             if name in named:
                 grow(name, values)
             elif spec.kwarg:
-                grow(spec.kwarg.arg, inside(values))
+                grow(spec.kwarg.arg, inside(values, label=name or None))
         return function.returned
 
     # Classes
@@ -215,13 +233,14 @@ class Program:
             ):
                 self.members[source.unmangled(name)].append((cls, member))
 
-    def uncalled_methods(self) -> Iterator[tuple[str, type, Any, bool]]:
-        """Any of them may be called. The last value says whether only the user would do that."""
+    def methods(self) -> Iterator[tuple[str, type, Any, bool]]:
+        """Any of them may be called. The last value is whether steps and resets do without it."""
         for name, members in list(self.members.items()):
+            is_core = name in _CORE_METHODS or name.startswith("__")
+            is_core |= name == "render" and self.render_mode is not None
             for cls, member in members:
-                is_core = name in _CORE_METHODS or name.startswith("__")
                 if any(functions_in(member)):
-                    yield name, cls, member, not (is_core or (name == "render" and self.renders))
+                    yield name, cls, member, not is_core
 
     def reference_to(self, function: Function) -> References:
         return frozenset([Reference(id(function), function, Kind.FUNCTION, function.name)])
@@ -237,24 +256,31 @@ def functions_in(member: Any) -> Iterator[Callable[..., Any]]:
         yield from (each for each in (member.fget, member.fset, member.fdel) if each is not None)
     elif isinstance(member, (functools.cached_property, functools.partialmethod)):
         yield member.func
+    elif is_descriptor(member):
+        yield from (getattr(member, name) for name in _ACCESSORS if hasattr(type(member), name))
+
+
+def is_descriptor(member: Any) -> bool:
+    """Whether it is one of the user's own."""
+    return any(hasattr(type(member), name) for name in _ACCESSORS) and (
+        kind_of(member) is Kind.RECORD
+    )
 
 
 def _is_given(function: Any, cls: type) -> bool:
     """Whether a library wrote it: an unpatched method, or one that ``dataclass`` generated."""
     if not isinstance(function, types.FunctionType):
-        return libraries.is_library(module_of(function))
+        return libraries.is_library(module_of(function)) and libraries.is_library(module_of(cls))
     if hasattr(function, "__wrapped__"):
         return libraries.is_library(module_of(function)) and _is_given(function.__wrapped__, cls)
+    if function.__code__.co_filename.startswith("<attrs"):  # Its others may run the user's code.
+        return function.__name__ == "__repr__"
     is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")
     is_generated = is_record and function.__code__.co_filename == "<string>"
     return is_generated or libraries.is_library(module_of(function))
 
 
 def _is_machinery(name: str, member: Any) -> bool:
-    is_descriptor = hasattr(type(member), "__get__") and kind_of(member) is Kind.OPAQUE
-    is_slot = is_descriptor and module_of(type(member)) in (
-        "builtins",
-        "_collections",
-        "collections",
-    )
+    is_native = module_of(type(member)) in ("builtins", "_collections", "collections")
+    is_slot = is_native and hasattr(type(member), "__get__") and kind_of(member) is Kind.OPAQUE
     return is_slot or name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))

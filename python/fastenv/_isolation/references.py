@@ -9,6 +9,7 @@ import argparse
 import collections
 import contextlib
 import datetime
+import decimal
 import enum
 import fractions
 import functools
@@ -18,7 +19,8 @@ import os
 import pathlib
 import re
 import types
-from collections.abc import Iterable, Mapping
+import typing
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,15 +28,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from fastenv._common.global_streams import NUMPY_GENERATOR
 from fastenv._isolation import libraries
 
 MAX_DEPTH = 4
-_SAMPLES = 16  # Of each type of element. A write to any of them is the same finding.
+# Of a container's elements of one type: the first few, and of some more those of a new shape.
+_SAMPLES, _COMPARED = 16, 256
 _ENV_ID = re.compile(r"([\w.]+:)?[\w./-]+-v\d+")
 _IMMUTABLE = (
     *(type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)),
     *(np.number, np.bool_, np.dtype, np.datetime64, np.timedelta64, np.finfo, np.iinfo),
     *(pathlib.PurePath, re.Pattern, fractions.Fraction, datetime.date, datetime.timedelta),
+    *(datetime.time, decimal.Decimal, typing.TypeVar, types.UnionType),
 )
 _CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque, bytearray)
 _MAPPINGS = (types.MappingProxyType, type(os.environ))
@@ -45,43 +50,60 @@ _FUNCTIONS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescr
 
 class Kind(enum.Enum):
     IMMUTABLE = enum.auto()
+    SLICE = enum.auto()  # As an index, it gives a view.
     MODULE = enum.auto()
     CLASS = enum.auto()
     FUNCTION = enum.auto()
     CONTAINER = enum.auto()
     ARRAY = enum.auto()
-    FRAME = enum.auto()  # Of pandas.
+    FRAME = enum.auto()  # A table of pandas, or one of SciPy's such as an interpolator.
     SPACE = enum.auto()
     LOGGER = enum.auto()
     RECORD = enum.auto()  # An instance whose state is in its attributes.
     OPAQUE = enum.auto()  # Even reading it may change it: an iterator, a socket, a generator.
 
 
-_CODE = (Kind.IMMUTABLE, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
+_CODE = (Kind.IMMUTABLE, Kind.SLICE, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
 @dataclass(frozen=True)
 class Reference:
-    """``depth`` counts the env's own containers around it. A part is a view or an element."""
+    """A shared object, or one of the env's own containers that holds it."""
 
     key: int
     value: Any = field(compare=False)
     kind: Kind = field(compare=False)
-    name: str = field(compare=False)
-    depth: int = 0
-    is_part: bool = False
+    name: str = field(compare=False)  # For messages.
+    depth: int = 0  # How many of the env's own containers are around it.
+    label: str | None = None  # Its key in the outermost of those, if that is known.
+    is_part: bool = False  # A view or an element of the value.
+    rank: int | None = None  # How many indices give a plain number, if that is known.
+    is_rest: bool = False  # The elements of a large container that its samples stand for.
     is_partial: bool = False  # A function whose first arguments have been given.
 
     @property
     def is_data(self) -> bool:
         return self.kind not in _CODE
 
-    def part(self) -> Reference:
-        return replace(self, is_part=True)
+    @property
+    def is_table(self) -> bool:
+        return self.kind in (Kind.ARRAY, Kind.FRAME) and not self.depth
+
+    def part(self, rank: int | None = None) -> Reference:
+        return replace(self, is_part=True, rank=rank)
 
 
 References = frozenset[Reference]
 NOTHING: References = frozenset()
+SLICE = frozenset([Reference(id(slice), slice(None), Kind.SLICE, "a slice")])
+
+# By the container's id. It holds the container too, so that no other takes that id.
+_known_contents: dict[int, tuple[Any, References]] = {}
+
+
+def forget_contents() -> None:
+    """After an inspection, as the program then goes on."""
+    _known_contents.clear()
 
 
 class Unimported(str):
@@ -116,6 +138,7 @@ def kind_of(value: Any) -> Kind:
     ):
         return Kind.IMMUTABLE
     for classes, kind in (
+        ((slice, type(np.s_)), Kind.SLICE),
         (types.ModuleType, Kind.MODULE),
         (type, Kind.CLASS),
         ((*_FUNCTIONS, *_METHODS, functools.partial), Kind.FUNCTION),
@@ -130,6 +153,10 @@ def kind_of(value: Any) -> Kind:
     if is_library and issubclass(cls, (*_CONTAINERS, *_MAPPINGS)):
         return Kind.OPAQUE if cls is collections.defaultdict else Kind.CONTAINER
     if libraries.package_of(module) == "pandas" and not hasattr(cls, "__next__"):
+        return Kind.FRAME
+    if module.startswith(("scipy.interpolate", "scipy.spatial")) or (
+        module.startswith("scipy.stats") and getattr(value, "random_state", 0) is NUMPY_GENERATOR
+    ):
         return Kind.FRAME
     if cls.__name__ in ("_ArrayFunctionDispatcher", "cython_function_or_method"):
         return Kind.FUNCTION
@@ -152,65 +179,120 @@ def is_env_id(text: str) -> bool:
 
 
 def refer(value: Any, name: str) -> References:
+    """Nothing for a constant, unless it is an env's id."""
     kind = kind_of(value)
     if kind is Kind.IMMUTABLE and not (isinstance(value, str) and is_env_id(value)):
         return NOTHING
     if type(value) in (tuple, frozenset) and not contents(value, name):
         return NOTHING
     key = hash(value) if isinstance(value, str) else id(value)
-    return frozenset([Reference(key, value, kind, name)])
+    return frozenset([Reference(key, value, kind, name, rank=_rank_of(value, kind))])
+
+
+def unimported(name: str) -> References:
+    return frozenset([Reference(hash(name), Unimported(name), Kind.MODULE, name)])
+
+
+def _rank_of(value: Any, kind: Kind) -> int | None:
+    if kind is Kind.ARRAY:
+        return None if value.dtype.kind in "OV" else int(value.ndim)
+    if kind is not Kind.FRAME or type(value).__name__ not in ("DataFrame", "Series"):
+        return None
+    holds_objects = any(dtype == np.dtype(object) for dtype in np.ravel(value.dtypes))
+    return None if holds_objects else sum(axis.nlevels for axis in value.axes)
 
 
 def union(sets: Iterable[References]) -> References:
     return NOTHING.union(*sets)
 
 
+def of_kind(references: Iterable[Reference], *kinds: Kind) -> References:
+    return frozenset(each for each in references if each.kind in kinds)
+
+
 def contents(container: Any, name: str) -> References:
     """Every function and class among the elements, and a sample of the other objects."""
+    if (known := _known_contents.get(id(container))) is None:
+        known = _known_contents[id(container)] = container, frozenset(_sample(container, name))
+    return known[1]
+
+
+def _sample(container: Any, name: str) -> Iterator[Reference]:
     items = container
     if isinstance(container, Mapping):
         items = [*container.keys(), *container.values()]
-    kinds = {cls for cls in set(map(type, items)) if cls is str or not issubclass(cls, _IMMUTABLE)}
-    kinds |= {cls for cls in set(map(type, items)) if not libraries.is_library(module_of(cls))}
-    found: set[Reference] = set()
-    for cls in kinds:
-        alike = (item for item in items if type(item) is cls)
+    for cls in set(map(type, items)):
+        if cls is not str and issubclass(cls, _IMMUTABLE) and libraries.is_library(module_of(cls)):
+            continue
         is_code = issubclass(cls, (type, *_FUNCTIONS, *_METHODS, functools.partial))
-        limit = None if is_code else 16 * _SAMPLES if cls in (str, tuple) else _SAMPLES
-        for item in itertools.islice(alike, limit):
-            found |= refer(item, name)
-        if cls not in (str, tuple) and next(alike, None) is not None:
-            found.add(Reference(id(container), container, Kind.CONTAINER, name, is_part=True))
-    return frozenset(found)
+        alike = (item for item in items if type(item) is cls)
+        samples = list(itertools.islice(alike, None if is_code else _COMPARED))
+        if len(samples) > _SAMPLES and not is_code and cls not in (str, tuple):
+            samples = [*{_shape(item): item for item in reversed(samples)}.values()]
+            yield Reference(
+                id(container), container, Kind.CONTAINER, name, is_part=True, is_rest=True
+            )
+        for item in samples:
+            yield from refer(item, name)
 
 
-def inside(references: References, levels: int = 1) -> References:
-    """As held by a new container."""
+def _shape(value: Any, depth: int = 0) -> object:
+    """Equal for objects through which code can reach the same kinds of thing."""
+    cls = type(value)
+    if issubclass(cls, (type, *_FUNCTIONS, *_METHODS, functools.partial)):
+        return id(value)
+    if issubclass(cls, _IMMUTABLE) or depth == MAX_DEPTH:
+        return None
+    if issubclass(cls, np.ndarray):
+        return _rank_of(value, Kind.ARRAY), cls
+    held = value if issubclass(cls, _CONTAINERS) else ()
+    if not held and kind_of(value) is Kind.RECORD:
+        held = getattr(value, "__dict__", ())
+    parts = itertools.islice(held.items() if isinstance(held, dict) else enumerate(held), _SAMPLES)
+    return cls, tuple((key, shape) for key, part in parts if (shape := _shape(part, depth + 1)))
+
+
+def inside(references: References, levels: int = 1, label: Any = None) -> References:
+    """As held by a new container, under the key ``label`` if that is text."""
+    label = label if isinstance(label, str) else None
     return frozenset(
-        replace(each, depth=min(each.depth + levels, MAX_DEPTH)) for each in references
+        replace(each, depth=min(each.depth + levels, MAX_DEPTH), label=label) for each in references
     )
 
 
-def elements(references: References, key: Any = None, *, dimensions: int = 0) -> References:
+def copied(references: References) -> References:
+    """What shallow copies of these containers hold."""
+    found: set[Reference] = set()
+    for each in references:
+        if each.depth:
+            found.add(each)
+        elif isinstance(each.value, dict) and not each.is_part and len(each.value) <= _COMPARED:
+            for key, held in dict.items(each.value):
+                found |= inside(refer(key, each.name)) | inside(refer(held, each.name), label=key)
+        else:
+            found |= inside(elements(frozenset([each])))
+    return frozenset(found)
+
+
+def elements(references: References, key: Any = None, *, dimensions: int = 1) -> References:
     """What indexing or iterating may give. ``dimensions`` counts indices that are not slices."""
     found: set[Reference] = set()
     for each in references:
         value = each.value
         if each.depth:
-            found.add(replace(each, depth=each.depth - 1))
-            if each.depth == MAX_DEPTH:
-                found.add(each)
-        elif each.kind is Kind.ARRAY and not each.is_part and value.dtype.kind in "biufc":
-            if dimensions < value.ndim:
-                found.add(each.part())
-        elif each.is_part or each.kind in (Kind.ARRAY, Kind.FRAME):
+            if key is None or each.label in (None, key):
+                found.add(replace(each, depth=each.depth - 1, label=None))
+                if each.depth == MAX_DEPTH:
+                    found.add(replace(each, label=None))
+        elif each.rank is not None:
+            if dimensions < each.rank:
+                found.add(each.part(each.rank - dimensions))
+        elif each.is_part or each.is_table or each.kind is Kind.SLICE:
             found.add(each.part())
         elif each.kind is Kind.SPACE:
-            found |= refer(vars(value).get("spaces"), each.name) and contents(
-                value.spaces, each.name
-            )
+            found |= contents(vars(value).get("spaces", ()), each.name)
         elif isinstance(value, enum.EnumMeta):
-            found |= contents(list(value), each.name)
+            found |= contents(value._member_map_, each.name)
         elif isinstance(value, (*_CONTAINERS, *_MAPPINGS)):
             found |= _looked_up(value, key, each.name)
     return frozenset(found)
@@ -220,4 +302,6 @@ def _looked_up(container: Any, key: Any, name: str) -> References:
     if key is not None and type(container) in (dict, list, tuple):
         with contextlib.suppress(LookupError, TypeError):
             return refer(container[key], name)
+        if type(container) is dict:
+            return NOTHING  # To add the key would be a doubt by itself.
     return contents(container, name)

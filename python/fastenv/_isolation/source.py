@@ -1,4 +1,4 @@
-"""The syntax tree of a function that is already loaded."""
+"""The syntax tree of a function that is already loaded, and what its syntax alone shows."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ import linecache
 import re
 import types
 import warnings
+from typing import Any
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _MANGLED = re.compile(r"_[^_]\w*?(__\w*[^_\W])")
+_ARRAY_MAKERS = ("zeros", "ones", "empty", "full", "zeros_like", "ones_like")
+_CONTAINER_MAKERS = ("list", "dict", "set", "deque", "defaultdict", "OrderedDict", "copy")
+_DISPLAYS = (ast.List, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
 
 
 def unmangled(name: str) -> str:
@@ -66,3 +70,57 @@ def _identifiers(function: FunctionNode) -> frozenset[str]:
                 if isinstance(text, str) and not isinstance(node, ast.Constant):
                     found.update(text.split("."))
     return frozenset(found)
+
+
+def last_name(node: ast.AST) -> str:
+    """Of a variable or an attribute."""
+    return str(getattr(node, "id", getattr(node, "attr", "")))
+
+
+def constant(node: ast.AST) -> Any:
+    """None if it is computed."""
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def is_new_container(node: ast.expr) -> bool:
+    is_made = isinstance(node, ast.Call) and last_name(node.func) in _CONTAINER_MAKERS
+    return is_made or isinstance(node, _DISPLAYS)
+
+
+@functools.lru_cache(4096)
+def number_arrays(function: FunctionNode) -> frozenset[str]:
+    """The variables, and with a dot in front the attributes, that it gives an array of numbers."""
+    found = set()
+    for node in ast.walk(function):
+        match node:
+            case ast.Assign(targets=[target], value=ast.Call(func=ast.Attribute(attr=maker))):
+                # Without a dtype, np.full makes an array of whatever it is given.
+                words = {last_name(each) or constant(each) for each in ast.walk(node.value)}
+                is_typed = maker != "full" or "dtype=" in ast.unparse(node.value)
+                if maker in _ARRAY_MAKERS and is_typed and not words & {"object", "object_", "O"}:
+                    found.add(array_key(target))
+    return frozenset(found - {""})
+
+
+def array_key(node: ast.expr) -> str:
+    return "." * isinstance(node, ast.Attribute) + last_name(node)
+
+
+def outcome_of(test: ast.expr, render_mode: str | None) -> bool | None:
+    """What a condition on ``self.render_mode`` comes to. None if it depends on anything else."""
+    match test:
+        case ast.BoolOp(op=operator, values=parts):
+            decisive = isinstance(operator, ast.Or)
+            outcomes = {outcome_of(each, render_mode) for each in parts}
+            return decisive if decisive in outcomes else None if None in outcomes else not decisive
+        case ast.UnaryOp(op=ast.Not(), operand=operand):
+            return None if (outcome := outcome_of(operand, render_mode)) is None else not outcome
+        case ast.Attribute(value=ast.Name(id="self"), attr="render_mode"):
+            return bool(render_mode)
+        case ast.Compare(left=ast.Attribute() as mode, ops=[comparison], comparators=[other]):
+            choices = getattr(other, "elts", [other])
+            is_known = all(isinstance(each, ast.Constant) for each in choices)
+            if is_known and outcome_of(mode, render_mode) is not None:
+                is_among = render_mode in map(constant, choices)
+                return is_among == isinstance(comparison, (ast.Eq, ast.Is, ast.In))
+    return None

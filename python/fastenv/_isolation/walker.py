@@ -3,43 +3,45 @@
 from __future__ import annotations
 
 import ast
-import builtins
 import importlib.util
 import os
-import sys
 from collections.abc import Iterable
 from typing import Any
 
-from fastenv._isolation import libraries
+from fastenv._isolation import libraries, source
 from fastenv._isolation.calls import Calls
-from fastenv._isolation.program import ANY_FIELD, Arguments, Function
+from fastenv._isolation.program import ANY_CONTAINER, ANY_FIELD, Arguments, Function, is_descriptor
 from fastenv._isolation.references import (
     NOTHING,
+    SLICE,
     Kind,
     References,
+    copied,
     elements,
     inside,
+    of_kind,
     refer,
     union,
 )
-from fastenv._isolation.source import FunctionNode
+from fastenv._isolation.scope import Scope
 
-_NEW_CONTAINERS = (ast.List, ast.Set, ast.Dict, ast.ListComp, ast.SetComp, ast.DictComp)
 _REFLECTION = ("getattr", "setattr", "delattr", "vars", "type", "super", "slice")
+_OPERATORS = {ast.Mult: "mul", ast.MatMult: "matmul", ast.Div: "truediv", ast.Mod: "mod"}
+_OPERATORS |= {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
+_ITEM_METHODS = {ast.Store: "__setitem__", ast.Del: "__delitem__"}
+# Keywords that change nothing when they have these values.
+_HARMLESS = {"copy": True, "deep": True, "inplace": False}
 
 
 class Walker:
+    """One pass over one function. It gives each expression the shared objects that it may be."""
+
     def __init__(self, calls: Calls, function: Function) -> None:
         self._calls, self._program, self._function = calls, calls.program, function
-        spec = function.node.args
-        parameters = [*spec.posonlyargs, *spec.args, *spec.kwonlyargs, spec.vararg, spec.kwarg]
-        self._parameters = [each.arg for each in parameters if each is not None]
-        self._locals: dict[str, References] = {}
-        self._outer: dict[str, bool] = {}  # Names declared global (True) or nonlocal.
-        self._new_containers: set[str] = set()  # Variables that alias nothing.
-        self._nesting = 0
-        for name in self._parameters:
-            self._set(name, calls.used(function.parameters.get(name, NOTHING)))
+        self._attributes = calls.attributes
+        self._scope = Scope(calls.program, function)
+        for name in self._scope.parameters:
+            self._scope.set(name, calls.used(function.parameters.get(name, NOTHING)))
 
     def run(self) -> None:
         node = self._function.node
@@ -47,8 +49,7 @@ class Walker:
             self._locate(node)
             self._return(self._value(node.body))
         else:
-            for statement in node.body:
-                self._statement(statement)
+            self._statements(node.body)
 
     def _locate(self, node: ast.stmt | ast.expr) -> None:
         function = self._function
@@ -60,27 +61,36 @@ class Walker:
 
     def _block(self, statements: Iterable[ast.stmt], passes: int = 1) -> None:
         """It may not run, so its assignments add to what a variable may hold."""
-        self._nesting += 1
-        for _ in range(passes):
-            before = dict(self._locals)
-            for statement in statements:
-                self._statement(statement)
-            if self._locals == before:
-                break
-        self._nesting -= 1
+        with self._scope.branch():
+            for _ in range(passes):
+                before = dict(self._scope.locals)
+                self._statements(statements)
+                if self._scope.locals == before:
+                    break
+
+    def _statements(self, statements: Iterable[ast.stmt]) -> None:
+        for node in statements:
+            self._statement(node)
+            match node:
+                case ast.If(body=[*_, ast.Return()]):
+                    if source.outcome_of(node.test, self._program.render_mode):
+                        return
 
     def _statement(self, node: ast.stmt) -> None:
         self._locate(node)
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
-                    self._assign_from(target, value)
+                    self._assign_from(target, value, is_only=len(targets) == 1)
             case ast.AnnAssign(target=target, value=value):
                 if value is not None:
                     self._assign_from(target, value)
             case ast.AugAssign(target=target, value=value):
-                self._program.note_writes(_mutable(self._value(target)))
-                self._assign(target, _as_operand(self._value(value)), replaces=False)
+                current, operand = self._value(target), self._value(value)
+                method = f"__i{_name_of(node.op)}__"
+                self._program.note_writes(_having(current, method))
+                result = self._operate(method, current, operand)
+                self._assign(target, result | copied(_objects(operand)), replaces=False)
             case ast.Delete(targets=targets):
                 for target in targets:
                     self._assign(target, NOTHING)
@@ -94,9 +104,9 @@ class Walker:
                 self._block(node.orelse)
             case ast.If():
                 self._value(node.test)
-                if self._program.renders or not _needs_rendering(node.test):
-                    self._block(node.body)
-                self._block(node.orelse)
+                outcome = source.outcome_of(node.test, self._program.render_mode)
+                self._block(node.body if outcome is not False else ())
+                self._block(node.orelse if outcome is not True else ())
             case ast.With() | ast.AsyncWith():
                 for item in node.items:
                     manager = self._value(item.context_expr)
@@ -106,14 +116,14 @@ class Walker:
                         self._assign(item.optional_vars, entered)
                 self._block(node.body)
             case ast.Global(names=names) | ast.Nonlocal(names=names):
-                self._outer |= dict.fromkeys(names, isinstance(node, ast.Global))
+                self._scope.outer |= dict.fromkeys(names, isinstance(node, ast.Global))
             case ast.Import() | ast.ImportFrom():
                 self._import(node)
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 defined = self._define(node, node.name)
                 for decorator in reversed(node.decorator_list):
                     defined |= self._calls.call(self._value(decorator), Arguments((defined,)))
-                self._set(node.name, defined)
+                self._scope.set(node.name, defined)
             case ast.ClassDef():
                 self._program.doubt("defines a class as it runs")
             case _:
@@ -121,6 +131,8 @@ class Walker:
 
     def _parts_of(self, node: ast.AST, subject: References) -> None:
         """For statements that bind nothing, or only names in patterns."""
+        if isinstance(node, ast.MatchClass):
+            subject |= self._attributes.get(subject, ANY_FIELD)
         for child in ast.iter_child_nodes(node):
             if isinstance(child, ast.stmt):
                 self._block([child])
@@ -129,34 +141,33 @@ class Walker:
             else:
                 if isinstance(child, ast.pattern) and (name := getattr(child, "name", None)):
                     held = elements(subject)
-                    self._set(name, subject | held | elements(held), replaces=False)
+                    self._scope.set(name, subject | held | elements(held), replaces=False)
                 self._parts_of(child, subject)
 
     def _return(self, values: References) -> None:
         self._program.grow(self._function.results, "return", values)
 
     def _import(self, node: ast.Import | ast.ImportFrom) -> None:
-        calls = self._calls
+        attributes, scope = self._attributes, self._scope
         for alias in node.names:
             if isinstance(node, ast.Import):
-                found = calls.module(alias.name)
+                found = attributes.module(alias.name)
                 top = alias.name.partition(".")[0]
-                self._set(alias.asname or top, found if alias.asname else calls.module(top))
+                scope.set(alias.asname or top, found if alias.asname else attributes.module(top))
             else:
                 package = self._function.namespace.get("__package__")
                 name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                module = calls.module(name)
-                self._set(
-                    alias.asname or alias.name, module and calls.attribute(module, alias.name)
-                )
+                module = attributes.module(name)
+                scope.set(alias.asname or alias.name, module and attributes.get(module, alias.name))
 
-    def _define(self, node: FunctionNode, name: str) -> References:
+    def _define(self, node: source.FunctionNode, name: str) -> References:
         program, outer = self._program, self._function
         if (function := program.functions.get(node)) is None:
             function = Function(
                 node, f"{outer.name}.{name}", outer.filename, outer.namespace, outer
             )
             program.add_function(node, function)
+        outer.has_inner_functions = True
         function.is_optional &= outer.is_optional
         spec = node.args
         ordered = reversed([*spec.posonlyargs, *spec.args])
@@ -165,103 +176,86 @@ class Walker:
             program.grow(function.parameters, parameter.arg, self._value(default))
         return program.reference_to(function)
 
-    # Variables
+    # Assignments
 
-    def _set(self, name: str, values: References, *, replaces: bool = True) -> None:
-        program, function = self._program, self._function
-        if self._outer.get(name):
-            module = sys.modules.get(function.namespace.get("__name__", ""))
-            program.note_assignment(module, name, f"the global {name}")
-        elif name in self._outer:
-            holder = self._holder_of(name)
-            if holder is not None and name in holder.cells:
-                program.note_assignment(holder.cells[name], "cell_contents", f"the variable {name}")
-            elif holder is not None:
-                program.grow(holder.variables, name, values)
-        else:
-            is_sure = replaces and self._nesting == 0
-            self._locals[name] = values if is_sure else values | self._locals.get(name, NOTHING)
-            function.variables.setdefault(name, NOTHING)
-            program.grow(function.variables, name, values)
-
-    def _holder_of(self, name: str) -> Function | None:
-        """The function in whose scope or closure a name that is not local is found."""
-        function: Function | None = self._function
-        while function is not None:
-            is_variable = function is not self._function and name in function.variables
-            if is_variable or name in function.cells:
-                return function
-            function = function.parent
-        return None
-
-    def _load(self, name: str) -> References:
-        function = self._function
-        if name in self._locals:
-            is_captured = any(each.parent is function for each in self._program.functions.values())
-            return function.variables[name] if is_captured else self._locals[name]
-        if not self._outer.get(name) and (holder := self._holder_of(name)) is not None:
-            return holder.variables.get(name, NOTHING) | holder.closure.get(name, NOTHING)
-        return refer(function.namespace.get(name, vars(builtins).get(name)), name)
-
-    def _assign_from(self, target: ast.expr, value: ast.expr) -> None:
+    def _assign_from(self, target: ast.expr, value: ast.expr, *, is_only: bool = True) -> None:
         if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
             parts = (*target.elts, *value.elts)
             is_plain = not any(isinstance(each, ast.Starred) for each in parts)
             if is_plain and len(target.elts) == len(value.elts):
                 for part, values in zip(target.elts, [*map(self._value, value.elts)], strict=True):
-                    self._new_containers.discard(getattr(part, "id", ""))
                     self._assign(part, values)
                 return
-        if isinstance(target, ast.Name):
-            is_new = isinstance(value, _NEW_CONTAINERS) and target.id not in self._locals
-            (self._new_containers.add if is_new else self._new_containers.discard)(target.id)
-        self._assign(target, self._value(value))
+        is_alias = not is_only or isinstance(value, (ast.Name, ast.Attribute))
+        if isinstance(target, ast.Attribute) and is_alias:
+            self._program.has_changed |= target.attr not in self._program.alias_fields
+            self._program.alias_fields.add(target.attr)
+        if isinstance(target, ast.Name) and is_only and source.is_new_container(value):
+            self._scope.set_new_container(target.id, self._value(value))
+        else:
+            self._assign(target, self._value(value))
 
     def _assign(self, target: ast.expr, values: References, *, replaces: bool = True) -> None:
         match target:
             case ast.Name(id=name):
-                self._set(name, values, replaces=replaces)
+                self._scope.set(name, values, replaces=replaces)
             case ast.Attribute(value=owner, attr=name):
-                self._set_attribute(self._value(owner), name, values)
+                self._set_attribute(self._owner(owner), name, values)
             case ast.Subscript(value=container, slice=index):
-                self._value(index)
-                self._program.note_writes(self._value(container))
-                is_slice = isinstance(index, (ast.Slice, ast.Tuple))
-                stored = _objects(elements(values)) if is_slice else values
-                self._store_in(container, stored)
+                owners, keys = self._owner(container), self._value(index)
+                self._program.note_writes(_having(owners, _ITEM_METHODS[type(target.ctx)]))
+                self._calls.special_method("__setitem__", NOTHING, keys, values)
+                stored = inside(values, label=source.constant(index))
+                if any(isinstance(each, ast.Slice) for each in getattr(index, "elts", [index])):
+                    stored = copied(_objects(values))
+                self._store_in(container, stored | inside(keys - SLICE))
             case ast.Tuple(elts=parts) | ast.List(elts=parts):
                 for part in parts:
-                    self._assign(part, self._elements(values, dimensions=1), replaces=replaces)
+                    self._assign(part, self._elements(values), replaces=replaces)
             case ast.Starred(value=rest):
                 self._assign(rest, inside(values), replaces=replaces)
 
     def _set_attribute(self, owners: References, name: str, values: References) -> None:
-        self._program.note_writes(owners, name)
-        self._program.grow(self._program.fields, name, values)
-        for _, member in self._program.members.get(name, ()):
-            if isinstance(member, property) and member.fset is not None:
-                self._calls.call(refer(member.fset, name), Arguments((NOTHING, values)))
-
-    def _store_in(self, container: ast.expr, values: References) -> None:
-        """Notes that one of the env's own containers now holds these."""
-        if not values:
-            return
         program = self._program
+        program.note_writes(owners, name)
+        if name == "__dict__":  # Every later assignment writes to it.
+            program.note_writes(values)
+            self._attributes.update(copied(values))
+        program.has_changed |= name not in program.fields
+        program.fields.setdefault(name, NOTHING)
+        program.grow(program.fields, name, values)
+        for _, member in program.members.get(name, ()):
+            if isinstance(member, property) or is_descriptor(member):
+                setter = getattr(member, "fset" if isinstance(member, property) else "__set__", 0)
+                self._calls.call(refer(setter, name), Arguments((NOTHING, values)), is_method=True)
+
+    def _store_in(self, container: ast.expr, held: References) -> None:
+        """Notes that one of the env's own containers now holds more. ``held`` is inside it."""
+        program, scope = self._program, self._scope
+        arrays = program.array_fields | source.number_arrays(self._function.node) if held else ()
+        if not held or source.array_key(container) in arrays:
+            return
         match container:
             case ast.Attribute(attr="__dict__") | ast.Call(func=ast.Name(id="vars")):
-                program.grow(program.fields, ANY_FIELD, values)
-            case ast.Attribute(attr=name):
-                program.grow(program.fields, name, inside(values))
-            case ast.Subscript(value=outer):
-                self._store_in(outer, inside(values))
-            case ast.Name(id=name) if name in self._new_containers:
-                self._set(name, inside(values), replaces=False)
-            case _:  # It may be any container, under any name.
-                program.grow(program.fields, ANY_FIELD, inside(values))
-                if isinstance(container, ast.Name) and container.id in self._locals:
-                    self._set(container.id, inside(values), replaces=False)
+                self._attributes.update(held)
+            case ast.Attribute(attr=name) if name not in program.alias_fields:
+                program.grow(program.fields, name, held)
+            case ast.Subscript(value=outer, slice=index):
+                self._store_in(outer, inside(held, label=source.constant(index)))
+            case ast.Call(func=ast.Attribute(value=outer, attr="get" | "setdefault")):
+                self._store_in(outer, inside(held))
+            case ast.Name(id=name) if name in scope.new_containers:
+                scope.set_new_container(name, held, replaces=False)
+            case _:
+                program.grow(program.fields, ANY_CONTAINER, held)
 
     # Expressions
+
+    def _owner(self, node: ast.expr) -> References:
+        """The value of what stands before a dot or a bracket, which makes no alias of it."""
+        if isinstance(node, ast.Name):
+            return self._calls.used(self._scope.load(node.id))
+        return self._value(node)
 
     def _value(self, node: ast.expr | None) -> References:
         match node:
@@ -270,9 +264,11 @@ class Walker:
             case ast.Constant(value=value):
                 return refer(value, "an id")
             case ast.Name(id=name):
-                return self._calls.used(self._load(name))
+                found = self._owner(node)
+                self._scope.new_containers.discard(name)
+                return found
             case ast.Attribute(value=owner, attr=name):
-                return self._calls.attribute(self._value(owner), name)
+                return self._attributes.get(self._owner(owner), name)
             case ast.Subscript():
                 return self._subscript(node)
             case ast.Call():
@@ -287,89 +283,107 @@ class Walker:
                 return self._value(node.body) | self._value(node.orelse)
             case ast.Starred(value=value):
                 return self._elements(self._value(value))
+            case ast.BinOp(left=left, op=operator, right=right):
+                first, second = self._value(left), self._value(right)
+                result = self._operate(f"__{_name_of(operator)}__", first, second)
+                # To add or repeat containers gives a new one with the same elements.
+                return result | copied(_objects(first | second))
             case ast.Dict(keys=keys, values=values):
-                pairs = zip(keys, map(self._value, values), strict=True)
-                return inside(union(self._value(k) | v if k else elements(v) for k, v in pairs))
+                return union(map(self._entry, keys, values))
             case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
-                for loop in node.generators:
-                    found = self._elements(self._value(loop.iter), dimensions=1)
-                    self._assign(loop.target, found, replaces=False)
+                with self._scope.comprehension(node.generators):
+                    for loop in node.generators:
+                        found = self._elements(self._value(loop.iter))
+                        self._assign(loop.target, found, replaces=False)
+                    return inside(union(map(self._value, _operands(node))))
         found = union(map(self._value, _operands(node)))
         if isinstance(node, (ast.Yield, ast.YieldFrom)):
             self._return(inside(found) | found)
-        if isinstance(node, ast.BinOp):
-            return _as_operand(found)
         if isinstance(node, (ast.BoolOp, ast.Await)):
             return found
         is_scalar = isinstance(node, (ast.Compare, ast.UnaryOp, ast.JoinedStr, ast.FormattedValue))
         return NOTHING if is_scalar else inside(found)
 
+    def _entry(self, key: ast.expr | None, value: ast.expr) -> References:
+        if key is None:
+            return copied(self._value(value))
+        return inside(self._value(key)) | inside(self._value(value), label=source.constant(key))
+
+    def _operate(self, method: str, left: References, right: References) -> References:
+        result = self._calls.special_method(method, left, right)
+        return result | self._calls.special_method(f"__r{method[2:]}", right, left)
+
     def _elements(self, containers: References, key: Any = None, dimensions: int = 1) -> References:
         found = elements(containers, key, dimensions=dimensions)
-        for name in ("__getitem__", "__iter__"):
-            if name in self._program.members:
-                own = self._calls.call(self._calls.attribute(containers, name), Arguments(), True)
-                found |= own | elements(own) if name == "__iter__" else own
-        return self._calls.used(found)
+        found |= self._calls.special_method("__getitem__", containers)
+        iterators = self._calls.special_method("__iter__", containers)
+        return self._calls.used(found | iterators | elements(iterators))
 
     def _subscript(self, node: ast.Subscript) -> References:
-        containers, index = self._value(node.value), node.slice
-        self._value(index)
+        containers, index = self._owner(node.value), node.slice
         parts = index.elts if isinstance(index, ast.Tuple) else [index]
-        is_slice = any(
-            isinstance(part, ast.Slice) or getattr(part, "value", 0) in (None, ...)
-            for part in parts
-        )
-        if not is_slice:
-            key = index.value if isinstance(index, ast.Constant) else None
-            return self._elements(containers, key, len(parts))
-        views = frozenset(each for each in containers if each.kind in (Kind.ARRAY, Kind.FRAME))
-        views = frozenset(each for each in views if not each.depth)
-        return elements(views) | inside(elements(containers - views))
+        slices = sum(isinstance(part, ast.Slice) for part in parts)
+        is_irregular = of_kind(self._value(index), Kind.SLICE) or any(map(_adds_axes, parts))
+        if not slices and not is_irregular:
+            return self._elements(containers, source.constant(index), len(parts))
+        tables = frozenset(each for each in containers if each.is_table)
+        others = copied(containers - tables) | (SLICE if of_kind(containers, Kind.SLICE) else set())
+        if is_irregular:
+            return others | {each.part() for each in tables} | self._elements(containers - tables)
+        return others | elements(tables, dimensions=len(parts) - slices)
 
-    def _call(self, node: ast.Call) -> References:
+    def _arguments(self, node: ast.Call) -> Arguments:
         starred = [at for at, each in enumerate(node.args) if isinstance(each, ast.Starred)]
         count = starred[0] if starred else len(node.args)
-        loose = union(map(self._value, node.args[count:]))
-        keywords = [(each.arg, self._value(each.value)) for each in node.keywords]
-        named = [(name, values) for name, values in keywords if name is not None]
-        for mapping in (each for name, values in keywords if name is None for each in values):
-            if not mapping.depth and not mapping.is_part and type(mapping.value) is dict:
-                named += [(key, refer(held, key)) for key, held in mapping.value.items()]
-            else:
-                loose |= elements(frozenset([mapping]))
         positional = tuple(map(self._value, node.args[:count]))
-        arguments = Arguments(positional, tuple(named), loose)
-        function = node.func
-        name = function.id if isinstance(function, ast.Name) else ""
-        if name in _REFLECTION and self._load(name) == refer(vars(builtins)[name], name):
-            return self._reflect(name, node, arguments)
+        loose = union(map(self._value, node.args[count:]))
+        named = []
+        for keyword in node.keywords:
+            values = self._value(keyword.value)
+            if keyword.arg is None:
+                for each in copied(values):
+                    held = elements(frozenset([each]))
+                    named += [(each.label, held)] if each.label else []
+                    loose |= NOTHING if each.label else held
+            elif source.constant(keyword.value) is not _HARMLESS.get(keyword.arg, ...):
+                named.append((keyword.arg, values))
+        return Arguments(positional, tuple(named), loose)
+
+    def _call(self, node: ast.Call) -> References:
+        arguments, function = self._arguments(node), node.func
+        name = source.last_name(function)
+        if name in libraries.STORES_IN_ARGUMENT and node.args:
+            self._store_in(node.args[0], inside(union(arguments.positional[1:])))
         if not isinstance(function, ast.Attribute):
+            if name in _REFLECTION and self._scope.is_builtin(name):
+                return self._reflect(name, node, arguments)
             return self._calls.call(self._value(function), arguments)
-        owners, given = self._value(function.value), arguments.everything
+        owners = self._owner(function.value)
         is_module = bool(owners) and all(each.kind is Kind.MODULE for each in owners)
-        if function.attr in libraries.STORING_METHODS and not is_module:
-            is_bulk = function.attr.startswith(("extend", "update"))
-            by_name = union(values for _, values in named)
-            self._store_in(function.value, elements(given) | by_name if is_bulk else given)
-        return self._calls.method(owners, function.attr, arguments)
+        if name in libraries.STORING_METHODS and not is_module:
+            is_bulk = name.startswith(("extend", "update"))
+            held = arguments.as_mapping() if is_bulk else inside(arguments.everything)
+            self._store_in(function.value, held)
+        key = source.constant(node.args[0]) if node.args and name in ("get", "pop") else None
+        return self._calls.method(owners, name, arguments, key)
 
     def _reflect(self, builtin: str, node: ast.Call, arguments: Arguments) -> References:
+        attributes, parameters = self._attributes, self._scope.parameters
         owners, _, value = (*arguments.positional, NOTHING, NOTHING, NOTHING)[:3]
-        name = getattr(node.args[1], "value", None) if len(node.args) > 1 else None
-        name = name if isinstance(name, str) else ANY_FIELD
+        named = node.args[1] if len(node.args) > 1 else node
+        name = str(source.constant(named) or ANY_FIELD)
         if builtin == "getattr":
-            return self._calls.attribute(owners, name) | value
-        if builtin == "vars":
-            return self._calls.attribute(owners, "__dict__")
-        if builtin == "type":
-            return self._calls.attribute(owners, "__class__")
+            is_hook = self._function.name.endswith(".__getattr__")
+            if is_hook and not owners and source.last_name(named) in parameters[1:]:
+                return value  # It passes the name on, and own attributes are found by name alone.
+            return attributes.get(owners, name) | value
+        if builtin in ("vars", "type"):
+            return attributes.get(owners, "__dict__" if builtin == "vars" else "__class__")
         if builtin == "super":
-            return self._load(self._parameters[0]) if self._parameters else NOTHING
+            return self._scope.load(parameters[0]) if parameters else NOTHING
         if builtin == "slice":
-            self._program.doubt("makes a slice object, whose views cannot be followed")
-        else:
-            self._set_attribute(owners, name, value)
+            return SLICE
+        self._set_attribute(owners, name, value)
         return NOTHING
 
 
@@ -381,31 +395,21 @@ def _operands(node: ast.AST) -> Iterable[ast.expr]:
             yield from (ast.UnaryOp(ast.Not(), test) for test in child.ifs)
 
 
-def _mutable(references: References) -> References:
-    return frozenset(
-        each
-        for each in references
-        if each.is_part or not isinstance(each.value, (tuple, frozenset, int, str))
-    )
+def _name_of(operator: ast.operator) -> str:
+    """As in the name of its special method."""
+    return _OPERATORS.get(type(operator), type(operator).__name__.lower())
+
+
+def _adds_axes(index: ast.expr) -> bool:
+    is_constant = isinstance(index, ast.Constant) and index.value in (None, ...)
+    return is_constant or source.last_name(index) == "newaxis"
+
+
+def _having(references: References, method: str) -> References:
+    """Those that may have this method. On any other, the operation changes nothing in place."""
+    return frozenset(e for e in references if e.is_part or hasattr(type(e.value), method))
 
 
 def _objects(references: References) -> References:
     """Without arrays, whose numbers an operation copies."""
-    return frozenset(e for e in references if e.depth or e.kind not in (Kind.ARRAY, Kind.FRAME))
-
-
-def _as_operand(references: References) -> References:
-    """Adding or repeating containers gives a new one with the same elements."""
-    return inside(elements(_objects(references)))
-
-
-def _needs_rendering(test: ast.expr) -> bool:
-    """Whether a condition is false while ``render_mode`` is None."""
-    match test:
-        case ast.BoolOp(op=ast.And(), values=parts):
-            return any(map(_needs_rendering, parts))
-        case ast.Compare(left=mode, ops=[ast.Eq()], comparators=[ast.Constant(value=str())]):
-            return _needs_rendering(mode)
-        case ast.Compare(left=mode, ops=[ast.IsNot()], comparators=[ast.Constant(value=None)]):
-            return _needs_rendering(mode)
-    return isinstance(test, ast.Attribute) and test.attr == "render_mode"
+    return frozenset(each for each in references if not each.is_table)
