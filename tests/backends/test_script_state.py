@@ -1,5 +1,6 @@
 """An env sees the program as the script had it when the batch was made, or is refused."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fastenv._backends.process.forking import CUDA, live_runtime
+from looking import Looker, looks
 from rigs import run_script
 
 pytestmark = pytest.mark.slow
@@ -98,6 +100,44 @@ except KeyError as error:
 """
     assert run_script(folder, source) == f"{SEEN}\n{SEEN}\n[4.]\nTrue\n"
     assert "> looked" in (folder / "train.log").read_text()
+
+
+LATE = """
+import argparse, decimal, looking
+from absl import flags
+GRAVITY, _CONFIG = flags.DEFINE_float("gravity", 9.8, ""), argparse.Namespace(size=1)
+class Env(looking.Looker):
+    def sees(self):
+        import mujoco, pandas
+        switches = mujoco.get_mjcb_time()(), pandas.get_option("display.precision")
+        return GRAVITY.value, flags.FLAGS.wind, _CONFIG.size, *switches, decimal.getcontext().prec
+"""
+
+
+def test_flags_switches_and_an_installed_packages_settings_are_carried(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/late.py").write_text(LATE)
+    (tmp_path / "own.py").write_text(
+        "import late\nLEVEL = {}\nclass Env(late.Env):\n"
+        "    def level(self, level=LEVEL): return level, level is LEVEL"
+    )
+    source = """
+        import decimal, sys, mujoco, pandas, fastenv
+        from absl import flags
+        sys.path.append("site-packages")
+        import late, own
+        flags.DEFINE_integer("wind", 0, "")
+        flags.FLAGS(["train", "--gravity=1.6", "--wind=2"])
+        late._CONFIG.size, own.LEVEL["hard"], decimal.getcontext().prec = 3, True, 6
+        mujoco.set_mjcb_time(lambda: 4.0)
+        pandas.set_option("display.precision", 5)
+        def make():
+            import mujoco, pandas
+            return flags.FLAGS.wind and late.GRAVITY.value and own.Env()
+        with fastenv.VectorEnv([make], context="forkserver") as envs:
+            print(*envs.call("sees"), *envs.call("level"))
+        """
+    assert run_script(tmp_path, source) == "(1.6, 2, 3, 4.0, 5, 6) ({'hard': True}, True)\n"
 
 
 def test_a_change_that_cannot_be_sent_is_named(folder):
@@ -222,6 +262,15 @@ def test_beside_cuda_only_envs_that_may_use_it_start_afresh(tmp_path):
         print(is_fork(Plain), is_fork(Unknown))
         """
     assert run_script(tmp_path, source) == "True False\n"
+
+
+class Numbered(Looker):
+    def look(self):
+        return multiprocessing.current_process()._identity[-1]
+
+
+def test_workers_are_numbered_as_multiprocessings_children_are():
+    assert looks([Numbered] * 3, context="fork") == [1, 2, 3]
 
 
 def test_a_batch_starts_though_sigchld_is_ignored(tmp_path):

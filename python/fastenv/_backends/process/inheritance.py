@@ -22,8 +22,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from fastenv._backends.process.carry.modules import apply_changes, pickle_changes
 from fastenv._backends.process.carry.reach import Reach
 from fastenv._backends.process.carry.settings import Settings
+from fastenv._backends.process.carry.switches import ScriptPickler, Switches
 from fastenv._common.errors import summary_of
-from fastenv._common.pickling import Pickler, dumps_for_worker
 from fastenv._worker.building import Preloaded
 from fastenv._worker.main import WORKER_VARIABLE
 from fastenv._worker.recipe import FORK_ADVICE, Recipe
@@ -33,11 +33,11 @@ _ID_WITH_MODULE = re.compile(r"[\w.]+:[\w./-]+-v\d+")
 _OVERRIDING = ".*Overriding environment .* already in registry"
 
 
-class _NotingPickler(Pickler):
+class _NotingPickler(ScriptPickler):
     """Notes the modules and the env ids that a factory mentions."""
 
     def __init__(self) -> None:
-        super().__init__(to_worker=True)
+        super().__init__()
         self.modules: dict[str, None] = {}
         self.env_ids: dict[str, None] = {}
         self.sets_environment = False
@@ -59,6 +59,7 @@ class _NotingPickler(Pickler):
 class Inheritance:
     seeds: ScriptSeeds
     settings: Settings
+    switches: Switches
     changes: tuple[list[str], bytes]
     argv: list[str] = field(default_factory=lambda: list(sys.argv))
     authkey: bytes = field(default_factory=lambda: bytes(multiprocessing.current_process().authkey))
@@ -74,7 +75,8 @@ class Inheritance:
             warnings.simplefilter("ignore")  # Some objects warn when they are merely looked at.
             reach = Reach(recipes)
             changes = pickle_changes(reach)
-        inheritance = cls(seeds, Settings.capture(reach.files), changes)
+            switches = Switches.capture(reach)
+        inheritance = cls(seeds, Settings.capture(reach.files), switches, changes)
         return inheritance, inheritance._pickle_recipes(recipes)
 
     def _pickle_recipes(self, recipes: Sequence[Recipe]) -> list[bytes]:
@@ -119,6 +121,7 @@ class Inheritance:
             if spec is not None and isinstance(spec.entry_point, str):
                 _try_import(spec.entry_point.partition(":")[0])
         refusal = apply_changes(*self.changes)
+        refusal = self.switches.apply() or refusal
         self.settings.apply()
         warnings.filterwarnings("ignore", _OVERRIDING)
         return Preloaded(self.seeds, specs, refusal=refusal)
@@ -133,7 +136,7 @@ def _try_import(module: str | None) -> None:
 def _unpicklable_part(env_id: int, recipe: Recipe) -> str:
     for name in Recipe._fields[1:]:
         try:
-            dumps_for_worker(getattr(recipe, name))
+            ScriptPickler().dumps(getattr(recipe, name))
         except Exception:
             return f"{name}="
     return f"the factory of env {env_id}, {recipe.factory!r:.120},"
@@ -155,9 +158,9 @@ def _pickle_registry() -> dict[str, bytes]:
             if isinstance(entry := spec.entry_point, str) and entry.startswith("__main__:"):
                 creator: Any = load_env_creator(entry)
                 spec = replace(spec, entry_point=creator)
-            pickled[name] = dumps_for_worker(spec)
+            pickled[name] = ScriptPickler().dumps(spec)
         except Exception as error:
-            pickled[name] = dumps_for_worker(_broken_spec(name, error))
+            pickled[name] = ScriptPickler().dumps(_broken_spec(name, error))
     return pickled
 
 

@@ -62,6 +62,8 @@ class _Describer:
         cls = type(value)
         if issubclass(cls, _TEXTUAL):
             return repr(value)
+        if str(cls.__module__).startswith("absl.flags"):  # Their values go as switches.
+            return cls.__name__
         if issubclass(cls, (type, types.ModuleType, logging.Logger)):
             return [getattr(value, name, None) for name in ("__module__", "__name__")]
         self._count += 1

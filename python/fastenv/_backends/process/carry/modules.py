@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import marshal
@@ -14,14 +15,15 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 
 import fastenv._core as _core
 from fastenv._backends.process.carry import fingerprints
 from fastenv._backends.process.carry.fingerprints import Fingerprints, Path, fingerprint
 from fastenv._backends.process.carry.reach import Reach, is_installed
+from fastenv._backends.process.carry.switches import ScriptPickler
 from fastenv._backends.process.launch import interpreter_command, setup_file
 from fastenv._common.errors import summary_of
-from fastenv._common.pickling import Pickler
 from fastenv._worker.recipe import FORK_ADVICE
 
 _CODE = (types.FunctionType, type, staticmethod, classmethod, property)
@@ -37,13 +39,14 @@ class Change(NamedTuple):
     value: Any
     expected: bytes | None = None  # For code, whose pickle may be only its name.
     is_deleted: bool = False
+    held: tuple[Any, ...] = ()  # A function's defaults and closure, which its name does not carry.
 
     @property
     def name(self) -> str:
         return ".".join((self.module, *self.path))
 
 
-class _ChangePickler(Pickler):
+class _ChangePickler(ScriptPickler):
     """``functools.wraps`` gives a patch the name of what it replaces, so that name will not do."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -55,7 +58,7 @@ class _ChangePickler(Pickler):
 
 
 def _dumps(value: object) -> bytes:
-    return _ChangePickler(to_worker=True).dumps(value)
+    return _ChangePickler().dumps(value)
 
 
 def pickle_changes(reach: Reach) -> tuple[list[str], bytes]:
@@ -102,15 +105,43 @@ def _changes_in(reach: Reach) -> Iterator[Change]:
             if is_in_new_class or not _may_matter(name, path, value, reach):
                 continue
             if fresh.get(path) != (own := fingerprint(value)):
-                yield Change(name, path, value, own if isinstance(value, _CODE) else None)
+                expected = own if isinstance(value, _CODE) else None
+                yield Change(name, path, value, expected, held=_held_by(value))
         for path in fresh.keys() - now.keys():
             is_own = len(path) == 1 or any(each[:-1] == path[:-1] for each in now)
             if is_own and path[-1] in reach.names and not is_installed(name):
                 yield Change(name, path, None, is_deleted=True)
 
 
+def _function_of(value: Any) -> types.FunctionType | None:
+    function = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
+    return function if type(function) is types.FunctionType and _is_users_code(function) else None
+
+
+def _held_by(value: Any) -> tuple[Any, ...]:
+    if (function := _function_of(value)) is None:
+        return ()
+    cells = {}
+    for at, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # It is empty.
+            if not isinstance(cell.cell_contents, _CODE):
+                cells[at] = cell.cell_contents
+    return function.__defaults__, function.__kwdefaults__, cells
+
+
+def _restore_held(value: Any, held: tuple[Any, ...]) -> None:
+    if held:
+        function: Any = getattr(value, "__func__", value)
+        function.__defaults__, function.__kwdefaults__, cells = held
+        for at, content in cells.items():
+            function.__closure__[at].cell_contents = content
+
+
 def _may_matter(module: str, path: Path, value: Any, reach: Reach) -> bool:
-    """A library's private data is its own business: mostly caches and handles."""
+    """A library's private data, and its objects, are its own business: mostly caches and handles.
+
+    That does not hold for a package of envs, whose settings may take any form.
+    """
     if value is gym.registry:
         return False
     is_mentioned = path[-1] in reach.names
@@ -118,10 +149,15 @@ def _may_matter(module: str, path: Path, value: Any, reach: Reach) -> bool:
         return is_mentioned or len(path) > 1 or not isinstance(value, _CODE)
     if _is_users_code(value):
         return is_mentioned or len(path) > 1
-    if module.partition(".")[0] in sys.stdlib_module_names or path[-1].startswith("_"):
-        return reach.follows(module) and is_mentioned and type(value) in _PLAIN[:5]
-    is_registry = module.startswith("gym.") and path == ("registry",)
-    return is_registry or (is_mentioned and isinstance(value, (*_PLAIN, *_CODE)))
+    if module.startswith("gym.") and path == ("registry",):
+        return True
+    if not is_mentioned or module.partition(".")[0] in sys.stdlib_module_names:
+        return False
+    if reach.follows(module):
+        holders = (module.partition(".")[0], "argparse", "types", "collections")
+        is_record = str(type(value).__module__).partition(".")[0] in holders
+        return is_record or isinstance(value, (*_PLAIN, *_CODE, np.ndarray, np.generic))
+    return not path[-1].startswith("_") and isinstance(value, (*_PLAIN, *_CODE))
 
 
 def _import_afresh(names: list[str]) -> None:
@@ -159,10 +195,11 @@ def apply_changes(names: list[str], pickled: bytes) -> str | None:
         for change, module in zip(changes, modules, strict=True):
             name = change.name
             holder = functools.reduce(getattr, change.path[:-1], module)
+            _restore_held(change.value, change.held)
             if change.is_deleted:
                 delattr(holder, change.path[-1])
             elif change.expected not in (None, fingerprint(change.value)):
-                raise ValueError("its defaults or its closure were changed in place")
+                raise ValueError("a function that it wraps was changed in place")
             else:
                 setattr(holder, change.path[-1], change.value)
     except Exception as error:

@@ -8,6 +8,7 @@ import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -20,7 +21,16 @@ _ATOMS = (int, float, bool, bytes, type(None))
 def is_installed(module: str) -> bool:
     """False for the user's own modules, and for the script."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
-    return module.partition(".")[0] in sys.stdlib_module_names or "-packages" in file
+    package = _package(module)
+    if package in sys.stdlib_module_names or "-packages" in file:
+        return True
+    return _has_distribution(package, file.rpartition(f"/{package}/")[0])
+
+
+@functools.cache
+def _has_distribution(package: str, folder: str) -> bool:
+    """As in a folder that ``pip install --target`` has filled."""
+    return bool(folder) and any(Path(folder).glob(f"{package}-*.dist-info"))
 
 
 class Reach:

@@ -1,10 +1,12 @@
-"""The switches of Python and its libraries that a script commonly sets."""
+"""The settings of Python and NumPy that a script commonly changes."""
 
 from __future__ import annotations
 
+import decimal
 import linecache
 import logging
 import os
+import socket
 import sys
 import warnings
 from collections.abc import Iterable
@@ -12,6 +14,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+
+_PRINTING = ("precision", "threshold", "edgeitems", "linewidth", "suppress", "floatmode", "legacy")
 
 
 class _Handler(NamedTuple):
@@ -56,7 +60,9 @@ class Settings:
     warning_filters: list[tuple[Any, ...]]
     numpy_errors: dict[str, Any]
     recursion_limit: int
-    torch: dict[str, Any]  # The argument of each setter whose default the script changed.
+    numpy_printing: dict[str, Any]
+    decimal_context: decimal.Context
+    socket_timeout: float | None
     sources: dict[str, list[str]]  # For tracebacks, and for reading the envs' code.
 
     @classmethod
@@ -77,7 +83,9 @@ class Settings:
             ],
             numpy_errors={k: v for k, v in np.geterr().items() if v not in ("call", "log")},
             recursion_limit=sys.getrecursionlimit(),
-            torch=_torch_switches(),
+            numpy_printing={k: v for k, v in np.get_printoptions().items() if k in _PRINTING},
+            decimal_context=decimal.getcontext(),
+            socket_timeout=socket.getdefaulttimeout(),
             sources={file: linecache.getlines(file) for file in script_files},
         )
 
@@ -95,9 +103,9 @@ class Settings:
                 warnings.filters.append((action, message, category, *rest))  # type: ignore[attr-defined]
         np.seterr(**self.numpy_errors)
         sys.setrecursionlimit(self.recursion_limit)
-        if torch := sys.modules.get("torch"):
-            for setter, value in self.torch.items():
-                getattr(torch, setter)(getattr(torch, value) if "dtype" in setter else value)
+        np.set_printoptions(**self.numpy_printing)
+        decimal.setcontext(self.decimal_context)
+        socket.setdefaulttimeout(self.socket_timeout)
         for file, lines in self.sources.items():
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
 
@@ -105,16 +113,3 @@ class Settings:
 def _handlers_of(logger: logging.Logger) -> list[_Handler]:
     handlers = [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
     return list(dict.fromkeys(map(_Handler.of, handlers)))
-
-
-def _torch_switches() -> dict[str, Any]:
-    if not hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
-        return {}
-    assert torch is not None
-    switches = {
-        "set_default_dtype": (str(torch.get_default_dtype()).removeprefix("torch."), "float32"),
-        "set_grad_enabled": (torch.is_grad_enabled(), True),
-        "use_deterministic_algorithms": (torch.are_deterministic_algorithms_enabled(), False),
-        "set_float32_matmul_precision": (torch.get_float32_matmul_precision(), "highest"),
-    }
-    return {setter: value for setter, (value, default) in switches.items() if value != default}
