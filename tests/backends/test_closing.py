@@ -1,5 +1,6 @@
 """Envs get the time to save, and signals end a job only when its script lets them."""
 
+import concurrent.futures
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 import fastenv
-from looking import Looker
+from looking import Looker, looks
 from rigs import clocks, eventually, is_running, run_script, start_script, zeros
 
 pytestmark = pytest.mark.slow
@@ -104,14 +105,32 @@ def test_a_recycled_worker_finishes_saving_too(tmp_path):
     assert {int(path.name) for path in tmp_path.iterdir()} >= pids
 
 
+def _in_an_executor(job):
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        executor.submit(job).result()
+
+
+def _in_a_daemon(job):
+    thread = threading.Thread(target=job, daemon=True)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize("run", [_in_an_executor, _in_a_daemon])
+def test_an_envs_threads_finish_whatever_thread_made_the_batch(tmp_path, run):
+    run(partial(looks, [partial(Finisher, tmp_path)], context="fork"))
+    assert len(list(tmp_path.iterdir())) == 1
+
+
 @pytest.mark.parametrize("method", [None, "spawn"])
 def test_workers_outlive_what_the_script_traps_and_do_not_run_its_handler(tmp_path, method):
     source = f"""
         import os, signal, sys, psutil, fastenv
         from looking import Looker
+        callbacks = [lambda: print("saved"), sys.exit]
         def save_and_exit(*_):
-            print("saved")
-            sys.exit()
+            for callback in callbacks:
+                callback()
         signal.signal(signal.SIGTERM, save_and_exit)
         with fastenv.VectorEnv([Looker] * 2, workers=2, context={method!r}) as envs:
             signal.signal(signal.SIGUSR1, save_and_exit)
@@ -137,6 +156,7 @@ def test_a_handler_that_sets_a_flag_runs_beside_the_envs(tmp_path):
         stopping = False
         def note(*_):
             global stopping
+            print("stopping")
             stopping = True
         signal.signal(signal.SIGTERM, note)
         class Heeding(Looker):
@@ -145,7 +165,7 @@ def test_a_handler_that_sets_a_flag_runs_beside_the_envs(tmp_path):
                 return stopping
         print(looks([Heeding]))
         """
-    assert run_script(tmp_path, source) == "[1.0]\n"
+    assert run_script(tmp_path, source) == "stopping\n[1.0]\n"
 
 
 def test_a_suspension_does_not_count_against_the_time_to_start(tmp_path):

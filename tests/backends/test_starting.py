@@ -86,11 +86,20 @@ def test_a_jupyter_cell(tmp_path, monkeypatch):
             timeout=60,
             output_hook=lambda message: printed.append(message["content"].get("text", "")),
         )
+        halts = [
+            client.execute_interactive(
+                f"import pdb\nfastenv.VectorEnv([lambda: [{line}, len('')]])",
+                timeout=60,
+                output_hook=lambda _: None,
+            )
+            for line in ("breakpoint()", "pdb.Pdb().set_trace()")
+        ]
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
     assert reply["content"]["status"] == "ok", reply["content"]
     assert "".join(printed) == "all is well\n"
+    assert ["FASTENV_WORKERS=0" in each["content"]["evalue"] for each in halts] == [True, True]
 
 
 def test_the_path_the_folder_and_changes_to_the_registry_reach_workers(tmp_path):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 import fastenv._core as _core
@@ -65,6 +66,8 @@ class WorkerRunner(EnvRunner):
         self._refusal: Outcome | None = None  # Once it takes no more envs.
         self._not_yet_reset: set[int] = set()
         self._closing: set[int] = set()
+        self._builds: dict[int, tuple[int, int]] = {}  # The recipe's number, and the rebuilds.
+        self._last_seeds: dict[int, int] = {}
 
     def load_and_build(self, env_id: int, *request: Any) -> Outcome:
         number, pickled, may_defer, rebuilds = BuildRequest(*request)
@@ -90,8 +93,10 @@ class WorkerRunner(EnvRunner):
         if number or rebuilds:  # The first env goes on with the script's own streams.
             separate(self._preloaded.unseeded_generators, number + (rebuilds << 32))
         self._preloaded.unseeded_generators = []
+        self._builds[env_id] = number, rebuilds
+        self._last_seeds.pop(env_id, None)
         if before.draws or not before.is_complete or not self._is_shared:
-            self._start_streams(env_id, number, rebuilds)
+            self._start_streams(env_id)
         description = self.build(env_id, recipe)
         if before.reasons or not before.is_complete:  # Or else it starts no process.
             self._not_yet_reset.add(env_id)
@@ -105,7 +110,7 @@ class WorkerRunner(EnvRunner):
             self.streams.pop(env_id, None)
             self.stepper.call_before_turns(env_id, None)
         elif env_id not in self.streams:
-            self._start_streams(env_id, number, rebuilds)
+            self._start_streams(env_id)
         if after.reasons:
             self._refusal = Outcome(None, f"it follows env {env_id}, where {after.reasons[0]}")
         return Outcome(description, next(iter(after.reasons), None))
@@ -118,12 +123,41 @@ class WorkerRunner(EnvRunner):
             self._findings[key] = inspect()
         return self._findings[key]
 
-    def _start_streams(self, env_id: int, number: int, rebuilds: int) -> None:
+    def _start_streams(self, env_id: int) -> None:
+        number, rebuilds = self._builds[env_id]
         streams = EnvStreams(self._preloaded.seeds.for_env(number), is_rebuilt=rebuilds > 0)
         self.streams[env_id] = streams
         self.stepper.call_before_turns(env_id, streams.activate)
 
+    def _receive(self, env_id: int, value: Any) -> None:
+        """An env whose code does not draw may be handed code that does, such as an opponent."""
+        if env_id not in self.streams and not _is_plain_data(value):
+            self._start_streams(env_id)
+            if env_id in self._last_seeds:  # It has drawn nothing since.
+                self.streams[env_id].seed_for_reset(self._last_seeds[env_id])
+
+    def set_outer(self, env_id: int, name: str, value: Any) -> None:
+        self._receive(env_id, value)
+        super().set_outer(env_id, name, value)
+
+    def set_inner(self, env_id: int, name: str, value: Any) -> None:
+        self._receive(env_id, value)
+        super().set_inner(env_id, name, value)
+
+    def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._receive(env_id, (args, kwargs))
+        return super().invoke(env_id, name, args, kwargs)
+
+    def get_or_invoke(
+        self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        self._receive(env_id, (args, kwargs))
+        return super().get_or_invoke(env_id, name, args, kwargs)
+
     def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
+        self._receive(env_id, keywords.get("options"))
+        if keywords.get("seed") is not None:
+            self._last_seeds[env_id] = keywords["seed"]
         result = super().reset_with(env_id, keywords)
         if env_id in self._not_yet_reset:
             self._not_yet_reset.remove(env_id)
@@ -147,6 +181,15 @@ class WorkerRunner(EnvRunner):
         """None goes back to serving, unless the worker is leaving."""
         self.status.closing = awaited or self.leaving
         self._report.write_status(self.status)
+
+
+def _is_plain_data(value: Any, depth: int = 0) -> bool:
+    if type(value) in (dict, list, tuple) and depth < 8:
+        parts = value.values() if type(value) is dict else value
+        return all(_is_plain_data(part, depth + 1) for part in parts)
+    if isinstance(value, (np.ndarray, np.generic)):
+        return not value.dtype.hasobject
+    return type(value) in (type(None), bool, int, float, str, bytes)
 
 
 def _load(pickled_recipe: bytes) -> Recipe:

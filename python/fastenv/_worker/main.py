@@ -86,6 +86,8 @@ def run(config: WorkerConfig, preloaded: Preloaded | bytes) -> NoReturn:
     try:
         name = f"FastenvWorker-{config.first_env}"
         process: Any = multiprocessing.Process(target=live, name=name, daemon=False)
+        # Envs derive ports and seeds from it. Every fork of the supervisor would get the same.
+        process._identity = (*process._identity[:-1], config.first_env + 1)
         process._bootstrap()
     finally:
         exit_process(status)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import ctypes
 import io
@@ -35,9 +36,14 @@ def write_lines_at_once() -> None:
 
 def explain_breakpoints() -> None:
     """A debugger that the user chose, such as an editor's or a remote one, is left in place."""
-    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
-        sys.breakpointhook = _refuse_breakpoint
+    # A Jupyter kernel's own hook and prompt need its sockets, which a fork cannot use.
+    is_kernel = str(getattr(input, "__module__", "")).startswith("ipykernel")
+    if is_kernel:
+        builtins.input = _refuse_prompt
+    is_stock = is_kernel or sys.breakpointhook is sys.__breakpointhook__
+    if is_stock and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = _refuse_prompt
 
 
-def _refuse_breakpoint(*_: Any, **__: Any) -> NoReturn:
-    raise RuntimeError(f"breakpoint() was called, and {NO_TERMINAL}")
+def _refuse_prompt(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(f"breakpoint() or input() was called, and {NO_TERMINAL}")

@@ -38,8 +38,9 @@ class Report:
         os.pwrite(self.descriptor, json.dumps(asdict(status)).encode().ljust(_STATUS_BYTES), 0)
 
     def read_status(self) -> Status:
-        with contextlib.suppress(ValueError):  # None has been written.
-            return Status(**json.loads(os.pread(self.descriptor, _STATUS_BYTES, 0)))
+        for _ in range(3):  # One that is being written may be read half old and half new.
+            with contextlib.suppress(ValueError):  # Or none has been written.
+                return Status(**json.loads(os.pread(self.descriptor, _STATUS_BYTES, 0)))
         return Status()
 
     def write_stack(self, text: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import os
 import re
@@ -15,7 +14,8 @@ from typing import Any
 # What schedulers send to every process of a job before they end it.
 WARNING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGXCPU)
-_FLAG_METHODS = frozenset({"set", "add", "append"})
+# What a handler may call, and still be said only to set a flag.
+_HARMLESS_CALLS = frozenset({"set", "add", "append", "print", "info", "warning"})
 
 Handlers = dict[int, Any]
 
@@ -56,8 +56,8 @@ def outlive_warnings(
 ) -> None:
     """Lives through the signals that the script traps, so that it can still save its envs.
 
-    The script's handler runs here only if it just sets a flag. Any other may exit, or write this
-    process's old copy of the model over a checkpoint.
+    The script's handler runs here only if it just sets a flag, or says so. Any other may exit, or
+    write this process's old copy of the model over a checkpoint.
     """
     own_pid = os.getpid()
 
@@ -81,17 +81,12 @@ def _only_sets_flags(handler: Any) -> bool:
     function = getattr(handler, "__func__", handler)
     if not isinstance(function, types.FunctionType):
         return False
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    calls = 0  # Those that are not accounted for by a harmless name.
     for instruction in dis.get_instructions(function):
-        operation, name = instruction.opname, instruction.argval
-        if operation in ("LOAD_ATTR", "LOAD_METHOD") and name not in _FLAG_METHODS:
+        operation = instruction.opname
+        if operation in ("IMPORT_NAME", "RAISE_VARARGS", "MAKE_FUNCTION"):
             return False
-        if operation == "LOAD_GLOBAL":
-            if callable(function.__globals__.get(name, vars(builtins).get(name))):
-                return False
-        elif operation == "LOAD_DEREF" and name in cells:
-            if callable(cells[name].cell_contents):
-                return False
-        elif operation in ("IMPORT_NAME", "RAISE_VARARGS", "MAKE_FUNCTION"):
-            return False
-    return True
+        calls += operation.startswith("CALL")
+        is_named = operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+        calls -= is_named and instruction.argval in _HARMLESS_CALLS
+    return calls <= 0

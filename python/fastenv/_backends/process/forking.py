@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -54,6 +55,14 @@ def fork() -> int:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
+
+
+def become_main_thread() -> None:
+    """In a fork of any thread, so that it waits at its exit for the threads that envs start."""
+    # They would be daemons if it is one, and an executor would fail as it tried to join it.
+    threading.current_thread()._daemonic = False  # type: ignore[attr-defined]
+    if executors := sys.modules.get("concurrent.futures.thread"):
+        executors._threads_queues.clear()
 
 
 def limit_maths_threads() -> None:

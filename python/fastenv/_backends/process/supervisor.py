@@ -26,7 +26,12 @@ from typing import NoReturn
 
 import fastenv._core as _core
 from fastenv._backends.process import orphans
-from fastenv._backends.process.forking import ForkCheck, fork, limit_maths_threads
+from fastenv._backends.process.forking import (
+    ForkCheck,
+    become_main_thread,
+    fork,
+    limit_maths_threads,
+)
 from fastenv._backends.process.launch import Line, Message, interpreter_command
 from fastenv._common.limits import CLOSE_SECONDS
 from fastenv._common.stopwatch import LOOK_SECONDS, Stopwatch
@@ -91,6 +96,7 @@ def main_after_fork(line: Line, slots_file: int, preloaded: Preloaded) -> NoRetu
     try:
         os.setpgid(0, 0)
         atexit._clear()
+        become_main_thread()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         preloaded.handlers = _take_charge_of_signals()
         limit_maths_threads()

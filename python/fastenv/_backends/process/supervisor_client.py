@@ -191,9 +191,9 @@ class SupervisorClient:
     def close(self, timeout: float | None) -> bool:
         """Hang up on the workers first. Returns whether all of them ended by themselves."""
         grace = None if timeout is None else max(timeout - _FORCE_SECONDS, timeout / 2)
-        if self._line is not None and self._is_ready:
+        if (line := self._line) is not None and self._is_ready:  # Another thread may close too.
             with contextlib.suppress(OSError):
-                self._line.send({"do": "close", "timeout": grace})
+                line.send({"do": "close", "timeout": grace})
         elif timeout is not None and self._is_ready and not self._await_exit(timeout):
             self._kill()  # It was told to wait for ever, by a close that Ctrl-C cut short.
             return False
@@ -204,9 +204,9 @@ class SupervisorClient:
         return self._exitcode != supervisor.KILLED_WORKERS
 
     def abandon(self) -> None:
-        if self._line is not None:
-            self._line.socket.close()
-            self._line = None
+        line, self._line = self._line, None
+        if line is not None:
+            line.socket.close()
 
     def forget(self) -> None:
         """For a fork of the main process, to which the supervisor does not belong."""
