@@ -61,7 +61,7 @@ def _write_absl(flags: Any, name: str, value: Any) -> None:
 def _read_torch(torch: Any) -> dict[str, Any]:
     switches = {
         "set_default_dtype": (torch.get_default_dtype(), torch.float32),
-        "set_default_device": (str(torch.get_default_device()), "cpu"),
+        "set_default_device": (str(torch.empty(0).device), "cpu"),
         "set_grad_enabled": (torch.is_grad_enabled(), True),
         "use_deterministic_algorithms": (torch.are_deterministic_algorithms_enabled(), False),
         "set_float32_matmul_precision": (torch.get_float32_matmul_precision(), "highest"),
