@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -75,7 +76,9 @@ class PolicyPlayer(Player):
         self._wanted = {name for name in names if has_parameter(policy, name)}
         self._states: tuple[NDArray[Any], ...] | None = None
         self._wait_seconds = _LEAST_WAIT_SECONDS
-        self._half_batches_left = 0
+        self._half_batches_left = self._receives = 0
+        self._last_slow_receive = -math.inf
+        self._rows_sent = 0  # Since the last receive.
 
     def attach(self, pool: Pool, starts: list[Start], steps: Ids) -> None:
         super().attach(pool, starts, steps)
@@ -90,12 +93,17 @@ class PolicyPlayer(Player):
         Half are then taken at a time, so that the other half steps meanwhile.
         """
         count = (expected + 1) // 2 if self._half_batches_left else expected
+        self._receives += 1
+        # Only steps count: a wait for resets, as at the start, says nothing of later rounds.
+        awaits_steps, self._rows_sent = 2 * self._rows_sent >= count, 0
         self._half_batches_left = max(self._half_batches_left - 1, 0)
         try:
             return self._pool.recv(count, None if self._runs_in_waits else self._wait_seconds)
         except WaitTimeoutError:
-            if self._poller.ready_rows() <= expected // 2:
-                self._half_batches_left = _HALF_BATCHES
+            if awaits_steps and self._poller.ready_rows() <= expected // 2:
+                if self._receives - self._last_slow_receive <= 2 * _HALF_BATCHES:
+                    self._half_batches_left = _HALF_BATCHES  # One alone may be a stray stall.
+                self._last_slow_receive = self._receives
             return self._pool.recv()
 
     def send(self, batch: Batch, rows: Ids) -> None:
@@ -123,6 +131,7 @@ class PolicyPlayer(Player):
             advice = "if it returns several actions for each observation, pass chunks=True"
             mark(error, f"{self._describe_policy(env_ids)}; {advice}")
             raise
+        self._rows_sent = len(env_ids)
         self._steps[env_ids] += 1 if self._chunks is None else len(actions[0])
 
     def _tasks_of(self, env_ids: Ids) -> list[str | None]:
