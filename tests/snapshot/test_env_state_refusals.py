@@ -165,6 +165,15 @@ def test_another_simulator_version_is_refused(monkeypatch):
         prepare(hopper(), state)
 
 
+def test_old_mujoco_releases(monkeypatch):
+    env, fork = started(hopper), hopper()
+    monkeypatch.delattr("mujoco.mj_copyData")  # As before 3.5.
+    prepare(fork, capture(env))()
+    assert play(fork, 20) == play(env, 20)
+    monkeypatch.setattr("mujoco.mj_version", lambda: 316)
+    pytest.raises(SnapshotError, capture, env).match("3.2 or later")
+
+
 def test_a_class_that_has_gone_is_named(monkeypatch):
     state = capture(Walk(twin=EzWalk()))
     monkeypatch.delattr("state_envs.EzWalk")

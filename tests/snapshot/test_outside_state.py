@@ -1,10 +1,12 @@
 """Constants, globals and the global generators: a snapshot replays exactly, or is refused."""
 
+import functools
 import json
 import random
 import types
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -24,10 +26,10 @@ def started(factory, count=1, **options):
     return envs
 
 
-def replays(envs):
-    snapshot, expected = envs.snapshot(), rewards(envs)
+def replays(envs, steps=12):
+    snapshot, expected = envs.snapshot(), rewards(envs, steps)
     envs.restore(snapshot)
-    return rewards(envs) == expected
+    return rewards(envs, steps) == expected
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -115,6 +117,18 @@ def test_code_without_source_is_taken_to_change_all_that_it_names():
     exec(source, module)
     with started(module["Typed"], workers=0) as envs:
         assert replays(envs)
+
+
+def test_a_large_package_is_not_analyzed(monkeypatch):
+    monkeypatch.delattr("fastenv._snapshot.state.outside.inspect_env")
+    factory = functools.partial(
+        gym.make, "highway_env:highway-fast-v0", config={"vehicles_count": 2}
+    )
+    with started(factory, 2, workers=0) as envs:
+        assert replays(envs, 2)
+        envs.restore(envs.snapshot(0), indices=[1])
+        first, second = envs.step([1, 1])[0]
+        assert np.array_equal(first, second)
 
 
 def test_a_module_that_is_first_imported_in_a_step(tmp_path, monkeypatch):

@@ -47,6 +47,7 @@ from fastenv._snapshot.state.references import Field, Maker, UncapturableError
 Reference = tuple[Any, ...]
 
 _PROTOCOL = 5
+_ATOMS = frozenset({str, int, float, bool, bytes, tuple, type(None)})
 _CONTAINERS = (dict, list, set, frozenset, tuple, str, bytes, int, float)
 _MUJOCO_PART = re.compile(r"_(MjData|MjModel)(\w+)Views")
 _SELF_PICKLING_ARRAYS = (np.memmap, type(np.ma.masked))
@@ -99,6 +100,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is Maker:
             return value.reference
         self.met[id(value)] = value
+        if type(value) in _ATOMS:  # Most values are, so this comes first.
+            return self._outside.number_of(value) if self._outside else None
         if (reference := self._references.get(id(value))) is not None:
             return reference
         if self._outside and (number := self._outside.number_of(value)) is not None:

@@ -40,6 +40,11 @@ def identity(simulator: Any) -> dict[str, Any]:
 
 
 def save(simulator: Any) -> bytes:
+    if mujoco.mj_version() < 320:
+        raise SnapshotError(
+            f"MuJoCo {mujoco.__version__} cannot copy a simulation's contacts and forces, so its "
+            "envs cannot be restored. Upgrade to MuJoCo 3.2 or later."
+        )
     return pickle.dumps(simulator, 5)  # That of an MjData includes its model.
 
 

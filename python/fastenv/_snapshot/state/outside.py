@@ -15,6 +15,7 @@ import collections
 import enum
 import functools
 import logging
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -35,6 +36,8 @@ Entry = dict[str, Any]
 
 _CODE = (type, types.FunctionType, types.ModuleType, enum.Enum)
 _NEVER_STATE = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
+# Larger code can take minutes to analyze, so all that it names is saved instead.
+_MAX_FUNCTIONS, _MAX_MODULES = 120, 20
 _FINDINGS_KEPT = 16
 _findings: dict[frozenset[int], tuple[list[Any], Findings]] = {}
 
@@ -98,6 +101,14 @@ class Outside:
                 pending += self._survey.parts.get(id(value), {}).values()
         return list(inside.values()) if inside.keys() & met.keys() else []
 
+    def changes_any(self, env: Any, values: list[Any]) -> bool:
+        """Whether the env's code is found to change one of these, or has no source to tell by."""
+        if _is_large(self._survey):
+            return False
+        findings = inspect_env(env, exhaustive=True)
+        changed = {id(each) for each in findings.written} | {id(x) for x, _ in findings.assigned}
+        return not findings.is_complete or any(id(value) in changed for value in values)
+
     def _add(self, key: int, entry: Entry) -> None:
         start_generator(self._survey.objects[key])
         self._numbers[key] = len(self.entries)
@@ -153,10 +164,11 @@ class Outside:
                     changed.add(key)
                 elif (key, name) in survey.played_names or name in survey.stored_names:
                     assigned[key].add(name)
-        if not findings.is_complete:  # Some code has no source, so anything may be changed.
-            changed |= survey.played
+        if not findings.is_complete:  # Anything that it names may be changed.
+            changed |= {key for key in survey.played if not _holds_handle(survey.parts[key])}
             for key, name in survey.played_names:
-                if name in survey.stored_names:
+                is_method = hasattr(type(survey.parts[key]["attribute", name]), "__get__")
+                if name in survey.stored_names and not is_method:
                     assigned[key].add(name)
         for key in survey.played:
             for step, part in survey.parts[key].items():
@@ -184,13 +196,6 @@ class Outside:
         return [id(holder)] if id(holder) in self._survey.played else []
 
 
-def changes_any(env: Any, values: list[Any]) -> bool:
-    """Whether the env's code may change one of these objects."""
-    findings = inspect_env(env, exhaustive=True)
-    changed = {id(each) for each in (*findings.written, *(held for held, _ in findings.assigned))}
-    return not findings.is_complete or any(id(value) in changed for value in values)
-
-
 def _is_singleton(value: Any) -> bool:
     return value in (None, (), "", b"") or (isinstance(value, int) and -5 <= value <= 256)
 
@@ -203,13 +208,26 @@ def _is_state_of_its_own(value: Any) -> bool:
     return hasattr(type(value), "__next__") or is_queue or package_of(type(value)) == "pandas"
 
 
+def _holds_handle(parts: dict[places.Step, Any]) -> bool:
+    """An object with a lock or a file is taken for a logger or the like."""
+    return any(isinstance(v, _NEVER_STATE) or hasattr(type(v), "fileno") for v in parts.values())
+
+
+def _is_large(survey: Survey) -> bool:
+    prefixes = tuple(f"{package}." for package in survey.packages)
+    module_count = sum(name.startswith(prefixes) for name in list(sys.modules))
+    return survey.function_count > _MAX_FUNCTIONS or module_count > _MAX_MODULES
+
+
 def _findings_for(env: Any, survey: Survey) -> Findings:
     """The analysis is slow, and is the same for as long as the code names the same objects."""
-    named = [
+    if _is_large(survey):
+        return Findings(is_complete=False)
+    named = [survey.objects[key] for key in survey.roots] + [
         part
         for key in survey.roots
-        for part in (survey.objects[key], *survey.parts[key].values())
-        if not places.is_plain(part)
+        for (_, name), part in survey.parts[key].items()
+        if name not in survey.stored_names and not places.is_plain(part)
     ]
     key = frozenset(map(id, named))
     if key not in _findings:
@@ -286,11 +304,12 @@ def find(entries: list[Entry], finder: code.Finder) -> list[Any]:
 
 
 def plan_writes(
-    entries: list[Entry], objects: list[Any], load: Callable[[str], Any], *, is_aliased: bool
+    entries: list[Entry], objects: list[Any], load: Callable[[str], Any], *, rewrites_tables: bool
 ) -> list[tuple[str, bool, Callable[[], None]]]:
     """For each entry that differs now: its name, whether the env changes it, and what restores it.
 
-    ``load`` gives the next saved value.
+    ``load`` gives the next saved value. ``rewrites_tables`` includes equal tables too, so that they
+    hold the same objects as the env's attributes.
     """
     writes: list[tuple[str, bool, Callable[[], None]]] = []
     for entry, value in zip(entries, objects, strict=True):
@@ -298,7 +317,7 @@ def plan_writes(
             continue
         name = _name_of(entry)
         saved = load(name)
-        if (is_aliased and entry["is changed"]) or not contents.are_equal(
+        if (rewrites_tables and entry["is changed"]) or not contents.are_equal(
             _read(entry, value), saved
         ):
             if "name" not in entry and not contents.fits(value, saved):

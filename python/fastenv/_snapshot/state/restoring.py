@@ -76,10 +76,12 @@ def _plan_outside(
     record: dict[str, Any], reader: Reader, objects: list[Any], surroundings: Surroundings
 ) -> list[Action]:
     """Reads the rest of the values: what is outside the env, and the order of every set."""
-    is_aliased = record["sharing"]["holds part of a table"]
+    saved = record["sharing"]
+    is_alone = len(saved["envs"]) == len(surroundings.env_ids) == 1
+    rewrites = saved["holds part of a table"] and is_alone
     load = functools.partial(_load, reader)
-    writes = outside.plan_writes(record["outside"], objects, load, is_aliased=is_aliased)
-    sharing.check_writes(writes, record["sharing"], surroundings)
+    writes = outside.plan_writes(record["outside"], objects, load, rewrites_tables=rewrites)
+    sharing.check_writes(writes, saved, surroundings)
     return [write for _, _, write in writes] + [
         functools.partial(sets.arrange, *each) for each in load("order of its sets")
     ]

@@ -35,12 +35,9 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
         "batch": [] if batch is None else [batch],
     }
     writer, outside, met = _write_all(layers, contents, in_place)
-    set_layouts = [
-        (value, sets.layout_of(value))
-        for value in {**writer.met, **{id(each): each for each in outside.objects}}.values()
-        if issubclass(type(value), (set, frozenset))
-    ]
-    writer.write(set_layouts)
+    everything = [*writer.met.values(), *outside.objects]
+    kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
+    writer.write([(each, sets.layout_of(each)) for each in everything if type(each) in kinds])
     return {
         "python": code.PYTHON,
         "outline": outline_of(layers[0].target),

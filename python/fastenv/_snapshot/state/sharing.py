@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fastenv._common.errors import SnapshotError
 from fastenv._common.global_streams import GlobalStreams
 from fastenv._snapshot.state.layers import Layer, is_vector_wrapper
-from fastenv._snapshot.state.outside import Outside, changes_any
+from fastenv._snapshot.state.outside import Outside
 from fastenv._snapshot.state.survey import Survey
 
 _ISOLATE = "Leave workers unset, so that each such env has a process of its own."
@@ -46,14 +46,14 @@ def describe(
         raise _script_streams_error(layers, draw)
     targets = {id(layer.target): layer.target for layer in layers}
     aliases = outside.aliases(met | targets)
-    if aliases and len(surroundings.env_ids) > 1:
-        # Each env would come back with its own copy, and the table would hold only the last.
-        if any(id(each) in targets for each in aliases) or changes_any(layers[0].target, aliases):
-            raise SnapshotError(
-                "Cannot capture the env: it keeps part of its state in a global table, which it "
-                f"shares with the other envs of its process. {_ISOLATE}"
-            )
-        aliases = []
+    # In a shared process each env would come back with its own copy, and the table with the last.
+    is_shared = len(surroundings.env_ids) > 1
+    holds_itself = any(id(each) in targets for each in aliases)
+    if aliases and is_shared and (holds_itself or outside.changes_any(layers[0].target, aliases)):
+        raise SnapshotError(
+            "Cannot capture the env: it keeps part of its state in a global table, which it "
+            f"shares with the other envs of its process. {_ISOLATE}"
+        )
     return {
         "envs": sorted(surroundings.env_ids) if outside.entries else [],
         "holds part of a table": bool(aliases),

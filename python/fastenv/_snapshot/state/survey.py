@@ -6,11 +6,14 @@ import collections
 import functools
 import importlib.util
 import io
+import random
 import re
 import sys
 import types
 from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
 from fastenv._isolation.libraries import is_library
@@ -36,6 +39,7 @@ _DRAWING_METHODS = frozenset({"rvs", "uniform_", "normal_", "random_", "bernoull
 _PROCESS_SIMULATORS = ("pybullet", "traci", "libsumo")
 _LARGE = 1000  # In a container with more items, only instances of the user's classes are followed.
 _LOGS = (list, set, collections.deque, io.IOBase)
+_GENERATORS = (random.Random, np.random.RandomState)
 _CACHE = type(functools.cache(len))
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, _CACHE)
 
@@ -55,6 +59,8 @@ class Survey:
         played: The ids of the objects that a step or a reset can reach.
         played_names: The (id, name) of the module and class attributes that they can reach.
         played_attributes: The attribute names that those functions use.
+        packages: Those of the layers' classes, apart from known libraries.
+        function_count: How many of the user's functions were read.
         stored_names: The names that those functions assign.
         draw: The first use of a global generator in those functions, in words.
         hidden_state: The first state that they use and that cannot be read, in words.
@@ -65,10 +71,11 @@ class Survey:
         self.parts: dict[int, dict[Step, Any]] = {}
         self.roots: dict[int, Step] = {}
         self.stored_names: set[str] = set()
+        self.function_count = 0
         self.draw: str | None = None
         self.hidden_state: str | None = None
         self._in_place = {id(layer) for layer in (*layers, *idle)}
-        self._packages = {
+        self.packages = {
             module_of(cls).partition(".")[0]
             for layer in (*layers, *idle)
             for cls in type(layer).__mro__
@@ -101,14 +108,15 @@ class Survey:
 
     def is_users(self, module: str) -> bool:
         """Whether its code is read: it is one of the user's files, or of the env's package."""
-        return module.partition(".")[0] in self._packages or not _is_installed(module)
+        return module.partition(".")[0] in self.packages or not _is_installed(module)
 
     def _add_held(self, values: list[Any], idle: set[type]) -> None:
         classes = dict.fromkeys(map(type, values))
         for cls in classes:
             if cls not in idle:
                 self._add_class(cls)
-        for value in values:
+        kinds = {cls for cls in classes if issubclass(cls, (type, *_CODE, *_GENERATORS))}
+        for value in [value for value in values if type(value) in kinds]:
             if _is_global_generator(value):
                 self._note_draw("a global generator")
             elif issubclass(type(value), type):
@@ -225,6 +233,7 @@ class Survey:
 
     def _read(self, function: types.FunctionType) -> None:
         names, namespace = names_in(function.__code__), function.__globals__
+        self.function_count += 1
         self._add_root(namespace, ("module", namespace.get("__name__", "__main__")))
         for name in sorted(names.attributes - self._names):
             self._use_name(name)
