@@ -84,6 +84,10 @@ def test_transforms_draw_from_their_envs_stream():
     assert runs[0] == runs[1] == [np.random.RandomState(each).rand(3)[-1] for each in range(4)]
 
 
+def _opponent():
+    return np.random.randn()
+
+
 class Player(Looker):
     def reset(self, *, seed=None, options=None):
         self.meet(options and options["opponent"])
@@ -98,13 +102,21 @@ class Player(Looker):
 
 @pytest.mark.parametrize("how", ["set_attr", "call", "options"])
 def test_code_that_an_env_is_handed_later_draws_from_its_stream(how):
-    opponent = DRAWS["numpy"][1]
+    opponent = _opponent
     with fastenv.VectorEnv([Player] * 3, workers=1, context="fork") as envs:
         shown = envs.reset(seed=4, options={"opponent": opponent} if how == "options" else None)[0]
         if how != "options":
             getattr(envs, how)("meet" if how == "call" else "opponent", opponent)
             shown = envs.step([0] * 3)[0]
     assert shown[:, 0].tolist() == [np.random.RandomState(4 + at).randn() for at in range(3)]
+
+
+def test_those_streams_are_restored_in_a_new_batch():
+    batch = partial(fastenv.VectorEnv, [Player] * 2, workers=1, context="fork")
+    with batch() as envs, batch() as resumed:
+        envs.reset(seed=4, options={"opponent": _opponent})
+        resumed.restore(envs.snapshot())
+        assert resumed.step([0, 0])[0].tolist() == envs.step([0, 0])[0].tolist()
 
 
 def test_with_no_workers_the_envs_share_the_scripts_streams():

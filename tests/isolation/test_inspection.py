@@ -127,6 +127,7 @@ KEEP_TO_THEMSELVES = [
     ("self.speed += 1", "", "self.speed = TABLE.get('speed', 1)"),
     ("self.speed += 1", "", "self.speed = {**TABLE, **(given or {})}['speed']"),
     ("self.speed += 1", "", "vars(self).update(TABLE)"),
+    ("self.speed += 1", "", "for name, value in TABLE.items(): setattr(self, name, value)"),
     ("info = {'prices': PRICES[:2], 'n': 0}; info['n'] += 1",),
     (
         "self.at.x += 1",
@@ -227,6 +228,8 @@ DO_NOT = [
     ("import matplotlib.pyplot as plt\nplt.plot()",),
     ("hidden()", "exec('def hidden(): pass')"),
     ("pass", "", "pass", "lambda: gym.wrappers.TransformReward(Env(), lambda r: TABLE.clear())"),
+    ("self.my_log.pop()", "", "for k, v in TABLE.items(): setattr(self, 'my_' + k, v)"),
+    ("self.items.pop()", "", "for k, v in vars(THING).items(): setattr(self, k, v)"),
     # Special methods and descriptors
     ("len(THING)", "Thing.__len__ = lambda self: self.items.pop()"),
     ("Thing() + LOG", "Thing.__add__ = lambda self, other: other.pop()"),
@@ -315,6 +318,13 @@ def test_code_that_changes_what_is_shared_or_may_wait(load, case):
 def test_global_generators_are_no_doubt_but_are_noted(load, step):
     findings = findings_of(load(step))
     assert (findings.reasons, findings.draws) == ([], True)
+
+
+@pytest.mark.parametrize(("method", "reasons"), [("render", 0), ("train", 1)])
+def test_a_module_that_exits_as_it_is_imported(load, tmp_path, method, reasons):
+    (tmp_path / "viewer.py").write_text("raise SystemExit('no display')")
+    make = load("pass", f"def {method}(self): import viewer\nBase.{method} = {method}")
+    assert len(findings_of(make).reasons) == reasons
 
 
 def test_a_reason_says_where_and_what(load):

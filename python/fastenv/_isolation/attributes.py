@@ -69,6 +69,8 @@ class Attributes:
     def module(self, name: str) -> References:
         if (module := sys.modules.get(name)) is not None:
             return refer(module, name)
+        if self._program.is_in_unused_rendering and not libraries.is_library(name):
+            return NOTHING  # To import a viewer may open a window, or fail for want of one.
         # A family's module is imported too, for the tables that it defines.
         if not libraries.is_library(name) or libraries.package_of(name) in libraries.FAMILIES:
             self._program.imports[name] = None

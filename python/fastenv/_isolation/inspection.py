@@ -149,7 +149,7 @@ def _import(program: Program, name: str) -> None:
         importlib.import_module(name)
     except ModuleNotFoundError:
         return  # The env will fail in the same way, or do without it.
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may parse its arguments as it is imported.
         program.doubt(f"imports {name}, which raised {summary_of(error):.200}")
 
 

@@ -127,9 +127,8 @@ def is_library(module: str) -> bool:
     return package in _KNOWN or package in PLOTTING or package in sys.stdlib_module_names
 
 
-def is_safe_if_unused(name: str, user: str) -> bool:
-    """For a function that no step or reset reaches. Only one that renders may also wait."""
-    return package_of(name) in PLOTTING or ("render" in user and bool(_INTERACTIVE.match(name)))
+def is_interactive(name: str) -> bool:
+    return bool(_INTERACTIVE.match(name))
 
 
 def is_safe(name: str) -> bool:
@@ -137,7 +136,7 @@ def is_safe(name: str) -> bool:
     package = package_of(name)
     name = package + name[len(name.partition(".")[0]) :]
     if package in _KNOWN:
-        return not (_UNSAFE.match(name) or _INTERACTIVE.match(name))
+        return not (_UNSAFE.match(name) or is_interactive(name))
     return bool(_SAFE_ELSEWHERE.match(name))
 
 

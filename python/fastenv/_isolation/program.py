@@ -141,9 +141,14 @@ class Program:
             self.findings.assigned.append((holder, name))
         self.doubt(f"sets {shown}, which the envs of a process would share")
 
+    @property
+    def is_in_unused_rendering(self) -> bool:
+        return self.is_optional and "render" in self.place.split()[0]
+
     def note_library(self, name: str) -> None:
         self.findings.draws |= libraries.draws(name)
-        is_excused = self.is_optional and libraries.is_safe_if_unused(name, self.place.split()[0])
+        is_excused = self.is_optional and libraries.package_of(name) in libraries.PLOTTING
+        is_excused |= self.is_in_unused_rendering and libraries.is_interactive(name)
         if not (is_excused or libraries.is_safe(name)):
             self.doubt(f"uses {name}, which may wait or keep state in its process")
 

@@ -106,6 +106,19 @@ def array_key(node: ast.expr) -> str:
     return "." * isinstance(node, ast.Attribute) + last_name(node)
 
 
+def copies_entries(loop: ast.For | ast.AsyncFor) -> tuple[ast.expr, ast.expr] | None:
+    """The object and the dict of ``for k, v in d.items(): setattr(it, k, v)``."""
+    match loop:
+        case ast.For(
+            target=ast.Tuple(elts=names),
+            iter=ast.Call(func=ast.Attribute(value=mapping, attr="items")),
+            body=[ast.Expr(ast.Call(func=ast.Name(id="setattr"), args=[owner, *given]))],
+            orelse=[],
+        ) if [*map(ast.unparse, names)] == [*map(ast.unparse, given)]:
+            return owner, mapping
+    return None
+
+
 def outcome_of(test: ast.expr, render_mode: str | None) -> bool | None:
     """What a condition on ``self.render_mode`` comes to. None if it depends on anything else."""
     match test:

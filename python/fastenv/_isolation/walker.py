@@ -96,6 +96,14 @@ class Walker:
                     self._assign(target, NOTHING)
             case ast.Return(value=value):
                 self._return(self._value(value))
+            case ast.For() if (
+                found := source.copies_entries(node)
+            ) and "items" not in self._program.members:
+                owners, mapping = map(self._value, found)
+                self._set_attribute(owners, ANY_FIELD, NOTHING)
+                for each in copied(mapping):
+                    held = elements(frozenset([each]))
+                    self._set_attribute(NOTHING, each.label or ANY_FIELD, held)
             case ast.For() | ast.AsyncFor():
                 self._assign(node.target, self._elements(self._value(node.iter)), replaces=False)
                 self._block([*node.body, *node.orelse], passes=10)

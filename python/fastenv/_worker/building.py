@@ -132,6 +132,10 @@ class WorkerRunner(EnvRunner):
     def _receive(self, env_id: int, value: Any) -> None:
         """An env whose code does not draw may be handed code that does, such as an opponent."""
         if env_id not in self.streams and not _is_plain_data(value):
+            self._start_streams_late(env_id)
+
+    def _start_streams_late(self, env_id: int) -> None:
+        if env_id not in self.streams:
             self._start_streams(env_id)
             if env_id in self._last_seeds:  # It has drawn nothing since.
                 self.streams[env_id].seed_for_reset(self._last_seeds[env_id])
@@ -153,6 +157,10 @@ class WorkerRunner(EnvRunner):
     ) -> Any:
         self._receive(env_id, (args, kwargs))
         return super().get_or_invoke(env_id, name, args, kwargs)
+
+    def prepare_restore(self, env_id: int, captured: bytes | None, *scope: bool) -> None:
+        self._start_streams_late(env_id)  # The saved env may have been handed such code.
+        super().prepare_restore(env_id, captured, *scope)
 
     def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
         self._receive(env_id, keywords.get("options"))
