@@ -1,5 +1,7 @@
 #include "fusion/atari/frame_skip.hpp"
 
+#include <utility>
+
 #include "fusion/atari/images.hpp"
 #include "fusion/atari/objects.hpp"
 
@@ -56,7 +58,7 @@ py::object PreprocessingStep::call(py::handle arguments, py::handle /*keywords*/
     last.info = inner_.env_step().info();
   }
   last.observation = invoke(wrapper_, names_.get_obs);
-  last.reward = total_reward;
+  last.reward = std::move(total_reward);
   return last.pack();
 }
 

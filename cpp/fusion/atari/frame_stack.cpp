@@ -19,7 +19,8 @@ bool can_be_row_of(py::handle frame, py::handle stacked) {
 
 // `np.stack(frames, out=stacked).copy()`, or null if that takes more than copying bytes.
 py::object stack_frames(const py::tuple& frames, py::handle stacked) {
-  if (!is_plain_array(stacked) || !PyArray_ISNUMBER(as_array(stacked)) ||
+  // The types from NPY_OBJECT on may hold references.
+  if (!is_plain_array(stacked) || PyArray_TYPE(as_array(stacked)) >= NPY_OBJECT ||
       PyArray_SIZE(as_array(stacked)) == 0 || shape_of(stacked).empty() ||
       shape_of(stacked)[0] != PyTuple_GET_SIZE(frames.ptr())) {
     return {};

@@ -121,9 +121,9 @@ void maximum(const std::uint8_t* first, const std::uint8_t* second, std::size_t 
 
 void grey_like_opencv(const std::uint8_t* rgb, ImageShape shape, std::uint8_t* grey) {
   // The weights of ITU-R BT.601, in 15-bit fixed point.
-  convert_to_grey(rgb, shape, grey, [](int red, int green, int blue) {
-    return static_cast<std::uint8_t>(((red * 9798) + (green * 19235) + (blue * 3735) + 16384) >>
-                                     15);
+  convert_to_grey(rgb, shape, grey, [](unsigned red, unsigned green, unsigned blue) {
+    const unsigned sum = (red * 9798) + (green * 19235) + (blue * 3735);
+    return static_cast<std::uint8_t>((sum + 16384) >> 15U);
   });
 }
 
