@@ -25,8 +25,11 @@ class TimeSplit {
     std::uint64_t rounds = 0;
   };
 
-  // Returns the time. The first call starts the clock.
+  // Returns when the phase began. The first call starts the clock.
   double enter(Phase next) {
+    if (next == phase_ && since_ != 0) {
+      return since_;
+    }
     const double now = seconds_now();
     spent_.at(static_cast<std::size_t>(phase_)) += since_ == 0 ? 0 : now - since_;
     phase_ = next;

@@ -41,7 +41,7 @@ py::object reward_array(const Rewards& rewards, int type) {
   return array;
 }
 
-Driver::Guard::Guard(Driver& driver) : driver_(&driver) {
+Driver::Guard::Guard(Driver& driver, TimeSplit::Phase phase) : driver_(&driver) {
   if (driver.is_in_use_) {
     throw BusyError();
   }
@@ -49,7 +49,7 @@ Driver::Guard::Guard(Driver& driver) : driver_(&driver) {
     throw std::runtime_error("the batch was closed in the middle of this call");
   }
   driver.is_in_use_ = true;
-  driver.exchange_.time_split.enter(TimeSplit::Phase::kOwn);
+  driver.exchange_.time_split.enter(phase);
 }
 
 Driver::Guard::~Guard() {
@@ -225,7 +225,6 @@ void Driver::post(const py::str& method, std::uint32_t env_id, const py::tuple& 
 }
 
 bool Driver::await_round(double seconds) {
-  exchange_.time_split.enter(TimeSplit::Phase::kWaiting);
   exchange_.work();
   const auto timeout =
       std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
@@ -241,7 +240,7 @@ bool Driver::round_lost_a_shard() {
 }
 
 bool Driver::wait(double seconds) {
-  const Guard guard(*this);
+  const Guard guard(*this, TimeSplit::Phase::kWaiting);
   return !await_round(seconds) || round_lost_a_shard();
 }
 

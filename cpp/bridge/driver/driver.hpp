@@ -94,7 +94,7 @@ class Driver {
   // Other threads run while the GIL is released, and so may any Python code that we call.
   class Guard {
    public:
-    explicit Guard(Driver& driver);
+    explicit Guard(Driver& driver, TimeSplit::Phase phase = TimeSplit::Phase::kOwn);
     Guard(const Guard&) = delete;
     Guard& operator=(const Guard&) = delete;
     Guard(Guard&&) = delete;

@@ -119,19 +119,25 @@ void LockStepDriver::amend(const py::dict& commands) {
 }
 
 bool LockStepDriver::wait(double seconds) {
-  const Guard guard(*this);
+  Guard guard(*this, TimeSplit::Phase::kWaiting);
   if (!await_round(seconds)) {
     return true;
   }
   if (std::exchange(replies_are_due_, false)) {
-    const double now = seconds_now();
+    const double now = exchange_.time_split.enter(TimeSplit::Phase::kOwn);
     for (const Exchange::Connection& shard : exchange_.connections()) {
       if (shard.state == Exchange::State::kAnswered) {
         batch_.absorb(shard.reply, now);
       }
     }
   }
-  return round_lost_a_shard() || (!call_is_open() && has_events());
+  if (round_lost_a_shard() || (!call_is_open() && has_events())) {
+    return true;
+  }
+  if (seconds > 0) {  // Collecting follows at once, so the clock need not be read for it.
+    guard.next_phase = TimeSplit::Phase::kOwn;
+  }
+  return false;
 }
 
 void LockStepDriver::drop() {
