@@ -109,6 +109,7 @@ KEEP_TO_THEMSELVES = [
         "pass",
         "lambda: gym.wrappers.TransformReward(Env(), lambda r: r * TABLE['speed'])",
     ),
+    ("pass", "", "pass", "(lambda: time.sleep(0) or (lambda: Env()))()"),
     # Numbers that come from tables
     ("price = FRAME.loc[self.t, 'close']; price *= 2",),
     ("price = FRAME['close'].iloc[0] + FRAME.close.to_numpy()[0]; price *= 2",),

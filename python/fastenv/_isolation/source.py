@@ -62,9 +62,14 @@ def _definitions(source: str) -> dict[tuple[int, str], list[FunctionNode]]:
 
 @functools.lru_cache(4096)
 def _identifiers(function: FunctionNode) -> frozenset[str]:
-    """Also the names that the compiler adds."""
+    """Also the names that the compiler adds, but none from the bodies of lambdas inside it."""
     found = {"__name__", "__module__", "__qualname__", "__class__", "AssertionError"}
-    for node in ast.walk(function):
+    pending: list[ast.AST] = [function]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.Lambda) and node is not function:
+            node = node.args
+        pending += ast.iter_child_nodes(node)
         for _, value in ast.iter_fields(node):
             for text in value if isinstance(value, list) else [value]:
                 if isinstance(text, str) and not isinstance(node, ast.Constant):
