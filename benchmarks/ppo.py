@@ -4,6 +4,7 @@ SB3 is imported only in the processes that train, so other benchmarks do not wai
 """
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from workloads import Workload
 
 
 class Task(NamedTuple):
-    env_id: str
+    make_env: Callable[[], gym.Env]
     num_envs: int
     policy: str
     hyperparameters: dict
@@ -23,31 +24,27 @@ class Task(NamedTuple):
 
     @property
     def workload(self):
-        return Workload(partial(gym.make, self.env_id), self.num_envs)
+        return Workload(self.make_env, self.num_envs)
+
+    def with_defaults(self):
+        """SB3's batches of 64 and ten epochs, which set the ratio of updates to env steps.
+
+        The rollout is shorter than SB3's, which does not change that ratio.
+        """
+        return self._replace(hyperparameters={"n_steps": self.hyperparameters["n_steps"] // 4})
 
     def shortened(self):
         brief = {"n_steps": 4, "batch_size": 8, "n_epochs": 1}
         return self._replace(num_envs=2, hyperparameters=self.hyperparameters | brief)
 
 
-# Only the rollouts are shorter than usual. The ratio of updates to env steps is set by the
-# minibatch and the epochs: SB3's defaults, and for Pong the values that are usual on Atari.
+_MLP = {"n_steps": 128, "batch_size": 512, "n_epochs": 5}
+_CNN = {"n_steps": 32, "batch_size": 256, "n_epochs": 4}
+_pong = partial(gym.make, "ale_py:ALE/Pong-v5", frameskip=1, repeat_action_probability=0.0)
 TASKS = {
-    "cartpole": Task("CartPole-v1", 8, "MlpPolicy", {"n_steps": 128}),
-    "cheetah": Task("HalfCheetah-v5", 16, "MlpPolicy", {"n_steps": 64}),
-    "pong": Task(
-        "ale_py:PongNoFrameskip-v4",
-        8,
-        "CnnPolicy",
-        {
-            "n_steps": 32,
-            "batch_size": 256,
-            "n_epochs": 4,
-            "learning_rate": 2.5e-4,
-            "clip_range": 0.1,
-            "ent_coef": 0.01,
-        },
-    ),
+    "cartpole": Task(partial(gym.make, "CartPole-v1"), 16, "MlpPolicy", _MLP),
+    "cheetah": Task(partial(gym.make, "HalfCheetah-v5"), 16, "MlpPolicy", _MLP),
+    "atari": Task(_pong, 8, "CnnPolicy", _CNN),
 }
 CLASSES = {"fastenv.sb3.VecEnv": "fastenv", "DummyVecEnv": "peer", "SubprocVecEnv": "peer"}
 
@@ -55,12 +52,18 @@ CLASSES = {"fastenv.sb3.VecEnv": "fastenv", "DummyVecEnv": "peer", "SubprocVecEn
 def learners(task, jobs=1):
     """fastenv's first. One of several ``jobs`` takes only its share of torch's threads."""
     return [
-        Contender(name, role, partial(Learner, task, name, jobs)) for name, role in CLASSES.items()
+        Contender(name, role, partial(Learner, task, name, jobs=jobs))
+        for name, role in CLASSES.items()
     ]
 
 
+def accelerated(task, class_name):
+    build = partial(Learner, task, class_name, is_accelerated=True)
+    return Contender(f"accelerate, {class_name}", "fastenv", build)
+
+
 def make_envs(task, class_name, factory, num_envs):
-    """As SB3's users do, so each env is in a ``Monitor``."""
+    """As SB3's users do: each env in a ``Monitor``, and the batch normalized or stacked."""
     from stable_baselines3.common import env_util, vec_env
 
     from fastenv.sb3 import VecEnv
@@ -73,18 +76,22 @@ def make_envs(task, class_name, factory, num_envs):
         return vec_env.VecFrameStack(
             env_util.make_atari_env(factory, num_envs, SEED, **keywords), 4
         )
-    return env_util.make_vec_env(factory, num_envs, SEED, **keywords)
+    return vec_env.VecNormalize(env_util.make_vec_env(factory, num_envs, SEED, **keywords))
 
 
 class Learner:
-    def __init__(self, task, class_name, jobs, factory, num_envs):
+    def __init__(self, task, class_name, factory, num_envs, jobs=1, is_accelerated=False):
         import torch
         from stable_baselines3 import PPO
+
+        from fastenv.sb3 import accelerate
 
         envs = make_envs(task, class_name, factory, num_envs)
         if jobs > 1:
             torch.set_num_threads(max(torch.get_num_threads() // jobs, 1))
         self._model = PPO(task.policy, envs, seed=SEED, device=task.device, **task.hyperparameters)
+        if is_accelerated:
+            accelerate(self._model)
         self._details = {"torch_threads": torch.get_num_threads()}
         self._model.collect_rollouts = partial(self._timed_rollout, self._model.collect_rollouts)
 

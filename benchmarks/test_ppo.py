@@ -2,28 +2,33 @@
 
 import pytest
 
-from ppo import TASKS, learners
+from ppo import TASKS, accelerated, learners
 
 pytestmark = pytest.mark.timeout(900)
 
-ROUNDS = {"cartpole": 17, "cheetah": 15, "pong": 5}
+ROUNDS = {"cartpole": 11, "cheetah": 11, "atari": 5}
 
 
+@pytest.mark.parametrize("settings", ["tuned", "defaults"])
 @pytest.mark.parametrize("name", TASKS)
-def test_end_to_end(name, race, report, short, request):
-    task = TASKS[name].shortened() if short else TASKS[name]
+def test_end_to_end(name, settings, race, report, short, request):
+    task = TASKS[name] if settings == "tuned" else TASKS[name].with_defaults()
+    task = task.shortened() if short else task
     task = task._replace(device=request.config.getoption("--device", default="cpu"))
-    results = race(task.workload, learners(task), rounds=ROUNDS[name])
+    contenders = [accelerated(task, "fastenv.sb3.VecEnv"), *learners(task)]
+    if settings == "tuned":
+        contenders.append(accelerated(task, "DummyVecEnv"))
+    results = race(task.workload, contenders, rounds=ROUNDS[name])
     best_rollout = min(each.median_of("rollout_seconds") for each in results.with_role("peer"))
     for result in results.values():
         rollout = result.median_of("rollout_seconds")
         report(
-            "PPO, per iteration. A ratio above 1 is faster than SB3's better class",
-            f"{name} {result.name}",
-            torch_threads=int(result.median_of("torch_threads")),
+            f"PPO, {settings}, per iteration. A ratio above 1 is faster than SB3's better class",
+            f"{name}: {result.name}",
+            threads=int(result.median_of("torch_threads")),
+            rollout_ms=1000 * rollout,
             total_ms=1000 * result.median_of("seconds"),
             spread=result.spread,
-            rollout_ms=1000 * rollout,
-            total_ratio=result.ratio_to(results.fastest_peer),
             rollout_ratio=best_rollout / rollout,
+            total_ratio=result.ratio_to(results.fastest_peer),
         )

@@ -13,10 +13,12 @@ import pytest
 import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 import fastenv
 import fastenv.sb3
 from compare import assert_same
+from trainees import ACTIONS, IMAGE, MIXED, VECTOR, assert_trains_alike, build, noise
 
 # SB3 advises against a GPU for so small a network.
 pytestmark = pytest.mark.filterwarnings("ignore:You are trying to run PPO on the GPU")
@@ -109,3 +111,19 @@ def test_ppo_learns_the_same_weights_and_is_evaluated():
         assert torch.equal(ours, theirs)
     run = fastenv.run_episodes(cartpole, model, episodes=6, seed=0, num_envs=2)
     assert sorted(episode.seed for episode in run) == list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("env_fn", "wrap", "policy"),
+    [
+        *((noise(VECTOR, actions), VecNormalize, None) for actions in ACTIONS),
+        (noise(IMAGE, "discrete"), partial(VecFrameStack, n_stack=4), "CnnPolicy"),
+        (noise(MIXED), None, None),
+    ],
+)
+def test_accelerate_changes_nothing(env_fn, wrap, policy, capsys):
+    # Without this, two runs of SB3 itself differ in the gradients of a convolution.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        classes = partial(fastenv.sb3.VecEnv, workers=2)
+        assert_trains_alike(partial(build, env_fn, wrap, classes, policy=policy, device="cuda"))
+    assert "does not accelerate" not in capsys.readouterr().out

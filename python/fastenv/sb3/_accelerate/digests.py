@@ -1,0 +1,43 @@
+"""The digests, in SB3 2.6 to 2.9, of each function that lean code replaces or reorders.
+
+docs/training.md says how to add a release.
+"""
+
+KNOWN: dict[str, tuple[str, ...]] = {
+    "ActorCriticPolicy._get_action_dist_from_latent": ("4fcbf5823cd6b60f",),
+    "ActorCriticPolicy.extract_features": ("05136f88de277628",),
+    "ActorCriticPolicy.forward": ("3e5e44d2eee86022",),
+    "BaseModel.extract_features": ("120196cce817bdff",),
+    "BernoulliDistribution.log_prob": ("214ff2bc4b9b7d86",),
+    "BernoulliDistribution.proba_distribution": ("0d271e55895ac53e",),
+    "BernoulliDistribution.sample": ("46114ee455157dca",),
+    "CategoricalDistribution.log_prob": ("cf5962c8b2c736cc",),
+    "CategoricalDistribution.proba_distribution": ("97a79267e77a0d17",),
+    "CategoricalDistribution.sample": ("46114ee455157dca",),
+    "DiagGaussianDistribution.log_prob": ("042c6d166fa0c4e1",),
+    "DiagGaussianDistribution.proba_distribution": ("08d58d9a77de37c7",),
+    "DiagGaussianDistribution.sample": ("644e2cbb587dcc5e",),
+    "DictRolloutBuffer.add": ("b43e2869b4f46fae",),
+    "Distribution.get_actions": ("dd40b0adf3918af1",),
+    "FlattenExtractor.forward": ("c86c5fa27f5eb502",),
+    "MlpExtractor.forward": ("fedc293725d0e689",),
+    "MlpExtractor.forward_actor": ("b4d4fa30289aaef6",),
+    "MlpExtractor.forward_critic": ("05843ea9ee70a519",),
+    "MultiCategoricalDistribution.log_prob": ("964133dad42294ef", "66f65f6b4b80f7b2"),
+    "MultiCategoricalDistribution.proba_distribution": ("af94d94483277f59",),
+    "MultiCategoricalDistribution.sample": ("7cfac2d301d8d115",),
+    "OnPolicyAlgorithm.collect_rollouts": ("112ba133dcdbd355",),
+    "RolloutBuffer.add": ("f6cf6dd9b1dfaccd",),
+    "RunningMeanStd.update": ("2aaac6a116c0873d",),
+    "StackedObservations.update": ("b10c8e26e0e432aa",),
+    "VecEnv.step": ("05a0b52c08916206",),
+    "VecEnvWrapper.step_async": ("7c89ba40d62133cb",),
+    "VecFrameStack.step_wait": ("17885a696d5183cb",),
+    "VecNormalize._normalize_obs": ("86d5ce133a2c9561",),
+    "VecNormalize._update_reward": ("704afdacddd4e7d2",),
+    "VecNormalize.normalize_obs": ("a5b2018ab4693575",),
+    "VecNormalize.step_wait": ("12cad85ae1a7d2a0",),
+    "VecTransposeImage.step_wait": ("ba13adfcffdeb2aa",),
+    "VecTransposeImage.transpose_observations": ("abd3f96f6c7541c1",),
+    "policies.preprocess_obs": ("8e02365afbbdfd8b",),
+}
