@@ -161,6 +161,11 @@ def test_a_table_that_envs_share_is_restored_only_with_all_of_them():
         pytest.raises(SnapshotError, envs.snapshot).match("global table.*Leave workers unset")
 
 
+def test_a_generator_that_envs_took_from_a_module_stays_shared():
+    with started(outside_envs.SharedDice, 2, workers=1) as envs:
+        assert replays(envs)
+
+
 def test_what_cannot_be_rewound_is_refused():
     class Bullet(Scorer):
         def score(self):

@@ -163,6 +163,20 @@ class SharedSpace(Scorer):
         return self.goals.sample()
 
 
+class Keyed(Scorer):
+    def score(self):
+        globals()["KEYED"] = globals().get("KEYED", 0) + 1
+        return globals()["KEYED"]
+
+
+class SharedDice(Scorer):
+    def __init__(self):
+        self.dice = DICE
+
+    def score(self):
+        return self.dice.random()
+
+
 class Drawing(Scorer):
     def score(self):
         return random.random() + np.random.normal()
@@ -192,7 +206,17 @@ class Caching(Scorer):
         return random_level(self.t)
 
 
-CHANGING = [Table, Helper, Variables, Aliased, Registered, with_closure, SharedSpace, Drawing]
+CHANGING = [
+    Table,
+    Helper,
+    Variables,
+    Aliased,
+    Registered,
+    with_closure,
+    SharedSpace,
+    Keyed,
+    Drawing,
+]
 
 
 # Generated graphs

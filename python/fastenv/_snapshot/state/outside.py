@@ -43,18 +43,18 @@ _findings: dict[frozenset[int], tuple[list[Any], Findings]] = {}
 
 
 class Outside:
-    """Chooses the entries for one env.
+    """Chooses the entries for one env, whose attributes hold the objects in ``met``.
 
     Attributes:
         objects: What each entry refers to; for a variable, its holder.
     """
 
-    def __init__(self, env: Any, survey: Survey) -> None:
+    def __init__(self, env: Any, survey: Survey, met: dict[int, Any]) -> None:
         self.entries: list[Entry] = []
         self.objects: list[Any] = []
         self._survey = survey
         self._numbers: dict[int, int] = {}
-        self._written, self._assigned = self._find_changes(env)
+        self._written, self._assigned = self._find_changes(env, met)
         self._paths = self._find_paths()
         for key, path in self._paths.items():
             if key in self._written:
@@ -66,7 +66,9 @@ class Outside:
     def number_of(self, value: Any) -> int | None:
         """The entry that stands for ``value``, if it is outside the env."""
         key = id(value)
-        if key not in self._numbers and key in self._paths and key not in self._survey.roots:
+        # No later code can compare with what only a constructor names, so a copy of that serves.
+        is_named = key in self._paths and key not in self._survey.only_in_constructors
+        if is_named and key not in self._numbers and key not in self._survey.roots:
             if places.is_plain(value):
                 if not _is_singleton(value):
                     self._add(key, {"path": self._paths[key], "value": value})
@@ -149,7 +151,7 @@ class Outside:
                     pending.append(id(part))
         return paths
 
-    def _find_changes(self, env: Any) -> tuple[set[int], dict[int, set[str]]]:
+    def _find_changes(self, env: Any, met: dict[int, Any]) -> tuple[set[int], dict[int, set[str]]]:
         """The objects that steps and resets may change, and the variables that they may assign."""
         survey = self._survey
         written: set[int] = set()
@@ -186,7 +188,14 @@ class Outside:
                     assigned[key].add(step[1])
                 else:
                     written.add(key)
-        return written & survey.played, assigned
+        for key, name in survey.keyed_globals:
+            assigned[key].add(name)
+        held = {
+            id(value)
+            for value in findings.written
+            if id(value) in met and id(value) in survey.objects and self._keeps_identity(value)
+        }
+        return (written & survey.played) | held, assigned
 
     def _keys_of(self, holder: Any) -> list[int]:
         """A function that was sent to a worker by value has its own copy of its module."""

@@ -105,7 +105,7 @@ def _outside_of(layers: list[Layer], met: dict[int, Any]) -> Outside:
             raise SnapshotError(
                 f"Cannot capture the env: it uses {survey.hidden_state}. {_fix_for(layers[-1])}"
             )
-        outside = Outside(layers[0].target, survey)
+        outside = Outside(layers[0].target, survey, met)
         if len(sys.modules) == module_count:  # Or it has imported what the env imports late.
             return outside
 

@@ -48,7 +48,7 @@ class Survey:
     """Follows names from some classes and functions, first as far as steps and resets reach.
 
     Args:
-        layers: The env and its wrappers. Their constructors have run, and are not read.
+        layers: The env and its wrappers.
         held: The objects in their attributes.
         idle: Layers that save their own state. What only they name is not ``played``.
 
@@ -59,6 +59,8 @@ class Survey:
         played: The ids of the objects that a step or a reset can reach.
         played_names: The (id, name) of the module and class attributes that they can reach.
         played_attributes: The attribute names that those functions use.
+        only_in_constructors: The ids of those that only the layers' constructors name.
+        keyed_globals: The (id, name) of the variables that steps reach through ``globals()``.
         packages: Those of the layers' classes, apart from known libraries.
         function_count: How many of the user's functions were read.
         stored_names: The names that those functions assign.
@@ -71,6 +73,7 @@ class Survey:
         self.parts: dict[int, dict[Step, Any]] = {}
         self.roots: dict[int, Step] = {}
         self.stored_names: set[str] = set()
+        self.keyed_globals: set[tuple[int, str]] = set()
         self.function_count = 0
         self.draw: str | None = None
         self.hidden_state: str | None = None
@@ -105,6 +108,12 @@ class Survey:
         for name in [name for name in self._waiting if name not in _CONSTRUCTORS]:
             self._use_name(name)
         self._drain()
+        named_later = set(self.objects)
+        for cls in self._built:
+            if id(cls) in self.roots:
+                self._name(cls, "__init__")
+        self._drain()
+        self.only_in_constructors = self.objects.keys() - named_later
 
     def is_users(self, module: str) -> bool:
         """Whether its code is read: it is one of the user's files, or of the env's package."""
@@ -244,6 +253,10 @@ class Survey:
                 self._use_name(name)
         if self._is_playing:
             self.stored_names |= names.stored
+            if DottedName("global", "globals") in names.dotted:
+                for name in names.attributes.intersection(function.__code__.co_consts):
+                    self._name(namespace, name)
+                    self.keyed_globals.add((id(namespace), name))
         if not names.attributes & {"random_state", "generator", "rng"}:
             for name in names.attributes & _DRAWING_METHODS:
                 self._note_draw(f"{name}() in {function.__qualname__}")
