@@ -94,6 +94,27 @@ def test_a_snapshot_continues_on_the_other_path(is_taken_fused):
         assert fused_steps(unfused) == [0, 0]
 
 
+class KeepsStep(gym.Wrapper):
+    inner_step = None
+
+    def step(self, action):
+        self.inner_step = self.inner_step or self.env.step
+        return self.inner_step(action)
+
+
+def test_a_snapshot_of_a_wrapper_that_has_kept_a_compiled_step():
+    factories, actions = [lambda: KeepsStep(make("Hopper-v5"))], np.ones((1, 3))
+    with (
+        fastenv.VectorEnv(factories, workers=0) as first,
+        fastenv.VectorEnv(factories, workers=0, fuse=False) as second,
+    ):
+        first.reset(seed=0)
+        first.step(actions)
+        second.restore(first.snapshot())
+        assert_same(second.step(actions), first.step(actions))
+        assert fused_steps(first) == [2]
+
+
 class Fragile(gym.Wrapper):
     def set_integrator(self, number):
         self.unwrapped.model.opt.integrator = number

@@ -31,6 +31,7 @@ import numpy as np
 
 from fastenv._common.errors import text_of
 from fastenv._common.global_streams import torch_generator
+from fastenv._core import fusion
 from fastenv._snapshot import labels
 from fastenv._snapshot.state import arrays, code, policy
 from fastenv._snapshot.state.arrays import Views
@@ -130,6 +131,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduce_cell(value)
         if cls is types.MethodType:
             return _reduce_method(value)
+        if cls is fusion.Shortcut:  # What a wrapper got if it kept `self.env.step` during a step.
+            return _reduce_method(value.__wrapped__)
         if cls is weakref.ref and id(value()) in self._references:
             return weakref.ref, (value(),)
         if cls in weakref.ProxyTypes:
