@@ -150,11 +150,11 @@ def test_a_factory_gets_its_keywords_and_cannot_spoil_the_json(swept):
 @pytest.mark.slow
 def test_the_split_is_in_the_json(swept):
     (row,) = swept.report["split"]
-    assert (row["name"], row["error"]) == ("fastenv.VectorEnv", None)
+    assert row["name"] == "fastenv.VectorEnv"
+    assert row["advice"]["reason"]
     assert list(row["seconds"]) == list(row["shares"]) == list(PARTS)
     assert swept.report["profile"]["layers"][0]["name"] == "Noisy"
-    assert row["seconds"]["waiting"] == 0  # There is one worker.
-    assert min(row["seconds"]["steps"], row["seconds"]["overhead"], row["timer_seconds"]) > 0
+    assert min(row["seconds"]["steps"], row["seconds"]["fastenv"]) > 0
     assert row["seconds"]["policy"] == pytest.approx(1e-5)
     assert sum(row["shares"].values()) == pytest.approx(1)
 
@@ -191,7 +191,7 @@ def test_the_plot_shows_the_figures_and_the_users_text_as_it_is(swept, folder):
         plot.save(report, folder / "a.svg")
     text = " ".join(ElementTree.parse(folder / "a.svg").getroot().itertext())
     speed = f"{report['results'][0]['steps_per_second']:,.0f}"
-    for words in ("price='$a^^b$'", speed, "cannot run", "overhead", "4 envs", "recommended"):
+    for words in ("price='$a^^b$'", speed, "cannot run", "waiting", "4 envs", "recommended"):
         assert words in text
     assert text.index("SyncVectorEnv") < text.index("fastenv native") < text.index("with no Python")
 

@@ -1,7 +1,6 @@
 """The split of a step and the sweep's recommendation, on cases whose answers are known."""
 
 import contextlib
-import itertools
 import sys
 import time
 
@@ -13,78 +12,28 @@ from fastenv.cli.bench import contenders, plot, split, sweep
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.bench.profile import profile_env
 from fastenv.cli.bench.results import Result, ResultSet
-from fastenv.cli.bench.split import Readings, TimerCost
 from fastenv.cli.bench.sweep import Cell
 from fastenv.cli.errors import CommandError
 
 
-def test_the_parts_of_a_known_timeline():
-    def every_step(entered, left):
-        # The first of the three steps is the lead-in.
-        return [start + offset for start in (0, 100, 200) for offset in (entered, left)]
-
-    readings = [
-        Readings(1, every_step(10, 30)),
-        Readings(1, every_step(34, 90)),
-        Readings(2, every_step(20, 30)),
-        Readings(2, every_step(32, 40), reset_times=every_step(32, 40)),
-    ]
-    # The workers are in envs for 76 and 18, and idle beside the other for 0 and 60.
-    free = split.split_steps([100, 200, 300], readings, TimerCost(0, 0))
-    assert [free[part] for part in (*split.PARTS, "timers")] == [43, 4, 30, 23, 0, 0]
-    costly = split.split_steps([100, 200, 300], readings, TimerCost(inside=1, outside=2), policy=5)
-    assert [costly[part] for part in (*split.PARTS, "timers")] == [41.5, 3.5, 30, 14, 5, 6]
-
-
 @pytest.mark.parametrize("make_class", [contenders.vector_env, contenders.sb3_vec_env])
-def test_steps_and_resets_are_env_time_and_the_rest_is_overhead(make_class, monkeypatch):
-    # On this clock a reading takes no time, a call of an env 3 s, and a transform 1 s.
-    now = 0
-
-    def taking(seconds, result):
-        nonlocal now
-        now += seconds
-        return result
-
-    class Slow(Recorder):
-        def step(self, action):
-            return taking(3, super().step(action))
-
+def test_the_split_leaves_out_what_came_before_and_between_the_turns(make_class):
+    class SlowToStart(Recorder):
         def reset(self, **keywords):
-            return taking(3, super().reset(**keywords))
+            time.sleep(0.01 if self.episodes else 0.3)
+            return super().reset(**keywords)
 
-    contender = make_class(
-        {"workers": 0, "transform_obs": lambda observation: taking(1, observation)}
-    )
-    with contextlib.closing(split.probe(contender).build(lambda: Slow(length=1), 2)) as probe:
-        ticks = itertools.count()
-        with monkeypatch.context() as patch:
-            patch.setattr(time, "perf_counter", lambda: now + next(ticks) * 1e-9)
-            probe.steps_per_second(0, 1)
-    # SB3 steps and resets in each call; Gymnasium does one or the other.
-    calls = 4 if make_class is contenders.sb3_vec_env else 2
-    expected = {"steps": 1.5 * calls, "resets": 1.5 * calls, "overhead": calls}
-    expected |= {"waiting": 0, "policy": 0, "timers": 0}
-    assert probe.details() == pytest.approx(expected, abs=1e-6)
-
-
-def test_a_worker_that_finishes_first_is_waiting():
-    class FirstSleeps(Recorder):
-        def reset(self, *, seed=None, options=None):
-            self.seconds = 0.02 if seed == 0 else 0
-            return super().reset()
-
-        def step(self, action):
-            time.sleep(self.seconds)
-            return super().step(action)
-
-    contender = contenders.vector_env({"workers": 2, "start_method": "fork"})
-    with contextlib.closing(split.probe(contender).build(lambda: FirstSleeps(999), 2)) as probe:
-        seconds = 2 / probe.steps_per_second(0, 0.1)
-    parts = probe.details()
-    assert parts["steps"] >= 0.0099
-    assert parts["waiting"] >= 0.005
-    assert sum(parts.values()) == pytest.approx(seconds, rel=0.01)
+    with contextlib.closing(make_class({"workers": 0}).build(SlowToStart, 1)) as stepper:
+        stepper.add_pause(0.001)
+        start = split.times_so_far(stepper)
+        taken = stepper.run_calls(12).seconds
+        time.sleep(0.3)
+        found = split.split_since(start, stepper)
+    seconds = found["seconds"]
+    assert seconds["policy"] == pytest.approx(0.001)
+    assert seconds["resets"] >= 0.0025
+    assert 12 * sum(seconds.values()) <= taken
+    assert sum(found["shares"].values()) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

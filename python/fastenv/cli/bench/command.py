@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import psutil
 import typer
@@ -128,7 +130,9 @@ def bench(
     wanted = [each for each in wanted if each.name not in skipped]
     if not any(each.is_installed for each in wanted):
         raise typer.BadParameter("nothing is left to time; skip fewer rows", param_hint="'--skip'")
-    results, memory = _measure(setup, [each for each in wanted if each.is_installed])
+    entrants = [each for each in wanted if each.is_installed]
+    to_split = [each.name for each in entrants if each.role == "fastenv" and _SPLIT not in skipped]
+    results, memory, splits = _measure(setup, entrants, to_split=to_split)
 
     counts = [each.workers for each in results.with_role("fastenv") if each.workers is not None]
     settings: dict[str, Any] = {
@@ -144,11 +148,7 @@ def bench(
     }
     not_installed = [each.name for each in wanted if not each.is_installed]
     report = make_report(settings, results, not_installed, found)
-    working = [each for each in classes if each.name in results and results[each.name].rounds]
-    if working and _SPLIT not in skipped:
-        shorter = replace(setup, rounds=min(rounds, split.MOST_ROUNDS))
-        splits, _ = _measure(shorter, [split.probe(each) for each in working], "Split: ")
-        report["split"] = [split.as_json(result) for result in splits.values()]
+    report["split"] = splits
     if sweeps:
         given = sweep.Cell(
             num_envs, min(int(options["workers"] or 0), num_envs) if options else None
@@ -175,20 +175,25 @@ def _sweep(
 ) -> dict[str, Any]:
     cells = sweep.grid(given, usable_cpus())
     fitting = sweep.that_fit(cells, bytes_per_env, psutil.virtual_memory().available)
-    swept, _ = _measure(setup, [cell.contender for cell in fitting], "Sweep: ")
+    swept = _measure(setup, [cell.contender for cell in fitting], "Sweep: ").results
     best = sweep.candidates(fitting, swept, given, usable_cpus())
     finalists = dict.fromkeys(filter(None, [given, *best.values()]))
-    rerun, _ = _measure(setup, [cell.contender for cell in finalists], "Sweep's check: ")
+    rerun = _measure(setup, [cell.contender for cell in finalists], "Sweep's check: ").results
     return {"results": sweep.rows_as_json(cells, swept)} | {
         key: sweep.advice_as_json(cell, given, rerun, env, is_id=is_id)
         for key, cell in best.items()
     }
 
 
+class _Measured(NamedTuple):
+    results: ResultSet
+    memory_bytes: list[int]  # Of each whole batch.
+    splits: list[dict[str, Any]]
+
+
 def _measure(
-    setup: Setup, entrants: list[Contender], stage: str = ""
-) -> tuple[ResultSet, list[int]]:
-    """Also returns the bytes of memory that each whole batch took."""
+    setup: Setup, entrants: list[Contender], stage: str = "", to_split: Sequence[str] = ()
+) -> _Measured:
     console, rounds = Console(stderr=True), setup.rounds
     # Redrawn between turns only: a thread that drew the bar would take CPU from the one timed.
     progress = Progress(
@@ -202,11 +207,17 @@ def _measure(
         with compare(
             setup, entrants, lambda: progress.update(task, advance=1, refresh=True)
         ) as run:
+            starts = {name: run.ask(name, split.times_so_far) for name in to_split}
             for number in range(1, rounds + 1):
                 progress.update(task, description=f"{stage}Round {number}/{rounds}")
                 run.run_round()
             memory = [run.memory_bytes(each.name) for each in entrants if each.role != "limit"]
-    return run.results, [each for each in memory if each]
+            splits = [
+                {"name": name} | parts
+                for name, start in starts.items()
+                if (parts := run.ask(name, partial(split.split_since, start)))
+            ]
+    return _Measured(run.results, [each for each in memory if each], splits)
 
 
 def _duration(seconds: float) -> float:

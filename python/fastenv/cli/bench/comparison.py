@@ -6,10 +6,11 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
+from typing import Any
 
 from fastenv.cli.bench.contender_process import ContenderError, ContenderProcess
 from fastenv.cli.bench.contenders import Contender
@@ -89,6 +90,12 @@ class Comparison:
 
     def run_round(self) -> None:
         self._take_turns(self._record)
+
+    def ask(self, name: str, function: Callable[[Any], Any]) -> Any:
+        """Calls ``function`` on a contender's stepper. None for one that has failed, or fails."""
+        with suppress(KeyError, ContenderError):
+            return self._processes[name].ask(function, self._setup.timeout)
+        return None
 
     def memory_bytes(self, name: str) -> int:
         """Of all a contender's processes; 0 for one that has failed."""

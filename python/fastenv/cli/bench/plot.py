@@ -31,7 +31,7 @@ _PART_COLOURS = {
     "steps": "#56b4e9",
     "resets": "#cc79a7",
     "waiting": "#f0e442",
-    "overhead": "#e69f00",
+    "fastenv": "#e69f00",
     "policy": "#d0d5da",
 }
 _SIZE_COLOURS = ("#56b4e9", "#0072b2", "#1b2a41")
@@ -73,7 +73,7 @@ def save(report: Report, path: Path) -> None:
         for title, rows in _speed_groups(report)
         if rows
     ]
-    if splits := _measured_splits(report):
+    if splits := report["split"]:
         panels.append((_draw_split, 1.1 + 0.45 * len(splits)))
     if report["sweep"] and report["sweep"]["recommended"]:
         panels.append((_draw_sweep, 3.4))
@@ -113,10 +113,6 @@ def _speed_groups(report: Report) -> list[tuple[str, list[dict[str, Any]]]]:
     ]
 
 
-def _measured_splits(report: Report) -> list[dict[str, Any]]:
-    return [row for row in report["split"] if not row["error"]]
-
-
 def whiskers(rows: list[dict[str, Any]]) -> list[list[float]]:
     """How far each interval reaches below and above its rate. None reaches 0."""
     pairs = [(row["steps_per_second"] or 0, row["spread"] or 0) for row in rows]
@@ -151,7 +147,7 @@ def _draw_speeds(axes: Axes, report: Report, *, rows: list[dict[str, Any]], titl
 
 
 def _draw_split(axes: Axes, report: Report) -> None:
-    rows = _measured_splits(report)
+    rows = report["split"]
     names, starts = [row["name"] for row in rows], [0.0] * len(rows)
     for part in wording.shown_parts(report):
         shares = [row["shares"][part] for row in rows]

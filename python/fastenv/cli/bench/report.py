@@ -58,6 +58,7 @@ def print_report(report: Report) -> None:
     if report["split"]:
         console.print("One step of the batch", style="bold")
         console.print(_split_table(report["split"], shown_parts(report)))
+        console.print(f"Advice: {report['split'][0]['advice']['reason']}\n")
     if report["sweep"]:
         console.print("Sweep: env steps/s of fastenv.VectorEnv", style="bold")
         console.print(_sweep_table(report["sweep"]))
@@ -174,13 +175,8 @@ def _profile_table(profile: dict[str, Any]) -> Table:
 def _split_table(rows: list[dict[str, Any]], parts: list[str]) -> Table:
     table = _empty_table("stepper", parts)
     for row in rows:
-        if row["error"]:
-            table.add_row(row["name"], "cannot run", style="yellow")
-        else:
-            cells = [
-                f"{duration(row['seconds'][part])} {row['shares'][part]:4.0%}" for part in parts
-            ]
-            table.add_row(row["name"], *cells)
+        cells = [f"{duration(row['seconds'][part])} {row['shares'][part]:4.0%}" for part in parts]
+        table.add_row(row["name"], *cells)
     return table
 
 
@@ -220,11 +216,6 @@ def _advice(report: Report) -> list[str]:
 def _notes(report: Report) -> list[str]:
     rows = report["results"]
     errors = [f"{row['name']} cannot run this env: {row['error']}" for row in rows if row["error"]]
-    errors += [
-        f"{row['name']}'s step cannot be split: {row['error']}"
-        for row in report["split"]
-        if row["error"]
-    ]
     errors += [
         f"num_envs={row['num_envs']}, workers={workers_label(row)} cannot run: {row['error']}"
         for row in (report["sweep"]["results"] if report["sweep"] else [])

@@ -45,11 +45,6 @@ class Result:
     def median_of(self, detail: str) -> float:
         return statistics.median(each[detail] for each in self.details)
 
-    def mean_of(self, detail: str) -> float:
-        """For a detail that is per step."""
-        steps = np.multiply(self.rounds, self.seconds)
-        return float(np.average([each[detail] for each in self.details], weights=steps))
-
     @property
     def steps_per_second(self) -> float | None:
         """All steps over all time. A median would pass over rare, slow resets."""

@@ -125,18 +125,6 @@ class Stepper(abc.ABC):
         self._calls_made += calls
         return Sample(self.count_steps(calls) / seconds, seconds)
 
-    def clock_calls(self, deadline: float, least_calls: int) -> list[float]:
-        """The clock before the first call of ``step`` and after each. No steps are counted."""
-        step, clock = self.envs.step, time.perf_counter
-        times = [clock()]
-        for actions in self._actions:
-            step(actions)
-            times.append(now := clock())
-            if now >= deadline and len(times) > least_calls:
-                break
-        self._calls_made += len(times) - 1
-        return times
-
     def _advance_until(self, deadline: float, chunk: int) -> int:
         calls = 0
         now = time.perf_counter()
