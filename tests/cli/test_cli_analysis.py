@@ -31,7 +31,7 @@ def test_the_split_leaves_out_what_came_before_and_between_the_turns(make_class)
         found = split.split_since(start, stepper)
     seconds = found["seconds"]
     assert seconds["policy"] == pytest.approx(0.001)
-    assert seconds["resets"] >= 0.0025
+    assert seconds["resets"] >= 0.002
     assert 12 * sum(seconds.values()) <= taken
     assert sum(found["shares"].values()) == pytest.approx(1)
 

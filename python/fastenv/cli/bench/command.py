@@ -113,9 +113,8 @@ def bench(
         rounds=rounds,
     )
     classes = [contenders.vector_env(options), contenders.sb3_vec_env(options)]
-    loops = contenders.limit_loops(num_envs, int(options.get("workers") or 0))
-    others = [*contenders.PEERS, contenders.limit(loops)]
-    names = [*(each.name for each in [*classes, *others]), _UNFUSED, *batched.NAMES, _SPLIT]
+    names = [each.name for each in [*classes, *contenders.PEERS]]
+    names += ["limit", _UNFUSED, *batched.NAMES, _SPLIT]
     skipped = parsed("--skip", lambda given: _row_names(given, names), skip or [])
     if plot_path is not None:
         parsed("--plot", plot.check_path, plot_path)
@@ -126,7 +125,10 @@ def bench(
     unfused = (
         [contenders.vector_env({**options, "fuse": False}, _UNFUSED)] if found.is_fused else []
     )
-    wanted = [*classes, *unfused, *others, *found.batched_rows]
+    # By default, envs that wait get a worker each.
+    default_workers = num_envs if found.profile and found.profile.mostly_waits else 0
+    loops = contenders.limit_loops(num_envs, int(options.get("workers", default_workers) or 0))
+    wanted = [*classes, *unfused, *contenders.PEERS, contenders.limit(loops), *found.batched_rows]
     wanted = [each for each in wanted if each.name not in skipped]
     if not any(each.is_installed for each in wanted):
         raise typer.BadParameter("nothing is left to time; skip fewer rows", param_hint="'--skip'")

@@ -32,6 +32,7 @@ class Profile(NamedTuple):
     reset_seconds: float
     episode_length: float | None
     resets_matter: bool
+    mostly_waits: bool
     layers: list[Layer]
 
     def as_json(self) -> dict[str, Any]:
@@ -95,6 +96,7 @@ def profile_env(
         timers.in_resets[0] / resets,
         steps_of_ended / ended if ended else None,
         matter,
+        mostly_waits,
         list(itertools.starmap(Layer, own)),
     )
 
