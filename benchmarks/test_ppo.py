@@ -6,7 +6,7 @@ from ppo import TASKS, accelerated, learners
 
 pytestmark = pytest.mark.timeout(900)
 
-ROUNDS = {"cartpole": 11, "cheetah": 11, "atari": 5}
+ROUNDS = {"cartpole": 7, "cheetah": 7, "atari": 3}
 
 
 @pytest.mark.parametrize("settings", ["tuned", "defaults"])

@@ -44,7 +44,8 @@ class Stepper:
                 step = self._inner.step_wait()
             except KeyboardInterrupt:
                 if isinstance(base := self._outer.unwrapped, VecEnv):
-                    base._engine.note_interruption()  # It may have come between the two halves.
+                    # It may have come between the two halves of the step.
+                    base._engine.note_interruption()  # noqa: SLF001
                 raise
         else:
             result = work()
