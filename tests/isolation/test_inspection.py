@@ -296,6 +296,14 @@ DO_NOT = [
     ("import pygame; pygame.display.set_mode((1, 1))",),
     ("self.clock.tick(30)",),
     ("pickle.loads(self.saved)",),
+    ("gym.wrappers.RecordEpisodeStatistics(self).return_queue = TABLE['log']",),
+    ("self.mix(PRICES)", "", "self.mix = self.np_random.shuffle"),
+    (
+        "operator.attrgetter('log')(BOX).append(1)",
+        "import operator; BOX = types.SimpleNamespace(log=[])",
+    ),
+    ("self.writer.send(TABLE)",),
+    ("FRAME.index.name = 'day'",),
     ("import stable_baselines3; stable_baselines3.PPO.load('opponent')",),
 ]
 

@@ -89,6 +89,9 @@ class Engine:
         try:
             self._hooks_thread = threading.get_ident()
             return work(*arguments)
+        except Exception:
+            self.require_open()  # Another thread may have closed the batch under the work.
+            raise
         finally:
             self._hooks_thread = None
 

@@ -33,7 +33,7 @@ _UNSAFE = re.compile(
     | pickle\.(load|Unpickler) | fastenv\.(remote|_api\.(?!planning)|VectorEnv|Pool)
     | builtins\.(eval|exec|globals|locals|input|__import__)$ | time\.(tzset|\*)$
     | asyncio\..*(run|Runner|run_coroutine_threadsafe|event_loop)$ | contextlib\.(chdir|redirect)
-    | warnings\.(?!warn$|catch_warnings$)
+    | operator\.(attrgetter|methodcaller) | warnings\.(?!warn$|catch_warnings$)
     | logging\.(?!(getLogger|Logger|RootLogger|debug|info|warning|error|exception|critical|log)$)
     | (numpy|pandas|scipy|mujoco)\.(.*\.)?(seterr|set_(?!state$)) | pandas\.(.*\.)?options
     | cv2\.(setRNGSeed|rand|VideoCapture) | decimal\.[gs]etcontext | yaml\.add_""",
@@ -63,8 +63,10 @@ _GLOBAL_DRAWS = re.compile(
 WRITES_ARGUMENT = _names(
     """shuffle copyto put place putmask put_along_axis fill_diagonal at heappush heappop heapify
     heapreplace heappushpop insort insort_left insort_right setitem delitem iadd isub imul ior iand
-    itruediv iconcat pack_into readinto attrgetter methodcaller"""
+    itruediv iconcat pack_into readinto send"""
 )
+# Attributes that the known families' methods use, and never change in place.
+READ_ONLY_FIELDS = _names("metadata reward_range possible_agents")
 # Functions that put their later arguments into their first.
 STORES_IN_ARGUMENT = _names("heappush heapreplace heappushpop insort insort_left insort_right")
 # The number of arguments after which a NumPy function takes its output array.
@@ -97,7 +99,7 @@ ARRAY_VIEWS = _names(
 SAME_RANK = _names("asarray asanyarray T loc iloc at iat values to_numpy")
 # The attributes of a pandas object that give something new. All others may give a view.
 FRAME_COPIES = _names(
-    """copy astype shape size ndim dtype dtypes columns index empty item tolist to_list to_dict sum
+    """copy astype shape size ndim dtype dtypes empty item tolist to_list to_dict sum
     mean median std var min max abs round count any all pct_change diff rolling ewm cumsum sample
     fillna dropna ffill bfill reset_index sort_values drop assign apply clip unique flatten"""
 )

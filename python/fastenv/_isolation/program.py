@@ -110,6 +110,7 @@ class Program:
         self.records: dict[str, References] = {}  # Shared instances, by their class's name.
         self.outputs: dict[str, References] = {}  # What `step` and `reset` may return.
         self.keywords: dict[str, References] = {}  # Given to `gymnasium.make` and the like.
+        self.library_names: set[str] = set()  # The attributes that unread methods use.
         self.members: dict[str, list[tuple[type, Any]]] = defaultdict(list)
         self.imports: dict[str, None] = {}  # Of modules that are not loaded yet.
         self.has_changed = False
@@ -232,6 +233,8 @@ class Program:
             return
         for name, member in vars(cls).items():
             functions = list(functions_in(member))
+            for each in functions if is_library else ():
+                self.library_names.update(getattr(getattr(each, "__code__", None), "co_names", ()))
             is_special = name.startswith("__") and name.endswith("__")
             if (functions and not all(_is_given(each, cls) for each in functions)) or (
                 not functions and not is_special and not _is_machinery(name, member)

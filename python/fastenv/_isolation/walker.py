@@ -229,6 +229,8 @@ class Walker:
         if name == "__dict__":  # Every later assignment writes to it.
             program.note_writes(values)
             self._attributes.update(copied(values))
+        if name in program.library_names and name not in libraries.READ_ONLY_FIELDS:
+            program.note_writes(of_kind(_mutable_only(values), Kind.CONTAINER, Kind.ARRAY))
         program.has_changed |= name not in program.fields
         program.fields.setdefault(name, NOTHING)
         program.grow(program.fields, name, values)
@@ -276,6 +278,8 @@ class Walker:
                 self._scope.new_containers.discard(name)
                 return found
             case ast.Attribute(value=owner, attr=name):
+                if name == "shuffle" and isinstance(owner, ast.Attribute):
+                    self._program.doubt("keeps a method that changes whatever it is given")
                 return self._attributes.get(self._owner(owner), name)
             case ast.Subscript():
                 return self._subscript(node)
@@ -421,3 +425,7 @@ def _having(references: References, method: str) -> References:
 def _objects(references: References) -> References:
     """Without arrays, whose numbers an operation copies."""
     return frozenset(each for each in references if not each.is_table)
+
+
+def _mutable_only(references: References) -> References:
+    return frozenset(e for e in references if not isinstance(e.value, (tuple, frozenset)))
