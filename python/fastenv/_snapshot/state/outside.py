@@ -156,7 +156,7 @@ class Outside:
         survey = self._survey
         written: set[int] = set()
         assigned: dict[int, set[str]] = collections.defaultdict(set)
-        if not survey.roots:
+        if not (survey.roots and self._could_change_any(met)):
             return written, assigned
         findings = _findings_for(env, survey)
         changed = {id(value) for value in findings.written}
@@ -196,6 +196,27 @@ class Outside:
             if id(value) in met and id(value) in survey.objects and self._keeps_identity(value)
         }
         return (written & survey.played) | held, assigned
+
+    def _could_change_any(self, met: dict[int, Any]) -> bool:
+        """Whether there is anything outside to change. If not, the slow analysis is skipped."""
+        survey = self._survey
+        if survey.keyed_globals or "__class__" in survey.played_attributes:
+            return True
+        for key in survey.played | (survey.objects.keys() & met.keys()):
+            for step, part in survey.parts[key].items():
+                if key in survey.roots and (key, step[1]) not in survey.played_names:
+                    continue
+                is_class = step[1] == "type" or id(part) in survey.roots
+                if is_class or type(part) is classmethod or step[1] in survey.stored_names:
+                    return True
+            value = survey.objects[key]
+            if isinstance(value, gymnasium.Space):
+                if "sample" in survey.played_attributes:
+                    return True
+            elif key not in survey.roots and self._is_data(value):
+                if self._keeps_identity(value) or _is_state_of_its_own(value):
+                    return True
+        return False
 
     def _keys_of(self, holder: Any) -> list[int]:
         """A function that was sent to a worker by value has its own copy of its module."""
