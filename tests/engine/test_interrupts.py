@@ -14,6 +14,7 @@ import fastenv
 from rigs import Clock, clocks, zeros
 
 PACKAGE = str(Path(fastenv.__file__).parent)
+RAISE, *_ = Clock.ACTIONS
 ONE_WORKER = {"workers": 1, "start_method": "fork"}
 
 
@@ -102,3 +103,19 @@ def test_after_ctrl_c_in_recv_no_row_is_lost_and_send_takes_it(resets):
             if not was_interrupted:
                 break
     assert line > 30
+
+
+def test_ctrl_c_in_recv_does_not_lose_a_restart(caplog):
+    caplog.set_level("ERROR", "fastenv")
+    options = {"on_failure": "restart", "restart_backoff": 0, "max_restarts": 10**6}
+    with fastenv.Pool(clocks(2), autoreset_mode="SameStep", **options, **ONE_WORKER) as pool:
+        pool.start()
+        pool.recv(2)
+        for line in itertools.count(step=2):
+            pool.send([RAISE], [0])
+            was_interrupted, batch = interrupted_at(line, pool.recv)
+            batch = batch or pool.recv(timeout=20)
+            assert (batch.truncated[0], batch.obs[0, 0, 2]) == (True, 0)
+            if not was_interrupted:
+                break
+    assert line > 100

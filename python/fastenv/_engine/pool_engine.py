@@ -230,10 +230,18 @@ class PoolEngine(BatchEngine):
             )
 
     def _take_events(self, dead_workers: list[Fault]) -> None:
-        faults = dead_workers + self.backend.take_faults()
-        if faults and self._restarts:
-            self.rebuilder.restart(faults)
-            faults = []
+        if not (dead_workers or self.driver.has_events()):
+            return
+        with interrupts_deferred():  # The driver reports an env's exception only once.
+            faults = dead_workers + self.backend.take_faults()
+            if not (faults and self._restarts):
+                self._announce_and_raise(faults)
+                return
+            self.rebuilder.admit(faults)
+        self.rebuilder.rebuild()
+        self.episodes.announce()
+
+    def _announce_and_raise(self, faults: list[Fault]) -> None:
         try:
             self.episodes.announce()
         finally:

@@ -38,6 +38,7 @@ class Rebuilder:
         # The work that is due. An entry lasts until it is done, so Ctrl-C leaves no env half built.
         self.to_build: dict[int, bool] = {}  # Whether the env failed.
         self._to_move: set[int] = set()
+        self._pause: float | None = None  # The back-off.
 
     def note_setter(self, call: Call) -> None:
         """Keeps the arguments as they are now, for the envs that will replace these."""
@@ -53,7 +54,7 @@ class Rebuilder:
 
     def restart(self, faults: list[Fault]) -> None:
         """Rebuilds the envs that failed. Unless the batch restarts, raises the first fault."""
-        self._admit(faults)
+        self.admit(faults)
         self.rebuild()
 
     def request(self, env_id: int, *, in_new_worker: bool = False) -> None:
@@ -64,10 +65,13 @@ class Rebuilder:
 
     def rebuild(self) -> None:
         while self.to_build:
-            self._admit(self._replace_dead_workers() or self._move() or self._build())
+            pause, self._pause = self._pause, None
+            if pause is not None:
+                sleep(pause)
+            self.admit(self._replace_dead_workers() or self._move() or self._build())
 
-    def _admit(self, faults: list[Fault]) -> None:
-        """Records the faults, and waits out the back-off."""
+    def admit(self, faults: list[Fault]) -> None:
+        """Records the faults for the next ``rebuild``. It does not block."""
         if not self.restarts:
             raise_first(faults)
         # A worker with only resting spares is replaced when one of them is needed.
@@ -77,7 +81,7 @@ class Rebuilder:
                 self._note_failure(env_id, fault.error)
         worst = max(map(self._count_restart, faults), default=0)
         if worst > 1:
-            sleep(min(self._backoff * 2 ** min(worst - 2, 32), _MAX_BACKOFF_SECONDS))
+            self._pause = min(self._backoff * 2 ** min(worst - 2, 32), _MAX_BACKOFF_SECONDS)
 
     def _note_failure(self, env_id: int, error: BaseException) -> None:
         record, workers = self._records[env_id], self._workers
