@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 from stable_baselines3.common import vec_env
 
+from fastenv._api.base import poller_of
 from fastenv.sb3._accelerate.recognition import Checks, Unrecognised
 from fastenv.sb3._accelerate.wrappers import LeanStep, Step, plan_wrapper
 from fastenv.sb3._vec_env import VecEnv
@@ -45,7 +46,7 @@ class Stepper:
             except KeyboardInterrupt:
                 if isinstance(base := self._outer.unwrapped, VecEnv):
                     # It may have come between the two halves of the step.
-                    base._engine.note_interruption()  # noqa: SLF001
+                    poller_of(base).note_interruption()
                 raise
         else:
             result = work()
