@@ -7,8 +7,11 @@ import sys
 from collections import Counter
 from typing import Any
 
+import gymnasium as gym
+
+from fastenv._adapters.adapter import Adapter
 from fastenv._common.errors import summary_of
-from fastenv._common.signatures import wrapper_chain
+from fastenv._common.signatures import layers_of
 from fastenv._fusion import compiled
 from fastenv._fusion.copying import may_copy_shallowly
 from fastenv._fusion.runs import Refusal, Run
@@ -27,7 +30,7 @@ class FusedEnv:
     def __init__(self, env: Any, *, is_enabled: bool = True) -> None:
         self._env = env
         self._default_reason = "fastenv has no compiled step for it" if is_enabled else "fuse=False"
-        layers = wrapper_chain(env)
+        layers = _layers_of(env)
         found = _plan(layers) if is_enabled else []
         # By identity, so that a layer which is replaced can be freed.
         self._refusals: dict[int, list[str]] = {id(layer): [] for layer in layers}
@@ -50,7 +53,7 @@ class FusedEnv:
 
     def report(self) -> list[dict[str, Any]]:
         """An entry for each layer, outermost first, as the batch classes' ``fusion`` describes."""
-        return [self._describe(layer) for layer in wrapper_chain(self._env)]
+        return [self._describe(layer) for layer in _layers_of(self._env)]
 
     def _describe(self, layer: Any) -> dict[str, Any]:
         own = [pair for pair in self._shortcuts if any(layer is each for each in pair[0].layers)]
@@ -66,6 +69,13 @@ class FusedEnv:
             "reason": next(iter(reasons), None if own else self._default_reason),
             "calls": dict(calls),
         }
+
+
+def _layers_of(env: Any) -> list[Any]:
+    """Down to the first that is no wrapper. An env that merely holds another may replace it."""
+    layers = layers_of(env)
+    ends = (n for n, each in enumerate(layers, 1) if not isinstance(each, (gym.Wrapper, Adapter)))
+    return layers[: next(ends, None)]
 
 
 def _plan(layers: list[Any]) -> list[Run | Refusal]:
