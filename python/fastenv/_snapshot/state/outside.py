@@ -213,9 +213,10 @@ class Outside:
             if isinstance(value, gymnasium.Space):
                 if "sample" in survey.played_attributes:
                     return True
-            elif key not in survey.roots and self._is_data(value):
-                if self._keeps_identity(value) or _is_state_of_its_own(value):
-                    return True
+                continue
+            is_data = key not in survey.roots and self._is_data(value)
+            if is_data and (self._keeps_identity(value) or _is_state_of_its_own(value)):
+                return True
         return False
 
     def _keys_of(self, holder: Any) -> list[int]:
