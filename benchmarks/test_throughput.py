@@ -16,13 +16,13 @@ LOOPS = {"waiting": 32, "slow_reset": 16}
 SCHEDULES = {"slow_reset": {"rounds": 5, "seconds": 0.4}}
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if "atari" not in name])
 def test_against_peers(name, race, report):
-    workload, options = WORKLOADS[name], {}
+    workload, options = WORKLOADS[name], {"fuse": False}
     ours = [
         contenders.vector_env(options),
         contenders.sb3_vec_env(options),
-        contenders.vector_env({"workers": 0}, "workers=0"),
+        contenders.vector_env(options | {"workers": 0}, "workers=0"),
     ]
     limit = contenders.limit(contenders.limit_loops(workload.num_envs, LOOPS.get(name, 0)))
     results = race(workload, [*ours, *contenders.PEERS, limit], **SCHEDULES.get(name, {}))

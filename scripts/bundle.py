@@ -33,7 +33,7 @@ def newest_wheel(folder: Path, version: str) -> Path:
 
 
 def check_extras(wheel: Path, extras: str) -> None:
-    """pip would only warn, and the lack would show on a node that cannot mend it."""
+    """pip would only warn, and the lack would show on a node that cannot fix it."""
     (distribution,) = metadata.distributions(path=[str(wheel)])
     known = distribution.metadata.get_all("Provides-Extra", [])
     for extra in extras.replace(",", " ").split():

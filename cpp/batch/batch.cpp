@@ -73,7 +73,7 @@ void Batch::absorb(Bytes reply, double now) {
     } else {
       apply(record, now);
     }
-    if ((record.flags & (unsigned{flag::kFailure} | flag::kNotices)) != 0) {
+    if ((record.flags & (unsigned{flag::kFailure} | flag::kWarnings)) != 0) {
       note_error(again);
     }
   }

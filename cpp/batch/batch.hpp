@@ -33,7 +33,7 @@ struct Record {
             .objects = field(flag::kObjects),
             .result = field(flag::kResult),
             .failure = field(flag::kFailure),
-            .warnings = field(flag::kNotices)};
+            .warnings = field(flag::kWarnings)};
   }
 
   std::uint32_t row = 0;

@@ -6,7 +6,7 @@
 //   record  = row:u32 flags:u16 field*
 //
 // A request names its envs, so it can address any subset. A record names its row, and has one
-// sized field for each flag from kStepped to kNotices, in the order of the flags.
+// sized field for each flag from kStepped to kWarnings, in the order of the flags.
 //
 // A plain env's row is its own id. A game owns several rows, so its values are lists with an entry
 // for each, and what concerns the whole game is in records that name the env and have kGame.
@@ -58,8 +58,8 @@ inline constexpr std::uint16_t kResetInfo = 1U << 7U;
 inline constexpr std::uint16_t kObjects = 1U << 8U;  // Observation leaves that are not arrays.
 inline constexpr std::uint16_t kResult = 1U << 9U;   // What a call returned.
 inline constexpr std::uint16_t kFailure = 1U << 10U;
-inline constexpr std::uint16_t kNotices = 1U << 11U;  // Warnings for the main process to raise.
-inline constexpr std::uint16_t kAbsent = 1U << 12U;   // The seat is empty as its game begins.
+inline constexpr std::uint16_t kWarnings = 1U << 11U;  // Warnings for the main process to raise.
+inline constexpr std::uint16_t kAbsent = 1U << 12U;    // The seat is empty as its game begins.
 inline constexpr std::uint16_t kGame = 1U << 13U;
 }  // namespace flag
 

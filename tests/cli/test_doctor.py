@@ -81,7 +81,7 @@ def test_a_trial_that_raises_fails_alone(examine, monkeypatch):
     monkeypatch.setenv("FASTENV_INSTRUCTION_SET", "mmx")
     shown = examine(status=1)
     assert shown["native kernel"].startswith("FAILED: ValueError: FASTENV_INSTRUCTION_SET='mmx'")
-    assert shown["in the caller"] == shown["in 2 workers"] == "ok"
+    assert shown["in the main process"] == shown["in 2 workers"] == "ok"
 
 
 def test_a_wrong_value_fails(examine, monkeypatch):

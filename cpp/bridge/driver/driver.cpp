@@ -20,8 +20,8 @@ void decode_errors(const Record& record, Codec& codec, py::list& failures, py::l
     failures.append(codec.decode(record.failure));
   }
   if (!record.warnings.empty()) {
-    for (const py::handle notice : codec.decode(record.warnings)) {
-      warnings.append(py::make_tuple(record.row, notice));
+    for (const py::handle text : codec.decode(record.warnings)) {
+      warnings.append(py::make_tuple(record.row, text));
     }
   }
 }

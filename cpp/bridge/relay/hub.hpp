@@ -39,7 +39,7 @@ class FarHub {
   void remove(int pid) { relays_.erase(pid); }
 
   // Returns a report of death for each worker that is not here. The main process may have missed
-  // the first, which can overtake the news that the worker had started.
+  // the first, which can overtake the report that the worker had started.
   std::vector<Report> deliver(const std::vector<Bundle>& bundles);
   // Whole replies travel together, so until the next collect() only one of them wakes a sleeper.
   void mute();

@@ -25,7 +25,7 @@ py::object transformed(const py::object& transform, py::handle value) {
 
 py::object checked_result(py::object result, Py_ssize_t size) {
   if (!is_result(result, size)) {
-    throw std::logic_error("a mended result is still malformed");
+    throw std::logic_error("a converted result is still malformed");
   }
   return result;
 }
@@ -48,7 +48,7 @@ bool is_true(py::handle flag, const char* name, py::handle runner) {
 Stepper::Stepper(py::object runner, std::shared_ptr<Codec> codec, std::uint32_t first_env,
                  std::uint32_t env_count)
     : runner_(std::move(runner)),
-      notices_(runner_.attr("notices")),
+      warnings_(runner_.attr("pending_warnings")),
       codec_(std::move(codec)),
       first_env_(first_env),
       seats_(env_count) {}
@@ -128,7 +128,7 @@ void Stepper::serve(Bytes request, Writer& reply, const Send& send) {
   }
 }
 
-// A turn starts and ends in a record that names its env, where failures and notices go.
+// A turn starts and ends in a record that names its env, where failures and warnings go.
 template <typename Work>
 void Stepper::take_turn(Turn& turn, const Work& work) {
   announce(turn.env_id, turn.activity);
@@ -151,9 +151,9 @@ void Stepper::take_turn(Turn& turn, const Work& work) {
   } catch (const MessageTooLarge& error) {
     fail(turn, py::handle(PyExc_ValueError)(error.what()));
   }
-  if (PyList_GET_SIZE(notices_.ptr()) != 0) {
-    turn.field(flag::kNotices, [&] { codec_->encode(*turn.reply, notices_); });
-    notices_.attr("clear")();
+  if (PyList_GET_SIZE(warnings_.ptr()) != 0) {
+    turn.field(flag::kWarnings, [&] { codec_->encode(*turn.reply, warnings_); });
+    warnings_.attr("clear")();
   }
   turn.close_record();
 }

@@ -105,7 +105,7 @@ class Stepper {
   void call(Reader& request, Writer& reply);
 
   py::object runner_;
-  py::list notices_;
+  py::list warnings_;
   py::object step_name_ = interned("step");
   py::object reset_name_ = interned("reset");
   std::shared_ptr<Codec> codec_;

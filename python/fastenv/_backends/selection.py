@@ -12,7 +12,6 @@ from fastenv._backends.inline import InlineBackend
 from fastenv._backends.native.backend import NativeBackend
 from fastenv._backends.native.catalogue import NativeFactory, refusal
 from fastenv._backends.placement import WORKERS_VARIABLE, chosen_workers, place_workers
-from fastenv._backends.process.backend import ProcessBackend
 from fastenv._common.limits import max_batch_bytes
 from fastenv._common.options import Options
 from fastenv._core import Driver, PoolDriver
@@ -71,6 +70,8 @@ def make_backend(
         for name, _ in _unsupported(needs, InlineBackend.supports):
             _refuse_without_workers(name, options)
         return InlineBackend(recipes, rules)
+
+    from fastenv._backends.process.backend import ProcessBackend  # It is slow to import.
 
     supports = ProcessBackend.supports if cluster is None else cluster._supports  # noqa: SLF001
     if start_method == "fork" and Feature.FORK not in supports:

@@ -11,21 +11,20 @@ import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fastenv._core as _core
 from fastenv._backends.base import Backend, Call, Fault, Feature, Rules
 from fastenv._backends.placement import Place, check_room, split
 from fastenv._backends.process import diagnosis
-from fastenv._backends.process.start_method import prepare_start
-from fastenv._backends.process.supervisor_client import Worker
 from fastenv._common.limits import START_SECONDS
 from fastenv._common.pickling import dumps_for_worker
 from fastenv._spaces.layout import Layout
-from fastenv._worker.building import BuildRequest, Outcome
 from fastenv._worker.deadline import UNTIMED_TICKET
-from fastenv._worker.recipe import Description, Recipe
-from fastenv._worker.script_streams import read_script_seeds
+from fastenv._worker.recipe import BuildRequest, Description, Outcome, Recipe
+
+if TYPE_CHECKING:
+    from fastenv._backends.process.supervisor_client import Worker
 
 # A longer gap between two checks means that the main process was not waiting, or was stopped.
 _LONGEST_COUNTED_GAP = 0.25
@@ -62,6 +61,10 @@ class WorkerBackend(Backend):
         start_method: str | None,
         env_timeout: float | None,
     ) -> None:
+        # Not at the top, where they would be half of `import fastenv`.
+        from fastenv._backends.process.start_method import prepare_start
+        from fastenv._worker.script_streams import read_script_seeds
+
         codec = _core.Codec.between_processes(dumps_for_worker, pickle.loads)
         super().__init__(places[-1].env_ids.stop, rules, codec)
         self.worker_slots: dict[int, WorkerSlot] = {}

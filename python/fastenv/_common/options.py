@@ -1,4 +1,4 @@
-"""The options that all faces share. docs/options.md explains each."""
+"""The options that all batch classes share. docs/options.md explains each."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Cluster(ABC):
 
 
 class Options(TypedDict, total=False):
-    """Keywords that every face accepts. None is the same as leaving one out."""
+    """Keywords that every batch class accepts. None is the same as leaving one out."""
 
     workers: int | Literal["auto"] | None
     worker_env: Environ | Sequence[Environ] | Callable[[int], Environ] | None

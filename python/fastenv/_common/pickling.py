@@ -1,8 +1,8 @@
-"""Pickling between the caller and its workers, for what the codec has no tag for.
+"""Pickling between the main process and its workers, for what the codec has no tag for.
 
 cloudpickle sends a class from ``__main__`` or from a function by value, and each load rewrites
 the methods and attributes of the class that it finds. Here a class is filled in only once a
-process, and a worker refers to the caller's classes by a token.
+process, and a worker refers to the script's classes by a token.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import numpy as np
 _classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 _tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 _unfilled: weakref.WeakSet[type] = weakref.WeakSet()
-_callers_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_scripts_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _sent: set[type] = set()  # A worker may refer to these at any later time.
 
 _BY_VALUE_LENGTH = 6  # Of what cloudpickle reduces a class to.
@@ -41,15 +41,15 @@ def _known_class(token: str) -> type:
 
 
 def _arriving_class(
-    token: str, from_caller: bool, make: Callable[..., type], arguments: tuple[Any, ...]
+    token: str, from_main: bool, make: Callable[..., type], arguments: tuple[Any, ...]
 ) -> type:
     cls = _classes.get(token)
     if cls is None:
         cls = make(*arguments)
         _register(cls, token)
         _unfilled.add(cls)
-    if from_caller:
-        _callers_classes.add(cls)
+    if from_main:
+        _scripts_classes.add(cls)
     return cls
 
 
@@ -99,7 +99,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not is_class and forwards_attributes(value):
             parts = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return (*parts, _set_attributes) if isinstance(parts[2], dict) else parts
-        if is_class and not self._to_worker and value in _callers_classes:
+        if is_class and not self._to_worker and value in _scripts_classes:
             return _known_class, (_tokens[value],)
         reduced = super().reducer_override(value)
         if not is_class or reduced is NotImplemented or len(reduced) != _BY_VALUE_LENGTH:
@@ -114,7 +114,7 @@ def dumps_for_worker(value: object) -> bytes:
     return Pickler(to_worker=True).dumps(value)
 
 
-def dumps_for_caller(value: object) -> bytes:
+def dumps_for_main(value: object) -> bytes:
     return Pickler(to_worker=False).dumps(value)
 
 
@@ -141,4 +141,4 @@ def register_classes_before_fork() -> None:
 
 
 def inherit_classes_after_fork() -> None:
-    _callers_classes.update(_classes.values())
+    _scripts_classes.update(_classes.values())

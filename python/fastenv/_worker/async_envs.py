@@ -123,7 +123,7 @@ class ConcurrentServer:
 
     async def close(self) -> None:
         """Cancels the requests in progress, drops the others, and closes all envs at once."""
-        self._runner.notices.clear()
+        self._runner.pending_warnings.clear()
         env_tasks = [self._task_of(env_id) for env_id in {*self._runner.envs, *self._tasks}]
         for env_task in env_tasks:
             env_task.close()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,11 +14,11 @@ from gymnasium.envs.registration import EnvSpec
 import fastenv._core as _core
 from fastenv._common.errors import summary_of
 from fastenv._common.global_streams import GlobalStreams
-from fastenv._common.pickling import dumps_for_caller
+from fastenv._common.pickling import dumps_for_main
 from fastenv._isolation import Findings, inspect_env, inspect_factory, inspection_key
 from fastenv._worker import deadline
 from fastenv._worker.env_streams import EnvStreams
-from fastenv._worker.recipe import FORK_ADVICE, Description, Recipe
+from fastenv._worker.recipe import FORK_ADVICE, BuildRequest, Outcome, Recipe
 from fastenv._worker.report import Report, Status
 from fastenv._worker.runner import EnvRunner
 from fastenv._worker.script_streams import ScriptSeeds, separate
@@ -37,23 +37,9 @@ class Preloaded:
     refusal: str | None = None  # Why no env can be built as the script had it.
 
 
-class BuildRequest(NamedTuple):
-    number: int  # Of the recipe. Those of spares follow those of the envs.
-    pickled_recipe: bytes | None  # None if the worker has inherited it.
-    may_defer: bool = False
-    rebuilds: int = 0
-
-
-class Outcome(NamedTuple):
-    """With no description, the env was left for another worker."""
-
-    description: Description | None
-    doubt: str | None  # Why it needs a process of its own.
-
-
 class WorkerRunner(EnvRunner):
     def __init__(self, env_ids: range, slots_file: int, preloaded: Preloaded, report: Report):
-        codec = _core.Codec.between_processes(dumps_for_caller, pickle.loads)
+        codec = _core.Codec.between_processes(dumps_for_main, pickle.loads)
         super().__init__(codec, env_ids, in_worker=True, slots_file=slots_file)
         self.status = Status()
         self.leaving = ""  # What it waits for between envs, once the main process has hung up.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastenv._common.errors import add_note, mark, text_of
-from fastenv._common.pickling import dumps_for_caller
+from fastenv._common.pickling import dumps_for_main
 from fastenv._core import Activity
 from fastenv._worker.output import NO_TERMINAL
 
@@ -80,7 +80,7 @@ def _rebuild(
 def _portable(value: Any) -> Any:
     """``value`` if it survives pickling, or else its repr."""
     with contextlib.suppress(Exception):
-        pickle.loads(dumps_for_caller(value))
+        pickle.loads(dumps_for_main(value))
         return value
     with contextlib.suppress(Exception):
         return repr(value)
@@ -89,7 +89,7 @@ def _portable(value: Any) -> Any:
 
 def _pickles(error: BaseException) -> Iterator[bytes]:
     with contextlib.suppress(Exception):
-        whole = dumps_for_caller(error)
+        whole = dumps_for_main(error)
         copy = pickle.loads(whole)
         # An __init__ that formats its message would format it twice.
         if type(copy) is type(error) and text_of(copy) == text_of(error):
@@ -102,4 +102,4 @@ def _pickles(error: BaseException) -> Iterator[bytes]:
         if issubclass(cls, BaseException):
             own_args = args if cls is type(error) else (text_of(error),)
             with contextlib.suppress(Exception):
-                yield dumps_for_caller(_Rebuilt(cls, name, own_args, attributes))
+                yield dumps_for_main(_Rebuilt(cls, name, own_args, attributes))

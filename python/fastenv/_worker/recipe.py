@@ -42,6 +42,20 @@ class Description(NamedTuple):
 HOSTED = Description(Space(), Space(), {}, None)
 
 
+class BuildRequest(NamedTuple):
+    number: int  # Of the recipe. Those of spares follow those of the envs.
+    pickled_recipe: bytes | None  # None if the worker has inherited it.
+    may_defer: bool = False
+    rebuilds: int = 0
+
+
+class Outcome(NamedTuple):
+    """With no description, the env was left for another worker."""
+
+    description: Description | None
+    doubt: str | None  # Why it needs a process of its own.
+
+
 def transformed_space(space: Space[Any], transform: Transform) -> Space[Any]:
     """Works out a transform's space from a sample, so that the env itself is not touched."""
     try:

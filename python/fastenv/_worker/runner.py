@@ -21,7 +21,7 @@ from fastenv._adapters.pettingzoo.game_env import GameEnv, agents_of
 from fastenv._adapters.pettingzoo.parallel_adapter import ParallelAdapter
 from fastenv._adapters.pettingzoo.protocol import has_several_rows, tell_index
 from fastenv._common.errors import SnapshotError, summary_of
-from fastenv._common.pickling import dumps_for_caller
+from fastenv._common.pickling import dumps_for_main
 from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Layout, Leaf
@@ -48,7 +48,7 @@ class EnvRunner:
     ) -> None:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
         self.streams: dict[int, EnvStreams] = {}  # In a worker, of the envs that may draw.
-        self.notices: list[str] = []
+        self.pending_warnings: list[str] = []
         self.is_off_thread = False  # In the main process, but not on its thread.
         self._in_worker = in_worker
         self._slots_file = slots_file
@@ -147,7 +147,7 @@ class EnvRunner:
             if close := getattr(env, "close", None):
                 resolved(close())
         except Exception as error:
-            self.notices.append(f"env {env_id} raised in close(): {summary_of(error)}")
+            self.pending_warnings.append(f"env {env_id} raised in close(): {summary_of(error)}")
 
     def attach(
         self,
@@ -307,7 +307,7 @@ class EnvRunner:
             if not self._allows_lossy_casts:
                 raise TypeError(problem)
             self._leaves_warned_of.add(leaf)
-            self.notices.append(f"{problem}. Their fractions are dropped, as SB3 does")
+            self.pending_warnings.append(f"{problem}. Their fractions are dropped, as SB3 does")
         return array
 
     def reward_values(self, env_id: int, reward: Any) -> list[float]:
@@ -331,7 +331,7 @@ class EnvRunner:
     def blame_info_key(self, info: dict[str, Any]) -> None:
         for key, value in info.items():
             try:
-                dumps_for_caller(value)
+                dumps_for_main(value)
             except Exception as error:
                 raise TypeError(
                     f"info[{key!r}] cannot be pickled, so it cannot leave its worker "
@@ -354,15 +354,15 @@ class EnvRunner:
     def close(self) -> None:
         if not hasattr(self, "stepper"):
             return
-        if self.envs:  # Or else the notices are from closing them.
-            self.notices.clear()
+        if self.envs:  # Or else the warnings are from closing them.
+            self.pending_warnings.clear()
         for env_id in list(self.envs):
             self.remove(env_id)
         self.stepper.attach(None)
         # The loop holds this object where the garbage collector cannot see it.
         del self.stepper
-        for notice in self.notices:
-            warnings.warn(notice, RuntimeWarning, stacklevel=2)
+        for text in self.pending_warnings:
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _checked_env(self, env_id: int, made: Any) -> gym.Env[Any, Any]:
         env = ParallelAdapter(made) if has_several_rows(made) else as_gymnasium_env(made)

@@ -30,7 +30,7 @@ Section = dict[str, str]
 _ENV, _NUM_ENVS, _STEPS = "CartPole-v1", 4, 100
 # For each trial: the vectorization mode, its options, and how far a value may be from Gymnasium's.
 _TRIALS: dict[str, tuple[str | None, dict[str, Any], float]] = {
-    "in the caller": ("sync", {}, 0),
+    "in the main process": ("sync", {}, 0),
     "in 2 workers": (None, {"workers": 2, "env_timeout": 60}, 0),
     "native kernel": ("native", {}, 1e-5),
 }

@@ -5,11 +5,14 @@ from __future__ import annotations
 import signal
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from fastenv._backends.process.supervisor_client import Worker
 from fastenv._common.errors import EnvTimeoutError, WorkerError, name_envs
 from fastenv._core import Activity, Channel
 from fastenv._worker.failure import describe
+
+if TYPE_CHECKING:
+    from fastenv._backends.process.supervisor_client import Worker
 
 _HOGGING_SECONDS = 0.1
 _RESTART_HINT = 'To carry on after such failures, pass on_failure="restart".'
@@ -54,7 +57,7 @@ def death_of(worker: Worker, env_ids: Sequence[int], call_name: str) -> WorkerEr
         hints = [hint for number, hint in _SIGNAL_HINTS.items() if number == -exitcode]
     if env_id is not None:
         how += f" while env {env_id} was in {call}"
-    elif exitcode is not None:  # Or else its last news may be old.
+    elif exitcode is not None:  # Or else its last report may be old.
         how += " between calls"
     if call != "construction":
         hints.append(_RESTART_HINT)
