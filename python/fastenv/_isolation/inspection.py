@@ -15,6 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from fastenv._common.errors import summary_of
+from fastenv._common.global_streams import GlobalStreams
 from fastenv._isolation import libraries
 from fastenv._isolation.calls import Calls
 from fastenv._isolation.program import Arguments, Findings, Program, Stop, functions_in
@@ -225,6 +226,8 @@ def _held_by(value: Any) -> Iterable[Any]:
         return itertools.islice(dict.values(value), _ELEMENTS)
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         return itertools.islice(value, _ELEMENTS)
+    if isinstance(value, GlobalStreams):  # Its tensor would bring in all of torch's code.
+        return ()
     module = module_of(type(value))
     is_family = libraries.package_of(module) in libraries.FAMILIES
     if isinstance(value, (type, types.ModuleType, gym.Space)):

@@ -245,6 +245,8 @@ def _holds_handle(parts: dict[places.Step, Any]) -> bool:
 
 
 def _is_large(survey: Survey) -> bool:
+    if survey.reaches_torch():  # The analysis would read torch's own code.
+        return True
     prefixes = tuple(f"{package}." for package in survey.packages)
     module_count = sum(name.startswith(prefixes) for name in list(sys.modules))
     return survey.function_count > _MAX_FUNCTIONS or module_count > _MAX_MODULES

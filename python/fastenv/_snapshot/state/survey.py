@@ -119,6 +119,10 @@ class Survey:
         """Whether its code is read: it is one of the user's files, or of the env's package."""
         return module.partition(".")[0] in self.packages or not _is_installed(module)
 
+    def reaches_torch(self) -> bool:
+        """Whether the env holds or names a tensor or a network."""
+        return any(package_of(base) == "torch" for cls in self._classes for base in cls.__mro__)
+
     def _add_held(self, values: list[Any], idle: set[type]) -> None:
         classes = dict.fromkeys(map(type, values))
         for cls in classes:
