@@ -239,3 +239,11 @@ def test_a_workers_streams_do_not_go_into_the_scripts():
         snapshot = envs.snapshot()
     with started(outside_envs.Drawing, workers=0) as envs:
         pytest.raises(SnapshotError, envs.restore, snapshot).match("batch with workers")
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_constants_keep_their_identity_in_code_too_large_to_analyze(monkeypatch, count):
+    monkeypatch.setattr("fastenv._snapshot.state.outside._MAX_FUNCTIONS", 0)
+    with started(outside_envs.with_constants, count, workers=0) as envs:
+        envs.restore(envs.snapshot())
+        assert rewards(envs, 1) == [[2**13 - 1] * count]

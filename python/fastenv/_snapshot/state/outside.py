@@ -49,11 +49,14 @@ class Outside:
         objects: What each entry refers to; for a variable, its holder.
     """
 
-    def __init__(self, env: Any, survey: Survey, met: dict[int, Any]) -> None:
+    def __init__(self, env: Any, survey: Survey, met: dict[int, Any], *, is_shared: bool) -> None:
         self.entries: list[Entry] = []
         self.objects: list[Any] = []
         self._survey = survey
         self._numbers: dict[int, int] = {}
+        # Envs that share a process cannot each put their own copies into one table. So where a
+        # table only might be changed, what it holds is still found by its path.
+        self._trusts_tables = is_shared and _is_large(survey)
         self._written, self._assigned = self._find_changes(env, met)
         self._paths = self._find_paths()
         for key, path in self._paths.items():
@@ -98,7 +101,9 @@ class Outside:
         ]
         while pending:
             value = pending.pop()
-            if id(value) not in inside and id(value) not in self._paths and self._is_data(value):
+            is_text = type(value) is str and len(value) > 1  # It may be compared by identity.
+            is_new = id(value) not in inside and id(value) not in self._paths
+            if is_new and (is_text or self._is_data(value)):
                 inside[id(value)] = value
                 pending += self._survey.parts.get(id(value), {}).values()
         return list(inside.values()) if inside.keys() & met.keys() else []
@@ -133,7 +138,7 @@ class Outside:
         return not isinstance(value, _NEVER_STATE)
 
     def _may_change(self, holder: int, step: places.Step) -> bool:
-        return holder in self._written or (
+        return (holder in self._written and not self._trusts_tables) or (
             step[0] == "attribute" and step[1] in self._assigned.get(holder, ())
         )
 

@@ -77,8 +77,7 @@ def _plan_outside(
 ) -> list[Action]:
     """Reads the rest of the values: what is outside the env, and the order of every set."""
     saved = record["sharing"]
-    is_alone = len(saved["envs"]) == len(surroundings.env_ids) == 1
-    rewrites = saved["holds part of a table"] and is_alone
+    rewrites = saved["holds part of a table"] and len(saved["envs"]) == 1
     load = functools.partial(_load, reader)
     writes = outside.plan_writes(record["outside"], objects, load, rewrites_tables=rewrites)
     sharing.check_writes(writes, saved, surroundings)

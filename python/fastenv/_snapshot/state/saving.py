@@ -34,7 +34,7 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
         "generator": generators,
         "batch": [] if batch is None else [batch],
     }
-    writer, outside, met = _write_all(layers, contents, in_place)
+    writer, outside, met = _write_all(layers, contents, in_place, len(surroundings.env_ids) > 1)
     everything = [*writer.met.values(), *outside.objects]
     kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
     writer.write([(each, sets.layout_of(each)) for each in everything if type(each) in kinds])
@@ -65,7 +65,10 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
 
 
 def _write_all(
-    layers: list[Layer], contents: list[dict[str, Any]], in_place: dict[str, list[Any]]
+    layers: list[Layer],
+    contents: list[dict[str, Any]],
+    in_place: dict[str, list[Any]],
+    is_shared: bool,
 ) -> tuple[Writer, Outside, dict[int, Any]]:
     """Also returns the objects in the layers' attributes, by id.
 
@@ -78,7 +81,7 @@ def _write_all(
         _write_layers(layers, contents, writer)
         met, is_first = dict(writer.met), outside is None
         if outside is None:
-            outside = _outside_of(layers, met)
+            outside = _outside_of(layers, met, is_shared)
             outside.add_all(met.values())
         else:
             _write_outside(outside, writer, layers[-1])
@@ -95,7 +98,7 @@ def _write_all(
     )
 
 
-def _outside_of(layers: list[Layer], met: dict[int, Any]) -> Outside:
+def _outside_of(layers: list[Layer], met: dict[int, Any], is_shared: bool) -> Outside:
     automatic = [layer.target for layer in layers if not layer.has_own_functions]
     own = [layer.target for layer in layers if layer.has_own_functions]
     while True:
@@ -105,7 +108,7 @@ def _outside_of(layers: list[Layer], met: dict[int, Any]) -> Outside:
             raise SnapshotError(
                 f"Cannot capture the env: it uses {survey.hidden_state}. {_fix_for(layers[-1])}"
             )
-        outside = Outside(layers[0].target, survey, met)
+        outside = Outside(layers[0].target, survey, met, is_shared=is_shared)
         if len(sys.modules) == module_count:  # Or it has imported what the env imports late.
             return outside
 
