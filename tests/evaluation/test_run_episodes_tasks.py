@@ -247,6 +247,7 @@ class SeededWhenBuilt(gym.Env):
         ({}, {"num_envs": 1, "recycle_after_episodes": 2}),
         ({"goals": 3}, {"num_envs": 2, "workers": 0}),
         ({"shows": False}, {"num_envs": 4, "workers": 0}),
+        ({"shows": False}, {"num_envs": 8, "workers": 0}),
     ],
     ids=str,
 )

@@ -66,8 +66,11 @@ class RepeatCheck:
         starts, wholes = self._starts, self._wholes
         starts.add(fingerprint.ordinal, fingerprint.start)
         wholes.add(fingerprint.ordinal, fingerprint.whole)
-        # Where each copy has played only once, nothing shows yet whether the starts vary.
-        if starts.holds() and (starts.varies() or (is_last and len(starts.by_ordinal) == 1)):
+        # Where each copy has played only once, nothing shows yet whether the episodes vary.
+        played_once = is_last and len(starts.by_ordinal) == 1
+        if played_once and wholes.holds():
+            repeats = test(with_steps=False, varies=False) or test(with_steps=True, varies=False)
+        elif starts.holds() and (starts.varies() or played_once):
             starts.is_cleared = True
             repeats = test(with_steps=False, varies=starts.varies())
         elif wholes.holds() and wholes.varies():
