@@ -1,11 +1,16 @@
 """A seat's return includes what its game pays it after its death."""
 
 import functools
+import random
+import threading
 
 import numpy as np
 import pettingzoo
 import pytest
 from gymnasium import spaces
+from gymnasium.utils import EzPickle
+from stable_baselines3 import A2C
+from stable_baselines3.common.vec_env import VecMonitor
 
 import fastenv
 import fastenv.sb3
@@ -103,10 +108,34 @@ def test_a_return_is_what_the_game_paid(kind, name):
     check_everywhere(lambda: kind(LATE[name]), [sum(own) for own in LATE[name]])
 
 
-def test_a_penalty_that_a_list_game_repeats_counts_once():
-    check_everywhere(lambda: list_payer([[-5, -5, -5], [0, 0, -5], [0, 0, 1]]), [-5, -5, 1])
+def pommerman_payer(payments):
+    class Listing(ListPayer):
+        def views(self):
+            return [{"alive": [10 + s for s, end in enumerate(DEATHS) if self.now < end]}] * 3
+
+        def reset(self):
+            super().reset()
+            return self.views()
+
+        def step(self, actions):
+            result = super().step(actions)
+            return self.views(), *result[1:]
+
+    return games.from_lists(Listing(payments), featurize=lambda _: np.float32([0]))
+
+
+def test_a_repeated_penalty_of_another_game_is_counted_if_declared_and_otherwise_refused():
+    payments = [[-1, -1, -1], [0, 0, -1], [0, 0, 1]]
+    check_everywhere(lambda: list_payer(payments, pays_after_death=True), [-3, -1, 1])
+    assert episodes_of(lambda: list_payer(payments, pays_after_death=False))[0] == (-1, 1)
+    with pytest.raises(ValueError, match=r"one penalty or two.*pays_after_death"):
+        episodes_of(lambda: list_payer(payments))
+
+
+def test_a_penalty_that_a_game_like_pommerman_repeats_counts_once():
+    check_everywhere(lambda: pommerman_payer([[-5, -5, -5], [0, 0, -5], [0, 0, 1]]), [-5, -5, 1])
     # The last -1 is the result, since the seat that dies then gets both that and the penalty.
-    check_everywhere(lambda: list_payer([[-1, -1, -1], [0, 0, -2], [0, 0, 1]]), [-2, -2, 1])
+    check_everywhere(lambda: pommerman_payer([[-1, -1, -1], [0, 0, -2], [0, 0, 1]]), [-2, -2, 1])
 
 
 @pytest.mark.parametrize("kind", [list_payer, Payer])
@@ -152,3 +181,63 @@ def test_teammates_share_a_result_and_the_dead_neither_move_nor_survive_a_cut():
     game_fn = functools.partial(list_payer, LATE["the team's result"])
     cut = games.tournament(game_fn, ["random"] * 3, episodes=1, max_steps=2, workers=0).matches[0]
     assert list(cut.outcomes.values()) == ["loss", "tie", "tie"]
+
+
+class RebuiltPayer(Payer, EzPickle):
+    def __init__(self, payments):
+        EzPickle.__init__(self, payments)
+        Payer.__init__(self, payments)
+
+
+@pytest.mark.parametrize("kind", [Payer, RebuiltPayer])
+def test_an_undeclared_reward_after_the_last_learners_death_is_refused(kind):
+    with pytest.raises(ValueError, match=r"paid 1 to 'a'.*pays_after_death"):
+        episodes_of(lambda: games.with_opponents(kind(LATE["the team's result"]), "random"), 1)
+
+
+class Drawer(Payer):
+    """Pays the living what it draws from the global generators."""
+
+    def step(self, actions):
+        seen, _, *rest = super().step(actions)
+        return seen, {seat: random.random() + np.random.rand() for seat in actions}, *rest
+
+
+def test_looking_for_late_rewards_changes_no_episode():
+    def rewards(**metadata):
+        game = games.with_opponents(Drawer([[0] * 3] * 3, **metadata), lambda _: 0)
+        with fastenv.VectorEnv([lambda: game], **IN_CALLER) as envs:
+            envs.reset(seed=0)
+            return [(envs.step([0])[1][0], game.now) for _ in range(6)]
+
+    assert rewards() == rewards(pays_after_death=False)
+
+
+def test_a_game_that_cannot_be_copied_must_declare():
+    def game_fn(**metadata):
+        game = Payer([[2, 0, 0]] * 3, **metadata)
+        game.lock = threading.Lock()
+        return games.with_opponents(game, "random")
+
+    pytest.raises(ValueError, episodes_of, game_fn, 1).match("a copy of it.*pays_after_death")
+    assert episodes_of(lambda: game_fn(pays_after_death=False), 1) == [(2, 1)]
+
+
+def test_a_game_in_the_script_draws_from_its_own_streams_as_in_a_worker():
+    def rewards(workers):
+        with fastenv.VectorEnv([lambda: Drawer([[0] * 3] * 3)] * 2, workers=workers) as envs:
+            envs.reset(seed=0)
+            return [envs.step([0] * 6)[1].tolist() for _ in range(6)]
+
+    before = random.getstate()
+    assert rewards(0) == rewards(1)
+    assert random.getstate() == before
+
+
+def test_sb3_does_not_learn_from_idle_rows():
+    def learn(**metadata):
+        with fastenv.sb3.VecEnv([lambda: Drawer([[0] * 3] * 3, **metadata)], workers=0) as envs:
+            return A2C("MlpPolicy", VecMonitor(envs), n_steps=6).learn(18)
+
+    pytest.raises(ValueError, learn).match("idle steps.*pays_after_death")
+    assert [each["l"] for each in learn(pays_after_death=True).ep_info_buffer] == [3] * 6

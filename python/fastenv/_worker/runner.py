@@ -366,6 +366,8 @@ class EnvRunner:
 
     def _checked_env(self, env_id: int, made: Any) -> gym.Env[Any, Any]:
         env = ParallelAdapter(made) if has_several_rows(made) else as_gymnasium_env(made)
+        if isinstance(env, GameEnv) and not self._in_worker:
+            env.separate_streams()
         firsts = self._first_rows
         if firsts and len(agents_of(env)) != (count := firsts[env_id + 1] - firsts[env_id]):
             raise ValueError(

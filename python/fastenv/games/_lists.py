@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from pettingzoo import ParallelEnv
 
 from fastenv._adapters import old_spaces
-from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
+from fastenv._adapters.pettingzoo.late_rewards import METADATA_KEY, pays_after_death
 from fastenv._adapters.pettingzoo.padding import blank
 from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD
 from fastenv._common.global_streams import GlobalStreams
@@ -94,7 +94,8 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
         self._builtin = BuiltinAgents(env)
         self._takes_mode = takes(env, "render", "mode") is not Takes.NO
         self.render_mode = "rgb_array" if self._takes_mode else getattr(env, "render_mode", None)
-        self.metadata = {"name": type(env).__name__, "render_modes": [self.render_mode]}
+        self.metadata: Info = {"name": type(env).__name__, "render_modes": [self.render_mode]}
+        self.metadata[METADATA_KEY] = False  # It keeps in play any seat that may yet be paid.
         seen = _space(env, "observation_space", observation_space)
         actions = _space(env, "action_space", action_space)
         if hasattr(env, "set_training_agent"):
@@ -115,7 +116,8 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
 
     @staticmethod
     def upgrade_stored(attributes: Info) -> Info:
-        return {"_builtin": BuiltinAgents(None), "_dead": {}} | attributes
+        metadata = {**attributes.get("metadata", {}), METADATA_KEY: False}
+        return {"_builtin": BuiltinAgents(None), "_dead": {}} | attributes | {"metadata": metadata}
 
     def _fitted(self, space: Space[Any], raw: Any, *, is_envs_featurize: bool) -> Space[Any]:
         """Pommerman declares the wrong size for its radio and one-against-one games."""
@@ -182,17 +184,25 @@ class ListGame(ParallelEnv):  # type: ignore[misc]
     def _settle(self, paid: Info, alive: list[str]) -> Info:
         """Updates the dead seats, and returns the rewards with each death's penalty counted once.
 
-        Some games repeat it on every later step, as a sign that the seat is out. A negative reward
-        is not that penalty if a living seat gets it too, or if a seat that dies now gets another.
+        Pommerman repeats it on every later step, as a sign that the seat is out. A negative reward
+        is not that penalty if a living seat gets it too, if a seat that dies now gets another, or
+        if the env declares that it pays after death.
         """
         rewards, dead = dict(paid), {}
         dying = [seat for seat in paid if seat not in alive and seat not in self._dead]
         for seat, reward in paid.items():
             if seat in dying and self._may_pay_later(seat, reward):
                 is_penalty = reward < 0 and all(paid[other] != reward for other in alive)
-                dead[seat] = reward if is_penalty else None
+                dead[seat] = reward if is_penalty and not pays_after_death(self.env) else None
             elif seat in self._dead and seat not in alive:
                 is_repeat = all(paid[other] == self._dead[seat] for other in [seat, *dying])
+                if is_repeat and not _pommerman.lists_the_living(self.raw_observation(seat)):
+                    raise ValueError(
+                        f"{self} paid {reward} to {seat!r} at its death and again after it, which "
+                        "may be one penalty or two; in the env's metadata, set "
+                        f"{METADATA_KEY!r} to True to count every reward, or to False to end a "
+                        "seat at its death"
+                    )
                 dead[seat], rewards[seat] = (reward, 0) if is_repeat else (None, reward)
         self._dead = dead
         return rewards

@@ -7,7 +7,11 @@ from typing import Any
 
 from pettingzoo import AECEnv, ParallelEnv
 
-from fastenv._adapters.pettingzoo.late_rewards import refuse_lost_rewards
+from fastenv._adapters.pettingzoo.late_rewards import (
+    DECLARING_ADVICE,
+    LostRewardError,
+    refuse_lost_rewards,
+)
 from fastenv._adapters.pettingzoo.protocol import (
     game_name,
     in_play,
@@ -16,6 +20,9 @@ from fastenv._adapters.pettingzoo.protocol import (
     retire,
     seats_of,
 )
+from fastenv._common.errors import summary_of
+from fastenv._common.global_streams import GlobalStreams
+from fastenv.games import _play_out
 from fastenv.games._lineup import check_game, seat_named, team_of, teams_of
 from fastenv.games._players import name_of
 from fastenv.games._seating import DRAWN, ROTATE, Info, WithOpponents
@@ -85,7 +92,34 @@ class ParallelWithOpponents(WithOpponents, ParallelEnv):  # type: ignore[misc]
         self._report(acted, self._play(own), results)
         if outcome := self._wait_for_a_learner():
             self._report([], outcome, results)
+        if self._present and not self.agents:
+            self._refuse_later_rewards()
         return results
+
+    def _refuse_later_rewards(self) -> None:
+        """Raises if the rest of the game, which no learner sees, would pay a dead seat."""
+        if self._is_endless or not _play_out.may_pay_undeclared(self.env):
+            return
+        models = [player.model for player in self._players.values()]
+        try:
+            rest = _play_out.copy_in_play(self, [self._pools, *models])
+            self._is_endless = not GlobalStreams(0).run(ParallelWithOpponents._play_to_end, rest)
+        except LostRewardError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"{game_name(self)} goes on after its last learner's death, and a copy of it could "
+                f"not be played to see if it pays the dead ({summary_of(error):.200}); "
+                f"{DECLARING_ADVICE}"
+            ) from error
+
+    def _play_to_end(self) -> bool:
+        """Returns whether the game ended, or a learner came back, within the limit."""
+        for _ in range(_play_out.MAX_STEPS):
+            self._play({})
+            if self.agents or not self._present:
+                return True
+        return False
 
     def _play(self, actions: Info) -> tuple[Info, Info, Info]:
         actions |= self._opponents_moves(self._present, self._observations, self._infos)

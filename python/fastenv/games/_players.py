@@ -83,6 +83,11 @@ class Player:
             agent = Agent(agent, attributes["_action_space"])
         return {"_object": None} | attributes | {"_agent": agent}
 
+    @property
+    def model(self) -> FrozenInSeat | None:
+        """The frozen model that plays, if one does. A copy of the player may share it."""
+        return self._agent if isinstance(self._agent, FrozenInSeat) else None
+
     def begin(self, game: Any) -> None:
         """Builds or copies the agent, and resets it. It comes before the game's reset."""
         try:

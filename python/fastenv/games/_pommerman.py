@@ -25,9 +25,12 @@ def game_type(env: Any) -> Any:
     return _attribute(env, "_game_type")
 
 
+def lists_the_living(observation: Any) -> bool:
+    return isinstance(observation, Mapping) and "alive" in observation
+
+
 def is_listed_alive(observation: Any, number: int) -> bool:
-    is_listed = isinstance(observation, Mapping) and "alive" in observation
-    return not is_listed or _FIRST_ID + number in observation["alive"]
+    return not lists_the_living(observation) or _FIRST_ID + number in observation["alive"]
 
 
 def has_lost(observation: Any, reward: Any) -> bool:

@@ -40,6 +40,8 @@ _BY_INNER_SEAT = (
 class WithOpponents:
     """``teams`` are the seats that the learners may take, and ``seating`` picks among them."""
 
+    _is_endless = False  # Whether the game has outlasted the search for late rewards.
+
     def __init__(self, game: Any, opponents: Any, teams: list[Team], seating: str | None) -> None:
         self.env = game = with_late_rewards(game)
         self.metadata = {**getattr(game, "metadata", {}), "name": game_name(game)}
@@ -108,6 +110,7 @@ class WithOpponents:
                 set_on_holder(game, name, value)
             self.env.close()
             self.env, self._next_game_fn = with_late_rewards(game), None
+            self._is_endless = False
             tell_index(self.env, self._env_index)
             seed = self._new_seed() if seed is None else seed
         for _ in range(_MAX_RESETS):

@@ -25,6 +25,7 @@ from fastenv._core import Autoreset
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
+from fastenv.sb3._idle_rows import refuse_learning
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -66,6 +67,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
             super().__init__(engine.rows.count, engine.observation_space, engine.action_space)
         self.metadata = engine.descriptions[0].metadata
         self._seeds_were_drawn = False
+        self._has_seats = len(set(engine.rows.env_ids)) < engine.rows.count
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._seeds_were_drawn = seed is None
@@ -102,6 +104,8 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
             raise
 
     def step_async(self, actions: NDArray[Any]) -> None:
+        if self._has_seats and not self.alive.all():
+            refuse_learning(self)
         with self._engine.exclusive("step"):
             self._engine.start_step(actions, SPLIT)
 

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import gymnasium as gym
 
 from fastenv._adapters.pettingzoo.padded_seat import PaddedSeat, padded_seats
 from fastenv._adapters.pettingzoo.protocol import forwarded, game_name, seats_of, set_on_holder
+from fastenv._common.global_streams import GlobalStreams
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def on_own_streams(method: Method) -> Method:
+    """For a ``GameEnv``'s ``reset`` and ``step``. See ``GameEnv.separate_streams``."""
+
+    @functools.wraps(method)
+    def run(self: GameEnv, *args: Any, **keywords: Any) -> Any:
+        if (streams := self.streams_for(keywords.get("seed"))) is None:
+            return method(self, *args, **keywords)
+        return streams.run(method, self, *args, **keywords)
+
+    return cast("Method", run)
 
 
 def agents_of(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
@@ -19,6 +36,9 @@ def agents_of(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
 class GameEnv(gym.Env[Any, Any]):
     """Holds the game as ``env``, and forwards unknown attributes to it."""
 
+    _separates_streams = False
+    _own_streams: GlobalStreams | None = None
+
     def __init__(self, game: Any) -> None:
         self.env = game
         self._seats = padded_seats(game, seats_of(game))
@@ -27,6 +47,16 @@ class GameEnv(gym.Env[Any, Any]):
         self.action_space = first.action_space
         self.metadata = {"render_modes": [], **getattr(game, "metadata", {})}
         self.render_mode = getattr(game, "render_mode", None)
+
+    def separate_streams(self) -> None:
+        """From its first seeded reset on, the game has global generators of its own."""
+        self._separates_streams = True
+
+    def streams_for(self, seed: int | None) -> GlobalStreams | None:
+        """Those of the next call, which is a seeded reset unless ``seed`` is None."""
+        if seed is not None and self._separates_streams:
+            self._own_streams = GlobalStreams(int(seed))
+        return self._own_streams
 
     def _row_agents(self) -> tuple[Any, ...]:
         return tuple(self._seats)

@@ -20,12 +20,20 @@ from fastenv._adapters.pettingzoo.protocol import (
     is_turn_based,
 )
 
-_METADATA_KEY = "pays_after_death"
+METADATA_KEY = "pays_after_death"
+DECLARING_ADVICE = (
+    f"in the game's metadata, set {METADATA_KEY!r} to True to keep dead seats until the game "
+    "ends, or to False to ignore such rewards"
+)
+
+
+class LostRewardError(ValueError):
+    """A game paid a seat whose episode had ended."""
 
 
 def pays_after_death(game: Any) -> bool | None:
     """What the game's metadata declares, or None if it does not say."""
-    return (getattr(game, "metadata", None) or {}).get(_METADATA_KEY)
+    return (getattr(game, "metadata", None) or {}).get(METADATA_KEY)
 
 
 def with_late_rewards(game: Any) -> Any:
@@ -40,10 +48,9 @@ def refuse_lost_rewards(
     for seat, reward in rewards.items():
         is_lost = seat not in acted and seat not in present and np.any(reward)
         if is_lost and pays_after_death(game) is None:
-            raise ValueError(
+            raise LostRewardError(
                 f"{game_name(game)} paid {reward} to {seat!r}, which is out of play, so no episode "
-                f"would count it; in the game's metadata, set {_METADATA_KEY!r} to True to keep "
-                "dead seats until the game ends, or to False to ignore such rewards"
+                f"would count it; {DECLARING_ADVICE}"
             )
 
 
@@ -52,7 +59,7 @@ class LateRewards:
 
     def __init__(self, game: Any) -> None:
         self.env = game
-        self.metadata = {**game.metadata, "name": game_name(game), _METADATA_KEY: False}
+        self.metadata = {**game.metadata, "name": game_name(game), METADATA_KEY: False}
         self.agents: list[Any] = []
         self._dead: dict[Any, tuple[Any, ...]] = {}  # Last observation, end flags and info.
 

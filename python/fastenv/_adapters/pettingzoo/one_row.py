@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastenv._adapters.conventions import StepResult
-from fastenv._adapters.pettingzoo.game_env import GameEnv
+from fastenv._adapters.pettingzoo.game_env import GameEnv, on_own_streams
 from fastenv._adapters.pettingzoo.protocol import game_name, mask_in, retire
 
 Info = dict[str, Any]
@@ -33,6 +33,7 @@ class OneRowAdapter(GameEnv):
 class OneSeatAdapter(OneRowAdapter):
     """A ``ParallelEnv`` with one seat."""
 
+    @on_own_streams
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
         observations, infos = self.env.reset(seed=seed, options=options)
@@ -40,6 +41,7 @@ class OneSeatAdapter(OneRowAdapter):
         name = self._player.name
         return self._show(name, observations[name], infos.get(name, {}))
 
+    @on_own_streams
     def step(self, action: Any) -> StepResult:
         self._require_players()
         name = self._player.name
@@ -66,6 +68,7 @@ class AECAdapter(OneRowAdapter):
     def _row_agents(self) -> tuple[Any, ...]:
         return (None,)
 
+    @on_own_streams
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
         self.env.reset(seed=seed, options=options)
@@ -75,6 +78,7 @@ class AECAdapter(OneRowAdapter):
         self._require_players()
         return observation, info
 
+    @on_own_streams
     def step(self, action: Any) -> StepResult:
         self._require_players()
         self.env.step(self._player.action(action))

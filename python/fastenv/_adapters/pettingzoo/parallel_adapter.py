@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastenv._adapters.pettingzoo.game_env import GameEnv
+from fastenv._adapters.pettingzoo.game_env import GameEnv, on_own_streams
 from fastenv._adapters.pettingzoo.late_rewards import refuse_lost_rewards, with_late_rewards
 from fastenv._adapters.pettingzoo.padding import blank
 from fastenv._adapters.pettingzoo.protocol import game_name, in_play, mask_in
@@ -26,6 +26,7 @@ class ParallelAdapter(GameEnv):
         self._masks: dict[Any, Any] = {}  # Its keys are the seats in play.
         self._owed: dict[Any, Any] = {}  # What a seat earned as it joined, before it could act.
 
+    @on_own_streams
     def reset(  # type: ignore[override]
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> list[Entry]:
@@ -36,6 +37,7 @@ class ParallelAdapter(GameEnv):
         entries = {name: self._show(name, observations, infos) for name in self.env.agents}
         return [entries.get(name) or (blank(self.observation_space),) for name in self._seats]
 
+    @on_own_streams
     def step(  # type: ignore[override]
         self, actions: Sequence[Any], truncate: bool
     ) -> list[Entry]:
