@@ -16,6 +16,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import TRPO, MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
+from stable_baselines3.common import distributions, on_policy_algorithm
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.distributions import DiagGaussianDistribution
@@ -333,6 +334,17 @@ def double_first(function):
 PATCHES = {
     "hook": lambda model, _: model.policy.value_net.register_forward_hook(lambda *a: a[2] + 1),
     "new layer": lambda model, _: model.policy.mlp_extractor.policy_net.append(nn.ReLU()),
+    "named layer": lambda model, _: model.policy.mlp_extractor.value_net.add_module("x", nn.ReLU()),
+    "flatten": lambda model, _: setattr(model.policy.features_extractor, "flatten", nn.Tanh()),
+    "tensors": lambda _, patch: patch(
+        on_policy_algorithm, "obs_as_tensor", double_first(on_policy_algorithm.obs_as_tensor)
+    ),
+    "Normal": lambda _, patch: patch(distributions, "Normal", double_first(distributions.Normal)),
+    "log_prob": lambda _, patch: patch(distributions.Normal, "log_prob", lambda _, value: -value),
+    "sum": lambda _, patch: patch(distributions, "sum_independent_dims", lambda x: x.mean(1)),
+    "rewards": lambda model, patch: patch(
+        model.env, "normalize_reward", lambda _: model.env.returns.astype(np.float32)
+    ),
     "other layer": lambda model, _: setattr(model.policy, "action_net", nn.Linear(64, 3)),
     "policy": lambda model, patch: patch(
         model.policy, "forward", double_first(model.policy.forward)
@@ -361,6 +373,15 @@ def test_a_patch_in_the_middle_of_a_rollout_takes_effect(name):
             return outcome(prepare(build(wrap=VecNormalize)), meddle)
 
     assert_same(run(accelerate), run(lambda model: model))
+
+
+def test_a_normalizer_whose_unused_statistics_were_dropped():
+    def wrap(envs):
+        envs = VecNormalize(envs, norm_obs=False)
+        envs.obs_rms = None
+        return envs
+
+    assert_trains_alike(partial(build, wrap=wrap))
 
 
 class OwnLoop(PPO):
@@ -452,6 +473,14 @@ def test_a_run_resumes_exactly(tmp_path):
     assert_same(end_state(accelerate(make()).learn(72, Saver(999, tmp_path))), expected)
     model = accelerate(load_run(tmp_path / "run.zip", make().env))
     assert_same(end_state(model.learn(48, reset_num_timesteps=False)), expected)
+
+
+def test_a_shallow_copy_collects_for_itself():
+    def run(prepare):
+        model = prepare(build())
+        return outcome(copy.copy(model)), model.num_timesteps
+
+    assert_same(run(accelerate), run(lambda model: model))
 
 
 def test_a_copy_and_new_envs_are_followed():

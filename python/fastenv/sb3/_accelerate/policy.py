@@ -127,6 +127,7 @@ def _takes_vectors(policy: Any, checks: Checks) -> bool:
         checks.require(policies, "policies.preprocess_obs")
         checks.require(extractor, "FlattenExtractor.forward")
         checks.require_no_hooks(extractor)
+        checks.watch(extractor._modules, "flatten")
         checks.require_no_hooks(extractor.flatten)
     except Unrecognised:
         return False
@@ -147,7 +148,8 @@ def _leaves(checks: Checks, *networks: Any) -> list[nn.Module]:
         if home != kind.__module__:
             raise Unrecognised(f"{kind.__name__}.forward is inherited or patched")
         if kind is nn.Sequential:
-            checks.watch(network._modules, *network._modules, str(len(network._modules)))
+            checks.watch(network._modules, *network._modules)
+            checks.watch_sizes(network._modules)
             layers += _leaves(checks, *network._modules.values())
         elif kind in (nn.Linear, nn.Identity) or is_activation:
             layers.append(network)

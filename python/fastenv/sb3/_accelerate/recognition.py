@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -37,16 +37,17 @@ class Checks:
         self.left_to_sb3: list[str] = []
         self._attributes: tuple[list[Any], list[str], list[Any]] = [], [], []
         self._items: tuple[list[Any], list[str], list[Any]] = [], [], []
-        self._empty: list[object] = []
+        self._sizes: tuple[list[Sized], list[int]] = [], []
 
     def still_hold(self) -> bool:
         """Cheap enough for every step, since a callback can patch anything."""
         owners, names, attributes = self._attributes
         dicts, keys, items = self._items
+        tables, sizes = self._sizes
         return (
             all(map(is_, map(getattr, owners, names), attributes))
             and all(map(is_, map(dict.get, dicts, keys), items))
-            and not any(self._empty)
+            and list(map(len, tables)) == sizes
         )
 
     @contextmanager
@@ -59,21 +60,29 @@ class Checks:
 
     def watch(self, holder: object, *names: str) -> None:
         """The plan is made again if one of these entries of an object or a dict is replaced."""
-        entries = holder if isinstance(holder, dict) else vars(holder)
+        entries = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
         for name in names:
             _append(self._items, entries, name, entries.get(name))
+
+    def watch_sizes(self, *tables: Sized) -> None:
+        """The plan is made again if one of them gains or loses an entry."""
+        watched, sizes = self._sizes
+        for table in tables:
+            if not any(table is old for old in watched):
+                watched.append(table)
+                sizes.append(len(table))
 
     def method(self, owner: object, name: str) -> object:
         """The function in the owner's class, or None if the owner hides it."""
         self.watch(owner, name)
-        return None if name in vars(owner) else self._of_class(type(owner), name)
+        return None if name in getattr(owner, "__dict__", ()) else self.of_class(type(owner), name)
 
     def require(self, owner: object, *methods: str) -> None:
         """Each of ``methods`` is a key of ``KNOWN``. Raises ``Unrecognised``."""
         for method in methods:
             name = method.rpartition(".")[2]
             is_definer = isinstance(owner, type) or inspect.ismodule(owner)
-            function = self._of_class(owner, name) if is_definer else self.method(owner, name)
+            function = self.of_class(owner, name) if is_definer else self.method(owner, name)
             found = digest(function) if inspect.isfunction(function) else None
             if found not in KNOWN[method]:
                 raise Unrecognised(
@@ -92,11 +101,12 @@ class Checks:
         is_plain = type(module).__call__ is nn.Module.__call__
         if any(tables) or module._compiled_call_impl is not None or not is_plain:
             raise Unrecognised(f"its {type(module).__name__} has hooks, or is compiled")
-        self._empty += [each for each in tables if not any(each is old for old in self._empty)]
+        self.watch_sizes(*tables)
         self.watch(module, "_compiled_call_impl")
         _append(self._attributes, module, "__class__", type(module))  # Parametrizing changes it.
 
-    def _of_class(self, owner: object, name: str) -> object:
+    def of_class(self, owner: object, name: str) -> object:
+        """An attribute of a class or a module. It is watched if it is a function."""
         function = getattr(owner, name, None)
         if inspect.isfunction(function):
             _append(self._attributes, owner, name, function)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3 import A2C, PPO
-from stable_baselines3.common.utils import obs_as_tensor
+from stable_baselines3.common import on_policy_algorithm
 
 from fastenv.sb3 import _overrides
 from fastenv.sb3._accelerate.buffer import plan_buffer
@@ -101,8 +101,11 @@ class _Collector:
         return plan
 
     def __call__(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
-        model = self._model
-        if not self._current_plan(env, rollout_buffer).is_lean or model._last_obs is None:
+        # A shallow copy of the model holds this object too. Only its callback tells them apart.
+        caller = getattr(callback, "model", None)
+        model: Any = caller if getattr(caller, _METHOD, None) is self else self._model
+        is_lean = model is self._model and self._current_plan(env, rollout_buffer).is_lean
+        if not is_lean or model._last_obs is None:
             original = getattr(type(model), _METHOD)
             return original(model, env, callback, rollout_buffer, n_rollout_steps)  # type: ignore[no-any-return]
         # What callbacks see as `locals`, under the names that SB3's loop has for them.
@@ -128,13 +131,12 @@ class _Collector:
             callback.update_locals(shown.copy())
             if not callback.on_step():
                 return False
-            plan = self._current_plan(
-                env, rollout_buffer
-            )  # The callback may have patched something.
+            # The callback may have patched something.
+            plan = self._current_plan(env, rollout_buffer)
             _store(model, plan, shown)
 
         with torch.no_grad():
-            values = model.policy.predict_values(obs_as_tensor(shown["new_obs"], model.device))
+            values = model.policy.predict_values(_as_tensor(model, shown["new_obs"]))
         rollout_buffer.compute_returns_and_advantage(last_values=values, dones=shown["dones"])
         shown.update(n_steps=n_rollout_steps, values=values)
         callback.update_locals(shown)
@@ -142,9 +144,14 @@ class _Collector:
         return True
 
 
+def _as_tensor(model: Any, observations: Any) -> Any:
+    """By the name that SB3's loop uses, which programs patch to convert their observations."""
+    return vars(on_policy_algorithm)["obs_as_tensor"](observations, model.device)
+
+
 def _step(model: Any, plan: _Plan) -> dict[str, Any]:
     """Chooses actions and steps the envs."""
-    observations = obs_as_tensor(model._last_obs, model.device)
+    observations = _as_tensor(model, model._last_obs)
     actions, scores = plan.act(observations)
     sent = actions
     if isinstance(space := model.action_space, spaces.Box):

@@ -32,6 +32,12 @@ Sampler = Callable[[Tensor], Draw | None]
 
 _LOG_SQRT_TAU = np.float32(math.log(math.sqrt(math.tau)))
 _TRIALS = 8
+_TORCH_CLASSES: dict[type, type] = {
+    sb3.DiagGaussianDistribution: Normal,
+    sb3.CategoricalDistribution: Categorical,
+    sb3.MultiCategoricalDistribution: Categorical,
+    sb3.BernoulliDistribution: Bernoulli,
+}
 
 
 def plan_sampler(policy: Any, batch_size: int, checks: Checks) -> Sampler:
@@ -42,6 +48,7 @@ def plan_sampler(policy: Any, batch_size: int, checks: Checks) -> Sampler:
     checks.watch(policy, "action_dist")
     methods = [f"{kind.__name__}.{name}" for name in ("proba_distribution", "sample", "log_prob")]
     checks.require(policy.action_dist, "Distribution.get_actions", *methods)
+    _require_torch_distribution(_TORCH_CLASSES[kind], checks)
     weight = policy.action_net.weight
     is_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if kind in _ON_CPU and weight.is_cpu and is_float32:
@@ -50,6 +57,16 @@ def plan_sampler(policy: Any, batch_size: int, checks: Checks) -> Sampler:
             return _ON_CPU[kind](policy, shape)
         checks.left_to_sb3.append("sampling: this release of torch computes it in another way")
     return partial(_sample, _GENERAL[kind], policy)
+
+
+def _require_torch_distribution(torch_class: type, checks: Checks) -> None:
+    """SB3 must build torch's own class. A later patch of it, or of SB3's sum, means a new trial."""
+    name = torch_class.__name__
+    checks.watch(sb3, name, "sum_independent_dims")
+    if vars(sb3)[name] is not torch_class:
+        raise Unrecognised(f"{sb3.__name__}.{name} has been patched")
+    for method in "__init__", "sample", "rsample", "log_prob":
+        checks.of_class(torch_class, method)
 
 
 def draw_from(action_dist: Any) -> Draw:

@@ -99,11 +99,12 @@ def _normalize(
     if wrapper.training:
         wrapper.returns = wrapper.returns * wrapper.gamma + rewards
         _update(wrapper.ret_rms, wrapper.returns)
+    rewards = wrapper.normalize_reward(rewards)
     wrapper.returns[dones] = 0
     for row in dones.nonzero()[0]:
         if _TERMINAL in infos[row]:
             infos[row][_TERMINAL] = wrapper.normalize_obs(infos[row][_TERMINAL])
-    return scaled, wrapper.normalize_reward(rewards), dones, infos
+    return scaled, rewards, dones, infos
 
 
 def _stack_frames(
