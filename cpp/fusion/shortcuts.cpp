@@ -11,7 +11,11 @@ PyObject* shortcut_type = nullptr;
 
 PyObject* call_slot(PyObject* self, PyObject* arguments, PyObject* keywords) {
   try {
-    return py::handle(self).cast<Callable&>().call(arguments, keywords).release().ptr();
+    auto& callable = py::handle(self).cast<Callable&>();
+    if (is_shortcut(self)) {
+      dynamic_cast<Shortcut&>(callable).refuse_copies(self);
+    }
+    return callable.call(arguments, keywords).release().ptr();
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (const std::bad_alloc&) {
@@ -74,6 +78,34 @@ py::object Shortcut::reason() const {
   return violation ? py::reinterpret_borrow<py::object>(violation) : declined_;
 }
 
+void Shortcut::refuse_copies(py::handle self) {
+  const Py_ssize_t added = Py_REFCNT(self.ptr()) - placed_references_;
+  if (added <= harmless_references_) {
+    return;
+  }
+  if (remove_from_copies(self)) {
+    PyErr_Format(PyExc_RuntimeError,
+                 "a shallow copy of %s was made during a fused call, and its %U() would act on the "
+                 "original; pass fuse=False",
+                 Py_TYPE(layer_.ptr())->tp_name, method_.ptr());
+    throw_python_error();
+  }
+  harmless_references_ = added;
+}
+
+bool Shortcut::remove_from_copies(py::handle self) {
+  bool has_found = false;
+  for (const py::handle each : py::module_::import("gc").attr("get_objects")()) {
+    if (Py_TYPE(each.ptr()) == Py_TYPE(layer_.ptr()) && !each.is(layer_)) {
+      if (const py::object dict = dict_of(each); find_item(dict, method_) == self.ptr()) {
+        checked(PyDict_DelItem(dict.ptr(), method_.ptr()));
+        has_found = true;
+      }
+    }
+  }
+  return has_found;
+}
+
 bool is_shortcut(py::handle object) {
   return reinterpret_cast<PyObject*>(Py_TYPE(object.ptr())) == shortcut_type;
 }
@@ -82,7 +114,12 @@ Overlay::Overlay(const py::iterable& replacements, py::object target, const std:
     : target_(std::move(target)), method_(interned(method.c_str())) {
   for (const py::handle each : replacements) {
     const auto parts = each.cast<py::tuple>();
-    Replacement replacement{parts[0], interned(parts[1].cast<std::string>().c_str()), parts[2]};
+    const py::object function = parts[2];
+    Replacement replacement{
+        .layer = parts[0],
+        .method = interned(parts[1].cast<std::string>().c_str()),
+        .function = function,
+        .shortcut = is_shortcut(function) ? function.cast<Shortcut*>() : nullptr};
     if (replacement.layer.is(target_) && replacement.method.is(method_)) {
       direct_.emplace(std::move(replacement.function));
     } else {
@@ -111,6 +148,7 @@ py::object Overlay::call_from(std::size_t index, py::handle arguments, py::handl
   if (before && !is_shortcut(before)) {
     return call_from(index + 1, arguments, keywords);
   }
+  const Py_ssize_t references = Py_REFCNT(replacement.function.ptr());
   const auto take_out = [&] {
     if (find_item(dict, replacement.method) != replacement.function.ptr()) {
       return;  // The call has patched the method, and that stays.
@@ -120,8 +158,14 @@ py::object Overlay::call_from(std::size_t index, py::handle arguments, py::handl
     } else {
       checked(PyDict_DelItem(dict.ptr(), replacement.method.ptr()));
     }
+    if (replacement.shortcut != nullptr && Py_REFCNT(replacement.function.ptr()) > references) {
+      replacement.shortcut->remove_from_copies(replacement.function);
+    }
   };
   set_item(dict, replacement.method, replacement.function);
+  if (replacement.shortcut != nullptr) {
+    replacement.shortcut->note_placement(replacement.function);
+  }
   py::object result;
   try {
     result = call_from(index + 1, arguments, keywords);

@@ -25,6 +25,14 @@ class Shortcut : public Callable {
   [[nodiscard]] py::object reason() const;
   [[nodiscard]] std::uint64_t fused_calls() const { return fused_calls_; }
 
+  // A shallow copy of the layer that is made during a call holds this object, and would step the
+  // original. Its reference count shows when to search for one. `self` is its Python object.
+  void note_placement(py::handle self) { placed_references_ = Py_REFCNT(self.ptr()); }
+  // Raises if there is a copy, since a call does not say whose method was meant.
+  void refuse_copies(py::handle self);
+  // Gives any copies their class's method again. Returns whether there were any.
+  bool remove_from_copies(py::handle self);
+
  private:
   // `fast` gets only keywords for reset, and only positional arguments for any other method.
   [[nodiscard]] bool are_usual(py::handle arguments, py::handle keywords) const;
@@ -38,6 +46,8 @@ class Shortcut : public Callable {
   Guard* guard_;
   py::object declined_ = py::none();
   std::uint64_t fused_calls_ = 0;
+  Py_ssize_t placed_references_ = PY_SSIZE_T_MAX;
+  Py_ssize_t harmless_references_ = 1;  // Those that callers have been found to add.
 };
 
 bool is_shortcut(py::handle object);
@@ -57,6 +67,7 @@ class Overlay : public Callable {
     py::object layer;
     py::object method;
     py::object function;
+    Shortcut* shortcut;  // `function`, if it is one.
   };
 
   py::object call_from(std::size_t index, py::handle arguments, py::handle keywords);

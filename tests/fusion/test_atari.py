@@ -89,6 +89,12 @@ def test_sb3s_sticky_actions_run_in_python_between_fused_layers():
     assert fused_layers(twins.fused.report()) == ["WarpFrame", "MaxAndSkipEnv", "AtariEnv"]
 
 
+@pytest.mark.parametrize("keywords", [{"obs_type": "ram"}, {"frameskip": (1, 3)}])
+def test_layers_that_a_skip_cannot_bypass_are_not_reported_as_fused(keywords):
+    twins = Twins(lambda: gym.wrappers.MaxAndSkipObservation(bare(**keywords))).play(4)
+    assert fused_layers(twins.fused.report()) == ["MaxAndSkipObservation", "AtariEnv"]
+
+
 def test_continuous_actions_leave_the_wrappers_fused():
     twins = Twins(lambda: gymnasium_stack(bare(continuous=True), noop_max=0)).play(20)
     assert "continuous" in twins.reasons()["AtariEnv"]

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import gc
+import logging
 import pickle
+import weakref
 from unittest import mock
 
 import gymnasium as gym
@@ -220,13 +223,100 @@ class LooksAheadByCopy(gym.Wrapper):
         return self.env.step(action)
 
 
+class Cloneable(HopperEnv):
+    def clone(self):
+        clone = shallow_copy(self)
+        clone.data = copy.deepcopy(clone.data)
+        return clone
+
+
+class LooksAheadByClone(gym.Wrapper):
+    def step(self, action):
+        self.env.clone().step(-action)
+        return self.env.step(action)
+
+
+class Planner:
+    def plan(self, env, action):
+        Cloneable.clone(env).step(-action)
+
+
+class LooksAheadByPlanner(gym.Wrapper):
+    planner = Planner()
+
+    def step(self, action):
+        self.planner.plan(self.env, action)
+        return self.env.step(action)
+
+
+HIDDEN = {"clone": Cloneable.clone}  # No reading of the code finds it here.
+
+
 @pytest.mark.parametrize(
     "factory",
-    [lambda: LooksAheadByHand(HopperEnv()), lambda: LooksAheadByCopy(TimeLimit(HopperEnv(), 9))],
+    [
+        lambda: LooksAheadByHand(HopperEnv()),
+        lambda: LooksAheadByCopy(TimeLimit(HopperEnv(), 9)),
+        lambda: LooksAheadByClone(Cloneable()),
+        lambda: LooksAheadByPlanner(HopperEnv()),
+    ],
 )
 def test_a_wrapper_that_makes_shallow_copies_keeps_its_env_in_python(factory):
     with Twins(factory) as twins:
         twins.run_in_python(3, "may copy")
+
+
+def test_a_wrapper_that_only_calls_libraries_is_no_copier():
+    class Logs(gym.Wrapper):
+        log = logging.getLogger("steps")
+
+        def step(self, action):
+            self.log.debug("%s", pytest.approx(np.abs(action.copy())))
+            return self.env.step(action)
+
+    with Twins(lambda: Logs(HopperEnv())) as twins:
+        twins.run_fused(2)
+
+
+def test_a_shallow_copy_that_was_not_foreseen_is_refused():
+    class LooksAhead(gym.Wrapper):
+        def step(self, action):
+            clone = HIDDEN["clone"](self.env)
+            clone.step(-action)
+            return self.env.step(action)
+
+    with Twins(lambda: LooksAhead(HopperEnv())) as twins:
+        with pytest.raises(RuntimeError, match=r"shallow copy of HopperEnv.*pass fuse=False"):
+            twins.ours.step(twins.actions())
+        assert twins.envs[0].data.time == 0
+
+
+def test_a_shallow_copy_that_is_kept_for_later_steps_itself():
+    class Shadowed(gym.Wrapper):
+        def reset(self, **keywords):
+            result = self.env.reset(**keywords)
+            self.shadow = HIDDEN["clone"](self.env)
+            return result
+
+        def step(self, action):
+            step = self.env.step  # A reference that is no copy.
+            observation, reward, *rest = step(action)
+            return observation, reward - self.shadow.step(-action)[1], *rest
+
+    with Twins(lambda: Shadowed(HopperEnv())) as twins:
+        twins.run_fused(5)
+
+
+def test_closing_frees_a_fused_env_that_refers_to_its_batch():
+    envs = fastenv.VectorEnv([lambda: make("Hopper-v5")], workers=0)
+    envs.reset(seed=0)
+    envs.step(np.zeros((1, 3)))
+    env = weakref.ref(envs.envs[0].unwrapped)
+    env().batch = envs
+    envs.close()
+    del envs
+    gc.collect()
+    assert env() is None
 
 
 def test_a_wrapper_that_replaces_its_env():

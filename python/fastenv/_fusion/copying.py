@@ -1,27 +1,39 @@
-"""Finds wrappers that may make a shallow copy of a layer inside them.
+"""Finds layers that may make a shallow copy of themselves, or of a layer inside them.
 
 During a call, a fused layer's ``__dict__`` holds its compiled step. A deep copy or a pickle gets
-its own Python method in that place, but a shallow copy would step the original.
+its own Python method in that place, but a shallow copy would step the original. ``Shortcut``
+watches for copies that are not foreseen here.
 """
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dis
 import functools
+import inspect
 import itertools
 import sys
-from types import CodeType, FunctionType
+from collections.abc import Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
 
-# None of their wrappers does so.
-_LIBRARIES = {"gymnasium", "stable_baselines3", "fastenv", "numpy", "torch"}
+# None of their envs and wrappers does so.
+_LIBRARIES = {"gymnasium", "ale_py", "stable_baselines3", "fastenv", "numpy", "torch"}
+# They run before any step, or only for a deep copy, a pickle or `copy.copy`.
+_NOT_IN_A_STEP = {"__init__", "__getstate__", "__setstate__"}
 
 
-def may_copy_shallowly(wrapper: object) -> bool:
-    """Whether its methods, or functions that they name, use ``copy.copy`` or ``__dict__``."""
-    scopes = [vars(base) for base in type(wrapper).__mro__]
-    members = [scope[name] for scope in scopes for name in scope if name != "__init__"]
-    pending = [getattr(each, "__func__", each) for each in members if _is_method(each)]
+def may_copy_shallowly(layer: object) -> bool:
+    """Whether its methods, or code that they name, use ``copy.copy`` or ``__dict__``."""
+    holders = {id(layer): _scopes_of(layer)}  # The objects in which a name may be an attribute.
+    pending = [
+        _function_of(member)
+        for base in type(layer).__mro__
+        for name, member in vars(base).items()
+        if name not in _NOT_IN_A_STEP
+    ]
     seen: set[FunctionType] = set()
     while pending:
         function = pending.pop()
@@ -29,19 +41,56 @@ def may_copy_shallowly(wrapper: object) -> bool:
             continue
         seen.add(function)
         for name, following in _names_in(function.__code__):
-            value = function.__globals__.get(name)
-            if name in ("__dict__", "vars") or value is copy.copy or name == following == "copy":
+            if name in ("__dict__", "vars") or name == following == "copy":
                 return True
-            pending.append(value)
+            scopes: list[Mapping[str, object]] = [function.__globals__, _closure_of(function)]
+            scopes += itertools.chain.from_iterable(holders.values())
+            for value in [scope[name] for scope in scopes if name in scope]:
+                if value is copy.copy:
+                    return True
+                pending.append(_function_of(value))
+                if id(value) not in holders and _is_the_users(value):
+                    holders[id(value)] = _scopes_of(value)
+                    pending.append(inspect.getattr_static(type(value), "__call__", None))
     return False
 
 
-def _is_method(member: object) -> bool:
-    return isinstance(member, (FunctionType, staticmethod, classmethod))
+def _function_of(member: Any) -> object:
+    if type(member) is property:
+        return member.fget
+    return member.__func__ if type(member) in (MethodType, staticmethod, classmethod) else member
+
+
+def _closure_of(function: FunctionType) -> dict[str, object]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _scopes_of(holder: object) -> list[Mapping[str, object]]:
+    if isinstance(holder, type):
+        return [vars(base) for base in holder.__mro__]
+    return [getattr(holder, "__dict__", {}), *_scopes_of(type(holder))]
+
+
+def _is_the_users(value: object) -> bool:
+    """Not from an installed package: somewhere, every large one uses ``__dict__``."""
+    owner = value if isinstance(value, type) else type(value)
+    name = value.__name__ if isinstance(value, ModuleType) else str(owner.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not _is_library_name(name) and not {"site-packages", "dist-packages"} & {
+        *Path(file).parts
+    }
 
 
 def _is_library(function: FunctionType) -> bool:
-    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return _is_library_name(str(function.__globals__.get("__name__")))
+
+
+def _is_library_name(module: str) -> bool:
+    package = module.partition(".")[0]
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
 
@@ -49,7 +98,7 @@ def _is_library(function: FunctionType) -> bool:
 def _names_in(code: CodeType) -> list[tuple[str, object]]:
     """Each name that the code uses, with the argument of the next instruction."""
     arguments = [each.argval for each in dis.get_instructions(code)]
-    names = code.co_names + code.co_varnames  # `import copy` in a function makes a local.
+    names = code.co_names + code.co_varnames + code.co_freevars  # `import copy` may make a local.
     pairs = [pair for pair in itertools.pairwise(arguments) if pair[0] in names]
     nested = [each for each in code.co_consts if isinstance(each, CodeType)]
     return pairs + [pair for each in nested for pair in _names_in(each)]

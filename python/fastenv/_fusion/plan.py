@@ -81,11 +81,11 @@ def _layers_of(env: Any) -> list[Any]:
 def _plan(layers: list[Any]) -> list[Run | Refusal]:
     try:
         found = _ask_family(layers)
-        copiers = [each for each in layers[:-1] if may_copy_shallowly(each)] if found else []
+        copiers = [each for each in layers if may_copy_shallowly(each)] if found else []
     except Exception as error:  # The env works without fusing.
         return [Refusal(layers[-1], f"fastenv could not inspect it: {summary_of(error)}")]
     if copiers:
-        reason = f"{type(copiers[0]).__name__} may copy the attributes of the env that it wraps"
+        reason = f"{type(copiers[-1]).__name__} may copy the attributes of a layer"
         return [Refusal(layer, reason) for layer in layers]
     return found
 

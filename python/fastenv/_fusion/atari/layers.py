@@ -96,8 +96,17 @@ def _frame_skip(layer: Any, guard: Guard, inner: list[Any], env_step: compiled.A
             for each in inner:
                 recognise(each, "unwrapped", digests.UNWRAPPED, whole)
     except NotFused:
-        return Run([layer], "step", step_class(layer, env_step, None), guard)
-    return Run([layer, *inner], "step", step_class(layer, env_step, kinds), whole)
+        pass
+    else:
+        if _can_bypass(vars(env)):
+            return Run([layer, *inner], "step", step_class(layer, env_step, kinds), whole)
+    return Run([layer], "step", step_class(layer, env_step, None), guard)
+
+
+def _can_bypass(settings: dict[str, Any]) -> bool:
+    """So that layers which would always run their own code are not reported as fused."""
+    is_picture = settings["_obs_type"] != "ram" and not settings.get("sound_obs")
+    return is_picture and type(settings["_frameskip"]) is int and not settings["continuous"]
 
 
 def _pool_and_resize(layer: Any, guard: Guard) -> Run:
