@@ -31,7 +31,9 @@ class ThinWrappers : public Callable {
         return condition.reason;
       }
     }
-    py::object result = call_python(inner_.attr(step_), arguments);
+    // An accessor would hold a second reference, which Shortcut takes for a sign of a copy.
+    const py::object step = inner_.attr(step_);
+    py::object result = call_python(step, arguments);
     for (const py::object& layer : time_limits_) {
       result = limited(layer, std::move(result));
     }

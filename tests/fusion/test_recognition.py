@@ -307,6 +307,15 @@ def test_a_shallow_copy_that_is_kept_for_later_steps_itself():
         twins.run_fused(5)
 
 
+def test_ordinary_calls_do_not_search_the_heap_for_copies():
+    with (
+        mock.patch.object(gc, "get_objects") as search,
+        Twins(lambda: make("Hopper-v5", max_episode_steps=4)) as twins,
+    ):
+        twins.run_fused(10)
+    search.assert_not_called()
+
+
 def test_closing_frees_a_fused_env_that_refers_to_its_batch():
     envs = fastenv.VectorEnv([lambda: make("Hopper-v5")], workers=0)
     envs.reset(seed=0)
