@@ -247,3 +247,26 @@ def test_constants_keep_their_identity_in_code_too_large_to_analyze(monkeypatch,
     with started(outside_envs.with_constants, count, workers=0) as envs:
         envs.restore(envs.snapshot())
         assert rewards(envs, 1) == [[2**13 - 1] * count]
+
+
+@pytest.mark.parametrize("factory", [outside_envs.GlobalCurriculum, outside_envs.ClassCurriculum])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_variable_that_only_a_call_assigns_is_restored(factory, is_large, monkeypatch):
+    if is_large:
+        monkeypatch.setattr("fastenv._snapshot.state.outside._MAX_FUNCTIONS", 0)
+    with started(factory) as envs:
+        envs.call("harder")
+        snapshot = envs.snapshot()
+        envs.call("harder")
+        envs.restore(snapshot)
+        assert rewards(envs, 1) == [[2]]
+
+
+def test_views_of_a_dict_go_on_following_it():
+    with started(outside_envs.DictViews, workers=0) as envs:
+        assert replays(envs)
+
+
+def test_a_table_keyed_by_addresses_is_refused():
+    with started(outside_envs.KeyedByAddress, workers=0) as envs:
+        pytest.raises(SnapshotError, envs.snapshot).match(r"id\(\) of a outside_envs.Tile")

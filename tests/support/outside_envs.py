@@ -206,6 +206,49 @@ class Caching(Scorer):
         return random_level(self.t)
 
 
+LEVEL = 1
+
+
+class GlobalCurriculum(Scorer):
+    def harder(self):
+        global LEVEL
+        LEVEL += 1
+
+    def score(self):
+        return LEVEL
+
+
+class ClassCurriculum(Scorer):
+    level = 1
+
+    @classmethod
+    def harder(cls):
+        cls.level += 1
+
+    def score(self):
+        return self.level
+
+
+class DictViews(Scorer):
+    def __init__(self):
+        self.tables = {}, collections.OrderedDict()
+        self.views = [view for t in self.tables for view in (t.keys(), t.values(), t.items())]
+
+    def score(self):
+        for table in self.tables:
+            table[len(table)] = self.t
+        return sum(map(len, self.views))
+
+
+class KeyedByAddress(Scorer):
+    def __init__(self):
+        self.tile = Tile("own")
+        self.visited = {id(self.tile)}
+
+    def score(self):
+        return id(self.tile) in self.visited
+
+
 CHANGING = [
     Table,
     Helper,

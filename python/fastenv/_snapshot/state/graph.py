@@ -14,8 +14,10 @@ Those references are persistent ids, and are part of the file format:
 
 from __future__ import annotations
 
+import collections
 import copyreg
 import functools
+import gc
 import importlib
 import io
 import operator
@@ -52,6 +54,11 @@ _ATOMS = frozenset({str, int, float, bool, bytes, tuple, type(None)})
 _CONTAINERS = (dict, list, set, frozenset, tuple, str, bytes, int, float)
 _MUJOCO_PART = re.compile(r"_(MjData|MjModel)(\w+)Views")
 _SELF_PICKLING_ARRAYS = (np.memmap, type(np.ma.masked))
+_DICT_VIEWS = {
+    type(getattr(kind(), name)()): operator.methodcaller(name)
+    for kind in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
 _new_instance = copyreg._reconstructor  # type: ignore[attr-defined]
 
 
@@ -123,6 +130,8 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_tensor(value)
         if reduced := arrays.reduce_other(value):
             return reduced
+        if cls in _DICT_VIEWS:  # cloudpickle would give it a dict of its own.
+            return _DICT_VIEWS[cls], tuple(gc.get_referents(value))
         if cls is Field:
             return value.reduced
         if cls is types.FunctionType:

@@ -174,8 +174,11 @@ class Outside:
         if not findings.is_complete:  # Anything that it names may be changed.
             changed |= {key for key in survey.played if not _holds_handle(survey.parts[key])}
             for key, name in survey.played_names:
-                is_method = hasattr(type(survey.parts[key]["attribute", name]), "__get__")
-                if name in survey.stored_names and not is_method:
+                value = survey.parts[key]["attribute", name]
+                is_setting = name in survey.stored_by_calls and places.is_plain(value)
+                if is_setting or (
+                    name in survey.stored_names and not hasattr(type(value), "__get__")
+                ):
                     assigned[key].add(name)
         for key in survey.played:
             for step, part in survey.parts[key].items():
@@ -212,7 +215,8 @@ class Outside:
                 if key in survey.roots and (key, step[1]) not in survey.played_names:
                     continue
                 is_class = step[1] == "type" or id(part) in survey.roots
-                if is_class or type(part) is classmethod or step[1] in survey.stored_names:
+                is_stored = step[1] in survey.stored_names or step[1] in survey.stored_by_calls
+                if is_class or type(part) is classmethod or is_stored:
                     return True
             value = survey.objects[key]
             if isinstance(value, gymnasium.Space):

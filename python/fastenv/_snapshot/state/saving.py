@@ -19,6 +19,7 @@ from fastenv._snapshot.state.sharing import Surroundings
 from fastenv._snapshot.state.survey import Survey
 
 _MAX_PASSES = 8
+_LOWEST_ADDRESS = 2**32  # An env's ordinary numbers could equal a lower one by chance.
 
 
 def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) -> dict[str, Any]:
@@ -36,6 +37,7 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
     }
     writer, outside, met = _write_all(layers, contents, in_place, len(surroundings.env_ids) > 1)
     everything = [*writer.met.values(), *outside.objects]
+    _refuse_addresses(everything, layers[-1])
     kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
     writer.write([(each, sets.layout_of(each)) for each in everything if type(each) in kinds])
     return {
@@ -96,6 +98,18 @@ def _write_all(
     raise SnapshotError(
         f"Cannot capture the env: its arrays move while they are saved. {_fix_for(layers[-1])}"
     )
+
+
+def _refuse_addresses(values: list[Any], innermost: Layer) -> None:
+    """A restored object has another ``id``, so a table of them would find nothing."""
+    tables = (each for each in values if issubclass(type(each), (dict, set, frozenset)))
+    keys = {key for table in tables for key in table if type(key) is int and key > _LOWEST_ADDRESS}
+    for value in values if keys else ():
+        if id(value) in keys:
+            raise SnapshotError(
+                f"Cannot capture the env: it keys a table by the id() of a {full_name(type(value))}"
+                f", which a restore would change. {_fix_for(innermost)}"
+            )
 
 
 def _outside_of(layers: list[Layer], met: dict[int, Any], is_shared: bool) -> Outside:

@@ -64,6 +64,7 @@ class Survey:
         packages: Those of the layers' classes, apart from known libraries.
         function_count: How many of the user's functions were read.
         stored_names: The names that those functions assign.
+        stored_by_calls: The names that the other methods assign, such as a curriculum's setter.
         draw: The first use of a global generator in those functions, in words.
         hidden_state: The first state that they use and that cannot be read, in words.
     """
@@ -73,6 +74,7 @@ class Survey:
         self.parts: dict[int, dict[Step, Any]] = {}
         self.roots: dict[int, Step] = {}
         self.stored_names: set[str] = set()
+        self._all_stored: set[str] = set()
         self.keyed_globals: set[tuple[int, str]] = set()
         self.function_count = 0
         self.draw: str | None = None
@@ -109,6 +111,7 @@ class Survey:
             self._use_name(name)
         self._drain()
         named_later = set(self.objects)
+        self.stored_by_calls = set(self._all_stored)
         for cls in self._built:
             if id(cls) in self.roots:
                 self._name(cls, "__init__")
@@ -255,6 +258,7 @@ class Survey:
             holders = self._waiting[name]
             if any(not isinstance(_members(each).get(name), _LOGS) for each in holders):
                 self._use_name(name)
+        self._all_stored |= names.stored
         if self._is_playing:
             self.stored_names |= names.stored
             if DottedName("global", "globals") in names.dotted:
