@@ -28,6 +28,26 @@ class Repeats(gym.Wrapper):
         return result
 
 
+class RepeatsInHelper(gym.Wrapper):
+    repeat = Repeats.step
+
+    def step(self, action):
+        return self.repeat(action)
+
+
+class ExtendsRepeats(Repeats):
+    def step(self, action):
+        return super().step(action)
+
+
+class LoopsOverInfo(gym.Wrapper):
+    def step(self, action):
+        result = self.env.step(action)
+        for key in list(result[4]):
+            del result[4][key]
+        return result
+
+
 @in_caller_and_workers
 def test_monitor_and_other_wrappers_see_the_truncation(where):
     def rollout(**keywords):
@@ -45,7 +65,7 @@ def test_monitor_and_other_wrappers_see_the_truncation(where):
 
 
 def test_a_wrapper_beneath_a_monitor_sees_it_too():
-    factories = [lambda: Monitor(MarksTruncation(Clock()))]
+    factories = [lambda: Monitor(LoopsOverInfo(MarksTruncation(Clock())))]
     with fastenv.VectorEnv(factories, workers=0, max_episode_steps=1) as envs:
         envs.reset()
         assert envs.step([0])[4]["episode"]["r"][0] == -9
@@ -57,6 +77,8 @@ def test_a_wrapper_beneath_a_monitor_sees_it_too():
     [
         ([gym.wrappers.RecordEpisodeStatistics], 2, 2),
         ([Repeats, Monitor], 8, 2),  # The last step keeps all its frames.
+        ([RepeatsInHelper, Monitor], 8, 2),
+        ([ExtendsRepeats, Monitor], 8, 2),
         ([Monitor, Repeats], 5, 5),  # As with a TimeLimit beneath them, it ends at the first.
     ],
 )

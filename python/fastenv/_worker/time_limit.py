@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 from typing import Any
+
+import gymnasium as gym
 
 from fastenv._adapters.asyncio import resolved, then
 from fastenv._common.signatures import wrappers_of
 
 # They report an episode only if they see it end.
 _RECORDERS = {"Monitor", "RecordEpisodeStatistics"}
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
 def last_step(env: Any, action: Any) -> Any:
@@ -31,26 +35,35 @@ def last_step(env: Any, action: Any) -> Any:
 def _limited_layer(env: Any) -> Any:
     """The deepest layer whose truncation leaves the step whole, or the one beneath a recorder.
 
-    A wrapper that repeats actions stops at a truncation, so it is told of one only if that is the
-    way to reach a recorder beneath it.
+    A wrapper that may repeat actions stops at a truncation, so it is told of one only if that is
+    the way to reach a recorder beneath it.
     """
     inner, is_repeated = None, False
     for wrapper in wrappers_of(env):
-        is_recorder = any(base.__name__ in _RECORDERS for base in type(wrapper).__mro__)
-        is_repeated = is_repeated or (not is_recorder and _has_loop(type(wrapper).step))
+        cls: type = type(wrapper)
+        is_recorder = any(base.__name__ in _RECORDERS for base in cls.__mro__)
+        is_repeated = is_repeated or (not is_recorder and _may_repeat(cls))
         if is_recorder or not is_repeated:
             inner = wrapper.env
     return inner if hasattr(inner, "__dict__") else None
 
 
 @functools.cache
-def _has_loop(method: Any) -> bool:
-    instructions = dis.get_instructions(method) if hasattr(method, "__code__") else ()
-    return any(
+def _may_repeat(wrapper_class: type) -> bool:
+    bases = [base for base in wrapper_class.__mro__ if base is not gym.Env]
+    steps = [inspect.unwrap(vars(base)["step"]) for base in bases if "step" in vars(base)]
+    return not all(map(_steps_once, steps))
+
+
+def _steps_once(method: Any) -> bool:
+    """Whether its code names ``.step`` once, and outside any loop."""
+    code = list(dis.get_instructions(method)) if hasattr(method, "__code__") else []
+    calls = [each.offset for each in code if each.opname in _LOADS and each.argval == "step"]
+    return len(calls) == 1 and not any(
         each.opcode in (*dis.hasjrel, *dis.hasjabs)
-        and each.argval <= each.offset
+        and each.argval <= calls[0] <= each.offset
         and "NO_INTERRUPT" not in each.opname  # An await, or the end of an except block.
-        for each in instructions
+        for each in code
     )
 
 
