@@ -223,3 +223,87 @@ def test_setters_from_a_batch_without_restarts_reach_one_with_them():
         envs.restore(snapshot)
         envs.step([KILL])
         assert envs.get_attr("gain") == (2.0,)
+
+
+@pytest.mark.parametrize("names", [gym.vector.AutoresetMode, [(0, 1), (1, 0)], [int, float]])
+def test_setters_are_told_apart_by_any_kind_of_name(names):
+    with batch([Tunable], workers=0, **RESTART) as envs:
+        envs.reset()
+        for name in names:
+            envs.call("set_parameter", name, 0.5)
+        envs.call("set_parameter", value=0.5, name="mass")
+        envs.call("set_parameter", value=0.5, name="drag")
+        envs.step([RAISE])
+        assert envs.get_attr("parameters") == (dict.fromkeys([*names, "mass", "drag"], 0.5),)
+
+
+@pytest.mark.parametrize("how", ["w+", "w+b", "x", "header, then append", "at the first reset"])
+def test_an_envs_own_log_keeps_every_line_and_its_settings_are_not_copied(tmp_path, how):
+    log = tmp_path / "steps.log"
+
+    class Logging(Clock):
+        def __init__(self):
+            super().__init__(length=2)
+            (tmp_path / "settings").write_text(f"{os.getpid()}\n")
+            self.file = log.open(how) if len(how) < 4 else None
+            if how == "header, then append":
+                log.write_text("header\n")
+
+        def reset(self, **keywords):
+            if how == "at the first reset":
+                self.file = self.file or log.open("w")
+            return super().reset(**keywords)
+
+        def step(self, action):
+            with log.open("a") as file:
+                file.write("step\n")
+            return super().step(action)
+
+    with batch([Logging], autoreset_mode="SameStep", recycle_after_episodes=1) as envs:
+        envs.reset()
+        list(play(envs, "recycling", 5))
+    assert sum(path.read_text().count("step") for path in tmp_path.glob("*.log")) == 5
+    assert len(list(tmp_path.glob("*settings"))) == 1
+
+
+class Unseeded(Clock):
+    def __init__(self):
+        super().__init__(length=2)
+        self.mass = np.random.rand()
+        self.action_space = gym.spaces.Discrete(1000)
+
+    def step(self, action):
+        observation, _, *others = super().step(action)
+        return observation, self.mass + self.action_space.sample(), *others
+
+
+def test_a_run_that_was_never_seeded_resumes_through_recycling():
+    with batch([Unseeded], recycle_after_episodes=1) as envs:
+        envs.reset()
+        snapshot, straight = envs.snapshot(), [each[:4] for each in play(envs, "recycling", 5)]
+    np.random.rand()  # As in a new process, the script's streams are elsewhere.
+    with batch([Unseeded], recycle_after_episodes=1) as envs:
+        envs.restore(snapshot)
+        assert_same([each[:4] for each in play(envs, "recycling", 5)], straight)
+
+
+def test_ctrl_c_while_an_env_is_recycled_keeps_its_derived_seed(tmp_path):
+    main = os.getpid()
+
+    def make():
+        if (tmp_path / "interrupt").exists():
+            (tmp_path / "interrupt").unlink()
+            os.kill(main, signal.SIGINT)
+        return Clock(length=2)
+
+    def seed_after_recycling(is_interrupted):
+        with batch([make], recycle_after_episodes=1) as envs:
+            envs.reset(seed=0)
+            list(play(envs, "recycling", 2))
+            if is_interrupted:
+                (tmp_path / "interrupt").touch()
+                pytest.raises(KeyboardInterrupt, envs.step, [0])
+            envs.step([0])
+            return envs.get_attr("np_random_seed")
+
+    assert seed_after_recycling(True) == seed_after_recycling(False)

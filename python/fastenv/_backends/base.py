@@ -66,6 +66,13 @@ class Call(NamedTuple):
         )
 
 
+class Build(NamedTuple):
+    """What the global random streams of a rebuilt env's factory derive from."""
+
+    rebuilds: int = 0
+    script_seeds: tuple[int, ...] | None = None  # If not this batch's own.
+
+
 class Fault(NamedTuple):
     env_ids: Sequence[int]
     error: BaseException
@@ -77,6 +84,7 @@ class Backend(ABC):
     supports: ClassVar[Feature]
     rows: Rows  # Known once the envs have been built.
     runs_in_waits = False  # Whether the envs run on the thread that waits for them.
+    script_seeds: tuple[int, ...] | None = None  # If envs have global streams of their own.
     is_foreign = False  # Whether this is a forked child's copy.
 
     def __init__(self, count: int, rules: Rules, codec: _core.Codec) -> None:
@@ -95,8 +103,7 @@ class Backend(ABC):
         """Starts the shards, with no envs yet. ``close`` cleans up after a failure here."""
 
     @abstractmethod
-    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
-        """``rebuilds`` counts each env's earlier builds."""
+    def build_call(self, env_ids: Sequence[int], builds: Sequence[Build]) -> Call: ...
 
     @abstractmethod
     def _share_observations(self, layout: Layout) -> _core.Observations: ...
@@ -117,7 +124,7 @@ class Backend(ABC):
 
     def build_all(self) -> list[Description]:
         """Builds each env for the first time, and then each spare."""
-        return self.call(self.build_call(range(self.count), [0] * self.count))
+        return self.call(self.build_call(range(self.count), [Build()] * self.count))
 
     def placement(self) -> list[dict[str, Any]]:
         """For each env, the number of its worker and why it is there."""

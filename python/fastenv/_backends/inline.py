@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import fastenv._core as _core
-from fastenv._backends.base import Backend, Call, Fault, Feature, Rules
+from fastenv._backends.base import Backend, Build, Call, Fault, Feature, Rules
 from fastenv._common.pickling import copy_if_possible
 from fastenv._spaces.layout import Layout
 from fastenv._worker.recipe import Description, Recipe
@@ -32,7 +32,7 @@ class InlineBackend(Backend):
     def start(self) -> None:
         self.driver.connect(0, _core.LocalShard(self.runner.stepper))
 
-    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
+    def build_call(self, env_ids: Sequence[int], builds: Sequence[Build]) -> Call:
         return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
 
     def local_envs(self) -> dict[int, Any]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import fastenv._core as _core
-from fastenv._backends.base import Backend, Call, Fault, Feature, Rules
+from fastenv._backends.base import Backend, Build, Call, Fault, Feature, Rules
 from fastenv._backends.placement import Place, check_room, split
 from fastenv._backends.process import diagnosis
 from fastenv._common.limits import START_SECONDS
@@ -77,7 +77,9 @@ class WorkerBackend(Backend):
         must_be_clean = self.is_remote or any(place.environ for place in places)
         forks = start_method == "fork" if start_method or must_be_clean else None
         _fill_standard_descriptors()
-        self._source, self._pickles = prepare_start(recipes, read_script_seeds(self), forks=forks)
+        seeds = read_script_seeds(self)
+        self.script_seeds = tuple(seeds)
+        self._source, self._pickles = prepare_start(recipes, seeds, forks=forks)
         self._slots_file = _core.anonymous_file()
 
     def start(self) -> None:
@@ -165,7 +167,7 @@ class WorkerBackend(Backend):
         built: dict[int, Description] = {}
         call = self.for_every_copy(Call("load_and_build", range(self.count), (), "construction"))
         while call.env_ids:
-            call = self._with_requests(call, [0] * len(call.env_ids))
+            call = self._with_requests(call, [Build()] * len(call.env_ids))
             declined: dict[int, dict[int, str | None]] = {}  # By shard.
             for at, outcome in enumerate(self.call(call)):
                 env_id, (description, doubt) = call.env_ids[at], Outcome(*outcome)
@@ -195,22 +197,22 @@ class WorkerBackend(Backend):
         ]
         return Call("load_and_build", env_ids, (), "construction", shards)
 
-    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
-        return self._with_requests(Call("load_and_build", env_ids, (), "construction"), rebuilds)
+    def build_call(self, env_ids: Sequence[int], builds: Sequence[Build]) -> Call:
+        return self._with_requests(Call("load_and_build", env_ids, (), "construction"), builds)
 
     def _slot_in(self, call: Call, at: int) -> WorkerSlot:
         return self.worker_slots[
             call.shards[at] if call.shards else self.shard_of[call.env_ids[at]]
         ]
 
-    def _with_requests(self, call: Call, rebuilds: Sequence[int]) -> Call:
+    def _with_requests(self, call: Call, builds: Sequence[Build]) -> Call:
         requests: list[tuple[Any, ...]] = []
         for at, env_id in enumerate(call.env_ids):
             place = self._slot_in(call, at).place
             number = place.twin * self.count + env_id
             pickled = self._pickles[number] if self._pickles else None
-            may_defer = not rebuilds[at] and place.checks_envs
-            requests.append(tuple(BuildRequest(number, pickled, may_defer, rebuilds[at])))
+            may_defer = not builds[at].rebuilds and place.checks_envs
+            requests.append(tuple(BuildRequest(number, pickled, may_defer, *builds[at])))
         return call._replace(arguments=requests)
 
     def placement(self) -> list[dict[str, Any]]:

@@ -38,9 +38,14 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
     return seeds
 
 
-def derived_seed(base: int | None, env_id: int, number: int) -> int:
-    """A seed of 31 bits, which old simulators take too. With no base it is random."""
+def derived_seed(base: int, env_id: int, number: int) -> int:
+    """A seed of 31 bits, which old simulators take too."""
     return int(np.random.SeedSequence(base, spawn_key=(env_id, number)).generate_state(1)[0]) >> 1
+
+
+def action_space_seed(reset_seed: int, depth: int) -> int:
+    """For a rebuilt env's layer. The env gets ``reset_seed`` too, and must not draw alike."""
+    return int(np.random.SeedSequence(reset_seed, spawn_key=(8, depth)).generate_state(1)[0])
 
 
 def seating_generator(seed: int) -> np.random.Generator:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from time import sleep
 
 import numpy as np
 
-from fastenv._backends.base import Backend, Call, Fault, raise_first
+from fastenv._backends.base import Backend, Build, Call, Fault, raise_first
 from fastenv._backends.worker_backend import WorkerBackend
 from fastenv._common.errors import WorkerError, name_envs, summary_of
 from fastenv._common.limits import DEFAULT_MAX_RESTARTS
@@ -172,13 +172,15 @@ class Rebuilder:
         dead_workers = self._backend.wait(None)
         return [each for each in dead_workers + self._backend.collect_call()[1] if each.env_ids]
 
-    def _logs_call(self, env_ids: Iterable[int]) -> Call:
-        records = {each: self._records[each] for each in env_ids if self._records[each].log_files}
-        arguments = [(record.log_files, record.rebuilds) for record in records.values()]
-        return Call("move_logs_aside", list(records), arguments, "construction")
+    def _logs_call(self, env_ids: Sequence[int]) -> Call:
+        records = [self._records[each] for each in env_ids]
+        arguments = [(record.log_files, record.rebuilds) for record in records]
+        return Call("move_logs_aside", env_ids, arguments, "construction")
 
     def _build_call(self, env_ids: Sequence[int]) -> Call:
-        return self._backend.build_call(env_ids, [self._records[each].rebuilds for each in env_ids])
+        records = [self._records[each] for each in env_ids]
+        builds = [Build(record.rebuilds, record.script_seeds) for record in records]
+        return self._backend.build_call(env_ids, builds)
 
     def _set_up_call(self, env_ids: Sequence[int]) -> Call:
         arguments = []

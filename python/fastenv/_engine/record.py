@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,7 +36,8 @@ class EnvRecord:
     stop_reason: str = ""  # Why it is STOPPED.
     failure: str | None = None  # The cause of its latest restart.
     failures_in_a_row: int = 0
-    rebuilds: int = 0  # A rebuilt env's global random streams derive from it.
+    rebuilds: int = 0
+    script_seeds: tuple[int, ...] | None = None  # Those of the batch that a snapshot came from.
 
     sent_reset: Keywords | None = None  # Its last command, if that was a reset.
     queued_reset: Keywords | None = None  # In a pool: a reset that waits for a step to end.
@@ -46,9 +48,7 @@ class EnvRecord:
     has_users_seed: bool = False  # Whether the user chose the seed of its last reset.
     restart_seed: int | None = None  # For the first reset after a restart, if that has no other.
 
-    setters: dict[tuple[Any, ...], Setter] = field(
-        default_factory=dict
-    )  # In the order of the calls.
+    setters: dict[tuple[Any, ...], Setter] = field(default_factory=dict)  # In calling order.
     log_files: tuple[str, ...] = ()
 
     # For the env, and for its spare.
@@ -63,9 +63,15 @@ class EnvRecord:
         if seed is not None and seed != self.seed:
             self.seed, self.seeds_derived = seed, 0
 
+    def base_seed(self) -> int:
+        """Drawn once if no reset had a seed, so that a snapshot can hold it."""
+        if self.seed is None:
+            self.seed = secrets.randbits(63)
+        return self.seed
+
     def derive_seed(self, env_id: int) -> int:
         self.seeds_derived += 1
-        return derived_seed(self.seed, env_id, self.seeds_derived)
+        return derived_seed(self.base_seed(), env_id, self.seeds_derived)
 
     def first_reset(self) -> dict[str, Any] | None:
         """For a restarted env that a call reaches before the batch has reset it."""

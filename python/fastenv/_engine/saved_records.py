@@ -44,6 +44,8 @@ def save_records(engine: BatchEngine, env_ids: Sequence[int]) -> list[dict[str, 
     for env_id in env_ids:
         record = engine.records[env_id]
         own = {name: copy.copy(getattr(record, name)) for name in _PLAIN_FIELDS}
+        own["seed"] = record.base_seed()
+        own["script_seeds"] = record.script_seeds or engine.backend.script_seeds
         own["steps_since_failure"] = int(engine.rebuilder.steps_since_failure[env_id])
         own["setters"] = [
             (method, value)
@@ -99,6 +101,7 @@ def restore_record(engine: BatchEngine, env_id: int, loaded: dict[str, Any] | No
     if loaded is not None:
         for name in (*_PLAIN_FIELDS, "scheduled_options"):
             setattr(record, name, copy.copy(loaded[name]))
+        record.script_seeds = loaded.get("script_seeds")
         record.setters = {setter_key(*setter): setter for setter in loaded["setters"]}
         engine.rebuilder.steps_since_failure[env_id] = loaded["steps_since_failure"]
     engine.records.set_phase(

@@ -17,7 +17,7 @@ from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.pickling import dumps_for_main
 from fastenv._isolation import Findings, inspect_env, inspect_factory, inspection_key
 from fastenv._worker import deadline
-from fastenv._worker.env_streams import EnvStreams
+from fastenv._worker.env_streams import EnvStreams, StreamSeeds
 from fastenv._worker.recipe import FORK_ADVICE, BuildRequest, Outcome, Recipe
 from fastenv._worker.report import Report, Status
 from fastenv._worker.runner import EnvRunner
@@ -52,15 +52,13 @@ class WorkerRunner(EnvRunner):
         self._refusal: Outcome | None = None  # Once it takes no more envs.
         self._not_yet_reset: set[int] = set()
         self._closing: set[int] = set()
-        self._builds: dict[int, tuple[int, int]] = {}  # The recipe's number, and the rebuilds.
+        self._builds: dict[int, tuple[StreamSeeds, bool]] = {}  # And whether it is a rebuild.
         self._last_seeds: dict[int, int] = {}
 
     def load_and_build(self, env_id: int, *request: Any) -> Outcome:
-        number, pickled, may_defer, rebuilds = BuildRequest(*request)
+        number, pickled, may_defer, rebuilds, script_seeds = BuildRequest(*request)
         if self._preloaded.refusal is not None:
             raise pickle.UnpicklingError(self._preloaded.refusal)
-        if self.oversize is not None:
-            return Outcome(self.oversize, None)
         if self.oversize is not None:
             return Outcome(self.oversize, None)
         self._import_streams.activate()
@@ -79,7 +77,8 @@ class WorkerRunner(EnvRunner):
         if number or rebuilds:  # The first env goes on with the script's own streams.
             separate(self._preloaded.unseeded_generators, number + (rebuilds << 32))
         self._preloaded.unseeded_generators = []
-        self._builds[env_id] = number, rebuilds
+        seeds = ScriptSeeds(*script_seeds) if script_seeds else self._preloaded.seeds
+        self._builds[env_id] = seeds.for_env(number), rebuilds > 0
         self._last_seeds.pop(env_id, None)
         if before.draws or not before.is_complete or not self._is_shared:
             self._start_streams(env_id)
@@ -110,8 +109,8 @@ class WorkerRunner(EnvRunner):
         return self._findings[key]
 
     def _start_streams(self, env_id: int) -> None:
-        number, rebuilds = self._builds[env_id]
-        streams = EnvStreams(self._preloaded.seeds.for_env(number), is_rebuilt=rebuilds > 0)
+        seeds, is_rebuilt = self._builds[env_id]
+        streams = EnvStreams(seeds, is_rebuilt=is_rebuilt)
         self.streams[env_id] = streams
         self.stepper.call_before_turns(env_id, streams.activate)
 

@@ -47,6 +47,7 @@ class BuildRequest(NamedTuple):
     pickled_recipe: bytes | None  # None if the worker has inherited it.
     may_defer: bool = False
     rebuilds: int = 0
+    script_seeds: tuple[int, ...] | None = None  # In place of those that the worker has.
 
 
 class Outcome(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Coroutine
@@ -22,6 +23,7 @@ from fastenv._adapters.pettingzoo.parallel_adapter import ParallelAdapter
 from fastenv._adapters.pettingzoo.protocol import has_several_rows, tell_index
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._common.pickling import dumps_for_main
+from fastenv._common.seeds import action_space_seed
 from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Layout, Leaf
@@ -57,7 +59,8 @@ class EnvRunner:
         self._restores: dict[int, Callable[[], None]] = {}
         self._prepared: dict[int, tuple[int | None, Any, Exception | None]] = {}  # Seed, outcome.
         self._first_resets: dict[int, dict[str, Any]] = {}  # Of restarted envs that await one.
-        self._moved_logs: dict[int, tuple[dict[Path, Path], int]] = {}
+        self._moved_logs: dict[int, dict[Path, Path]] = {}
+        self._rebuilds: dict[int, int] = {}  # Of replacements, until their first reset.
         self._spaces: dict[bytes, gym.Space[Any]] = {}
         # Once set, the batch is going to be refused, so no more envs are built.
         self.oversize: Description | None = None
@@ -72,8 +75,11 @@ class EnvRunner:
         if self.oversize is not None:
             return self.oversize
         self.remove(env_id)
-        made = recipe.factory()
-        env: Any = resolved(made) if recipe.is_hosted else self._checked_env(env_id, resolved(made))
+        part = self._rebuilds.get(env_id)
+        with log_files.keeping_overwritten(part) if part else contextlib.nullcontext():
+            made = recipe.factory()
+            env: Any = resolved(made)
+        env = env if recipe.is_hosted else self._checked_env(env_id, env)
         if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
             self.stepper.is_concurrent = True
         self.envs[env_id] = env
@@ -114,7 +120,8 @@ class EnvRunner:
     def move_logs_aside(self, env_id: int, paths: tuple[str, ...], part: int) -> None:
         """Precedes the build of an env that replaces one with these logs."""
         self.remove(env_id)
-        self._moved_logs[env_id] = log_files.move_aside(paths, part), part
+        self._rebuilds[env_id] = part
+        self._moved_logs[env_id] = log_files.move_aside(paths, part)
 
     def set_up_replacement(
         self,
@@ -123,10 +130,8 @@ class EnvRunner:
         first_reset: dict[str, Any] | None,
     ) -> None:
         """Follows that build. The env is reset with ``first_reset`` if a call needs that."""
-        if env_id in self._moved_logs:
-            moved, part = self._moved_logs.pop(env_id)
-            log_files.move_back_unreplaced(moved)
-            log_files.rename_videos(self.envs[env_id], part)
+        log_files.move_back_unreplaced(self._moved_logs.pop(env_id))
+        log_files.rename_videos(self.envs[env_id], self._rebuilds[env_id])
         self._first_resets[env_id] = first_reset or {}
         for method, arguments in setters:
             getattr(self, method)(env_id, *arguments)
@@ -277,7 +282,13 @@ class EnvRunner:
             return result
         if env_id in self.streams and keywords.get("seed") is not None:
             self.streams[env_id].seed_for_reset(keywords["seed"])
-        return resolved(self._fused.get(env_id, self.envs[env_id]).reset(**keywords))
+        env = self._fused.get(env_id, self.envs[env_id])
+        if (part := self._rebuilds.pop(env_id, None)) is None:
+            return resolved(env.reset(**keywords))
+        if keywords.get("seed") is not None:
+            _seed_action_spaces(self.envs[env_id], keywords["seed"])
+        with log_files.keeping_overwritten(part):
+            return resolved(env.reset(**keywords))
 
     def last_step(self, env_id: int, action: Any) -> Any:
         return time_limit.last_step(self.envs[env_id], action)
@@ -384,6 +395,14 @@ class EnvRunner:
 
 def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
     return any(isinstance(wrapper, wrapper_class) for wrapper in wrappers_of(env))
+
+
+def _seed_action_spaces(env: Any, seed: int) -> None:
+    """Those with no seed yet, or a replacement that samples one would never repeat."""
+    for depth, layer in enumerate(layers_of(env)):
+        space = getattr(layer, "action_space", None)
+        if isinstance(space, gym.Space) and vars(space).get("_np_random") is None:
+            space.seed(action_space_seed(seed, depth))
 
 
 def _has_wrapper_attrs(env: Any) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import fastenv._core as _core
-from fastenv._backends.base import Backend, Call, Feature, Rules
+from fastenv._backends.base import Backend, Build, Call, Feature, Rules
 from fastenv._backends.native.catalogue import NativeFactory
 from fastenv._backends.native.runner import NativeRunner
 from fastenv._backends.placement import usable_cpus
@@ -37,7 +37,7 @@ class NativeBackend(Backend):
     def start(self) -> None:
         self.driver.connect(0, _core.LocalShard(self._runner.stepper))
 
-    def build_call(self, env_ids: Sequence[int], rebuilds: Sequence[int]) -> Call:
+    def build_call(self, env_ids: Sequence[int], builds: Sequence[Build]) -> Call:
         return Call("build_row", env_ids, (), "construction")
 
     def local_envs(self) -> dict[int, Any]:
