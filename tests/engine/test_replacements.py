@@ -12,6 +12,7 @@ from stable_baselines3.common.monitor import Monitor, load_results
 
 import fastenv
 from compare import assert_same
+from fastenv._backends.worker_backend import WorkerBackend
 from rigs import MODES, Clock, clocks, logged, zeros
 
 RAISE, KILL, _ = Clock.ACTIONS
@@ -307,3 +308,30 @@ def test_ctrl_c_while_an_env_is_recycled_keeps_its_derived_seed(tmp_path):
             return envs.get_attr("np_random_seed")
 
     assert seed_after_recycling(True) == seed_after_recycling(False)
+
+
+def test_a_setter_is_replayed_with_the_value_that_it_was_sent():
+    with batch([Tunable], **RESTART) as envs:
+        envs.reset()
+        values = {"mass": 1}
+        envs.call_async("set_parameters", values)
+        values["mass"] = 2
+        envs.call_wait()
+        envs.step([RAISE])
+        assert envs.get_attr("parameters") == ({"mass": 1},)
+
+
+def test_ctrl_c_as_an_env_moves_leaves_no_worker_behind(monkeypatch):
+    retire = WorkerBackend.retire_worker
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGINT)
+        retire(*arguments)
+
+    with batch([Clock], **RESTART) as envs:
+        envs.reset()
+        monkeypatch.setattr(WorkerBackend, "retire_worker", interrupted)
+        pytest.raises(KeyboardInterrupt, envs.step, [RAISE])
+        envs.reset()
+        assert envs.worker_pids == list(envs.call("pid"))

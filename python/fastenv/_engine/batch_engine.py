@@ -12,6 +12,7 @@ from fastenv._backends.placement import usable_cpus
 from fastenv._backends.selection import make_backend
 from fastenv._common.errors import add_note, summary_of
 from fastenv._common.options import Options
+from fastenv._common.pickling import copy_if_possible
 from fastenv._engine.engine import CALL, Abandon, Engine
 from fastenv._engine.episodes import Episodes
 from fastenv._engine.last_observations import LastObservations
@@ -99,6 +100,15 @@ class BatchEngine(Engine):
         super().ensure_idle(name, needs)
         if self.rebuilder.to_build:  # Ctrl-C cut a rebuild short.
             self._between_rounds(self.rebuilder.rebuild)
+
+    def start_call(self, call: Call, abandon_by: Abandon) -> None:
+        """A setter's arguments are kept as they are now, since the user may change them."""
+        super().start_call(call, abandon_by)
+        if _is_setter(call):
+            given = [call.arguments_at(at) for at in range(len(call.env_ids))]
+            distinct = {id(each): each for each in given}  # Envs share one copy of a large value.
+            copies = {key: copy_if_possible(each) for key, each in distinct.items()}
+            self._call = call._replace(arguments=[copies[id(each)] for each in given])
 
     def _after_call(
         self, call: Call, results: list[Any], faults: list[Fault], dead_workers: list[Fault]

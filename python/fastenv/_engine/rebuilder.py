@@ -11,9 +11,9 @@ import numpy as np
 from fastenv._backends.base import Backend, Build, Call, Fault, raise_first
 from fastenv._backends.worker_backend import WorkerBackend
 from fastenv._common.errors import WorkerError, name_envs, summary_of
+from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.limits import DEFAULT_MAX_RESTARTS
 from fastenv._common.options import Options
-from fastenv._common.pickling import copy_if_possible
 from fastenv._engine.record import Phase, Records, Setter
 from fastenv._worker.setters import setter_key
 
@@ -41,13 +41,9 @@ class Rebuilder:
         self._pause: float | None = None  # The back-off.
 
     def note_setter(self, call: Call) -> None:
-        """Keeps the arguments as they are now, for the envs that will replace these."""
-        copies: dict[int, Setter] = {}  # By identity, so that envs share one copy of a large value.
+        """Keeps the call for the envs that will replace these."""
         for position, env_id in enumerate(call.env_ids):
-            arguments = call.arguments_at(position)
-            if id(arguments) not in copies:
-                copies[id(arguments)] = Setter(call.method, copy_if_possible(arguments))
-            setter = copies[id(arguments)]
+            setter = Setter(call.method, call.arguments_at(position))
             setters, key = self._records[env_id].setters, setter_key(*setter)
             setters.pop(key, None)
             setters[key] = setter
@@ -141,14 +137,15 @@ class Rebuilder:
         for env_id in env_ids:
             workers.slot_of(env_id).is_draining = True
         for env_id in env_ids:
-            old = workers.slot_of(env_id)
-            try:
-                workers.assign(env_id, workers.shard_for(old.place))
-            except (OSError, WorkerError) as error:
-                return [Fault([env_id], error)]
-            self._to_move.discard(env_id)
-            if not workers.envs_of(old.index):
-                workers.retire_worker(old.index)
+            with interrupts_deferred():  # Or a worker with no envs could be left running.
+                old = workers.slot_of(env_id)
+                try:
+                    workers.assign(env_id, workers.shard_for(old.place))
+                except (OSError, WorkerError) as error:
+                    return [Fault([env_id], error)]
+                self._to_move.discard(env_id)
+                if not workers.envs_of(old.index):
+                    workers.retire_worker(old.index)
         return []
 
     def _build(self) -> list[Fault]:
