@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from fastenv._isolation import inspect_env, inspect_factory
+from fastenv._isolation import inspect_env, inspect_factory, program
 
 HEAD = """
 import collections, copy, dataclasses, enum, functools, heapq, itertools, logging, math, os, random
@@ -406,3 +406,10 @@ def test_the_families_that_are_taken_not_to_draw_do_not():
     files += [Path(sb3.__file__).with_name(name) for name in ("atari_wrappers.py", "monitor.py")]
     draw = re.compile(r"^[^#>`\n]*(\bnp\.random\.(?!default_rng)[a-z]\w*\(|^import random)", re.M)
     assert [file.name for file in files if draw.search(file.read_text())] == []
+
+
+def test_an_inspection_that_would_take_long_ends_in_a_doubt(load, monkeypatch):
+    monkeypatch.setattr(program, "_MAX_WORK", 5)
+    findings = inspect_env(load("return GRID, PRICES, TABLE")(), exhaustive=True)
+    assert "too much code" in findings.reasons[0]
+    assert not findings.is_complete

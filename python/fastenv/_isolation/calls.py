@@ -47,6 +47,7 @@ class Calls:
     def used(self, references: References) -> References:
         """Notes what follows from merely naming these objects."""
         program = self.program
+        program.count_work(1 + len(references))
         for each in references:
             value = each.value
             if each.depth or each.is_part or isinstance(value, Function):

@@ -31,6 +31,8 @@ ANY_FIELD = "*"  # For attributes whose names are computed.
 ANY_CONTAINER = "[*]"  # For what is stored in a container that may go by any name.
 
 _MAX_FUNCTIONS = 1500
+# A count and not a time, so that the result is the same on every machine. It takes a few seconds.
+_MAX_WORK = 1_000_000
 _ACCESSORS = ("__get__", "__set__")
 # What a batch, or a library's base class, calls at every step or reset.
 _CORE_METHODS = frozenset({"reset", "step", "observation", "reward", "action", "act"})
@@ -117,11 +119,19 @@ class Program:
         self.is_optional = False
         self.place = "the factory"
         self._is_exhaustive = is_exhaustive
+        self._work = 0
 
     def doubt(self, what: str) -> None:
         if (reason := f"{self.place} {what}") not in self.findings.reasons:
             self.findings.reasons.append(reason)
         if not self._is_exhaustive:
+            raise Stop
+
+    def count_work(self, amount: int) -> None:
+        self._work += amount
+        if self._work > _MAX_WORK:
+            self.findings.is_complete = False
+            self.doubt("reaches too much code to check")
             raise Stop
 
     def note_writes(self, targets: References, attribute: str | None = None) -> None:
