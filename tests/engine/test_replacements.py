@@ -310,6 +310,37 @@ def test_ctrl_c_while_an_env_is_recycled_keeps_its_derived_seed(tmp_path):
     assert seed_after_recycling(True) == seed_after_recycling(False)
 
 
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_ctrl_c_while_a_pool_recycles_an_env_keeps_its_derived_seed(tmp_path, mode):
+    main = os.getpid()
+
+    def make():
+        if (tmp_path / "interrupt").exists():
+            (tmp_path / "interrupt").unlink()
+            os.kill(main, signal.SIGINT)
+        return Clock(length=3)
+
+    def seed_after_recycling(is_interrupted):
+        options = {"workers": 1, "recycle_after_episodes": 1, "autoreset_mode": mode}
+        with fastenv.Pool([make], **options) as pool:
+            pool.start(seed=0)
+            pool.recv()
+            if is_interrupted:
+                (tmp_path / "interrupt").touch()
+            interrupts = 0
+            for _ in range(4):
+                try:
+                    pool.send([0], [0])
+                    pool.recv()
+                except KeyboardInterrupt:
+                    interrupts += 1
+                    pool.recv()
+            assert interrupts == is_interrupted
+            return pool.get_attr("np_random_seed")
+
+    assert seed_after_recycling(True) == seed_after_recycling(False)
+
+
 def test_a_setter_is_replayed_with_the_value_that_it_was_sent():
     with batch([Tunable], **RESTART) as envs:
         envs.reset()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn
@@ -12,7 +11,6 @@ from gymnasium.error import ResetNeeded
 import fastenv._core as _core
 from fastenv._backends.base import SLICE_SECONDS, Fault
 from fastenv._common.errors import name_envs, summary_of
-from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.options import SECONDS, Options
 from fastenv._core import Autoreset, Command
 from fastenv._engine.batch_engine import BatchEngine
@@ -62,9 +60,7 @@ class LockStepEngine(BatchEngine):
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
                 'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
             )
-        # A plan that is dropped would count its episodes again, and lose recycled envs' seeds.
-        recycles = self.resets.recycler is not None and self.resets.recycler.has_limits
-        with interrupts_deferred() if recycles else contextlib.nullcontext():
+        with self.resets.until_sent():
             commands = self._between_rounds(self.scheduler.plan, Event.STEP, range(self.count))
             self._abandon_by = abandon_by
             self.scheduler.send(self.driver.step, actions, commands=commands)

@@ -70,9 +70,10 @@ class PoolEngine(BatchEngine):
             by_row = dict(zip(rows, actions, strict=True))
             actions = [by_row[row] for row in self.rows.of_all(env_ids)]
         commands = {}
-        if self._plans_steps:
-            commands = self._between_rounds(self.scheduler.plan, Event.STEP, set(env_ids))
-        self.scheduler.send(self.driver.send, actions, env_ids, commands=commands)
+        with self.resets.until_sent():
+            if self._plans_steps:
+                commands = self._between_rounds(self.scheduler.plan, Event.STEP, set(env_ids))
+            self.scheduler.send(self.driver.send, actions, env_ids, commands=commands)
 
     def _require_steppable(self, env_ids: list[int]) -> None:
         states = self.driver.states().tolist()
@@ -220,8 +221,9 @@ class PoolEngine(BatchEngine):
         if queued := [each for each in held if self.records[each].queued_reset is not None]:
             self._send_queued_resets(queued)
             held = self.driver.held_envs()
-        commands = self.scheduler.plan(Event.UNFILLED, held)
-        self.scheduler.send(self.driver.send_commands, commands=commands)
+        with self.resets.until_sent():
+            commands = self.scheduler.plan(Event.UNFILLED, held)
+            self.scheduler.send(self.driver.send_commands, commands=commands)
         if cut_short := [env_id for env_id in held if env_id not in commands]:
             self._stop(cut_short, "its last call was cut short")
             raise ResetNeeded(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fastenv._backends.base import Backend
 from fastenv._backends.worker_backend import WorkerBackend
+from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.options import Options
 from fastenv._common.seeds import DrawnSeed
 from fastenv._engine.episodes import Episodes
@@ -43,6 +45,11 @@ class ResetPlanner:
         if self.plans_autoresets:
             backend.driver.defer_resets()
             backend.driver.watch_episodes()
+
+    def until_sent(self) -> AbstractContextManager[None]:
+        """Defers Ctrl-C where a dropped plan would count episodes again and lose derived seeds."""
+        recycles = self.recycler is not None and self.recycler.has_limits
+        return interrupts_deferred() if recycles else nullcontext()
 
     def plan(self, given: Mapping[int, Keywords]) -> dict[int, Keywords]:
         """What is given overrides the schedule, unless it is None."""
