@@ -1,6 +1,7 @@
 """A restored env goes on exactly as the captured one did."""
 
 import copy
+import math
 import pickle
 import random
 import subprocess
@@ -351,3 +352,13 @@ def test_an_adapted_object_needs_no_functions_if_it_is_plain_python():
 
     env = started(make)
     assert play(restored(make(), capture(env)), 60) == play(env, 60)
+
+
+def test_the_libraries_nan_and_infinity_keep_their_identity():
+    constants = [np.nan, math.nan, np.inf, math.inf]
+    env = gym.make("CartPole-v1")
+    env.unwrapped.marks = [*constants, float("nan")]
+    *marks, other = restored(gym.make("CartPole-v1"), capture(env)).unwrapped.marks
+    assert list(map(id, marks)) == list(map(id, constants))
+    assert math.isnan(other)
+    assert other not in constants

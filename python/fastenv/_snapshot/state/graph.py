@@ -20,6 +20,7 @@ import functools
 import gc
 import importlib
 import io
+import math
 import operator
 import random
 import re
@@ -64,6 +65,8 @@ _new_instance = copyreg._reconstructor  # type: ignore[attr-defined]
 
 def _process_globals() -> dict[int, Reference]:
     places = [(random, "_inst"), (np.random.mtrand, "_rand"), (sys, "stdout"), (sys, "stderr")]
+    # Code tests these with `is`, and `in` finds a NaN only by identity.
+    places += [(module, name) for module in (np, math) for name in ("nan", "inf")]
     if torch_generator() is not None:
         places += ((sys.modules["torch"], "default_generator"),)
     return {id(getattr(module, name)): ("global", module.__name__, name) for module, name in places}
@@ -108,10 +111,10 @@ class Writer(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is Maker:
             return value.reference
         self.met[id(value)] = value
-        if type(value) in _ATOMS:  # Most values are, so this comes first.
-            return self._outside.number_of(value) if self._outside else None
         if (reference := self._references.get(id(value))) is not None:
             return reference
+        if type(value) in _ATOMS:  # Most values are, so this comes early.
+            return self._outside.number_of(value) if self._outside else None
         if self._outside and (number := self._outside.number_of(value)) is not None:
             return number
         if issubclass(type(value), arrays.BUFFERS):
