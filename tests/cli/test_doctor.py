@@ -90,7 +90,7 @@ def test_a_wrong_value_fails(examine, monkeypatch):
     def skewed(*arguments):
         return gym.wrappers.vector.TransformReward(make_vec(*arguments), lambda paid: paid + 1e-3)
 
-    monkeypatch.setattr(fastenv, "make_vec", skewed)
+    monkeypatch.setattr(doctor, "make_vec", skewed)
     shown = examine(status=1)
     assert all("values differ" in shown[name] for name in doctor._TRIALS)
 

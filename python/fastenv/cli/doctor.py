@@ -17,8 +17,8 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-import fastenv
 import fastenv._core as _core
+from fastenv._api.make_vec import make_vec
 from fastenv._backends.native.backend import INSTRUCTION_SET_VARIABLE
 from fastenv._backends.placement import allowed_cpus, usable_cpus
 from fastenv._common.cgroups import memory_quota
@@ -51,7 +51,7 @@ def doctor() -> None:
 
 
 def _show(title: str, section: Section) -> None:
-    lines = [f"  {name:<19} {one_line(value)}" for name, value in section.items()]
+    lines = [f"  {name:<19}  {one_line(value)}" for name, value in section.items()]
     print(title, *lines, sep="\n", flush=True)
 
 
@@ -60,7 +60,7 @@ def _versions() -> Section:
     return {
         "python": f"{sys.version.split()[0]} at {sys.executable}",
         **{name: machine.version_of(name) or "not installed" for name in names},
-        "imported from": str(Path(fastenv.__file__).parent),
+        "imported from": str(Path(__file__).parents[1]),
     }
 
 
@@ -145,7 +145,7 @@ def _name_in(requirement: str) -> str:
 def _self_test(mode: str | None, options: dict[str, Any], tolerance: float) -> str:
     try:
         expected = _rollout(gym.make_vec(_ENV, _NUM_ENVS, "sync"))
-        found = _rollout(fastenv.make_vec(_ENV, _NUM_ENVS, mode, options))
+        found = _rollout(make_vec(_ENV, _NUM_ENVS, mode, options))
         is_right = np.abs(found - expected).max() <= tolerance
     except Exception as error:
         return f"FAILED: {describe(error)}"
