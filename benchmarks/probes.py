@@ -31,10 +31,10 @@ class MaskCalls(SB3Stepper):
             env_method("action_masks")
 
 
-class CallerCost:
+class MainProcessCost:
     """The CPU time of the calling thread, with a worker for each env.
 
-    Back to back, it includes the caller's spinning while it waits. With a pause in which all
+    Back to back, it includes the main process's spinning while it waits. With a pause in which all
     workers answer, collecting has nothing to wait for, and sending has sleepers to wake.
     """
 

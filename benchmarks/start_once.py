@@ -33,7 +33,7 @@ def main(name, workers):
         "seconds": seconds,
         "processes": len(descendants),
         "pss_mib": pss_mib(descendants),
-        "pss_with_caller_mib": pss_mib([psutil.Process(), *descendants]),
+        "pss_with_main_mib": pss_mib([psutil.Process(), *descendants]),
     }
     envs.close()
     print(json.dumps(cost))

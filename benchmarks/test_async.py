@@ -1,4 +1,4 @@
-"""Async envs against the ideal rate, and how free fastenv.aio leaves the caller's event loop."""
+"""Async envs against the ideal rate, and how free fastenv.aio leaves the event loop."""
 
 import asyncio
 import itertools
@@ -103,7 +103,7 @@ def test_ticker(workers, measure, report, short):
 
     measure(lambda: asyncio.run(one_round()), rounds=1 if short else 3)
     report(
-        "The longest gap of a 1 ms ticker on the caller's loop, in ms",
+        "The longest gap of a 1 ms ticker on the main process's loop, in ms",
         f"workers={workers}",
         **{name: 1000 * max(each) for name, each in gaps.items()},
     )

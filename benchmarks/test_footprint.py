@@ -46,7 +46,7 @@ def test_memory(make_env, make_class, measure, report, short, request):
 
         stepper.advance(1000)
         stepper.count_steps(1000)
-        groups = {"caller": [psutil.Process().pid], "workers": envs.worker_pids}
+        groups = {"main": [psutil.Process().pid], "workers": envs.worker_pids}
         before = {name: resident_bytes(pids) for name, pids in groups.items()}
         warm_up_steps = envs.total_steps
         measure(seconds_per_step, rounds=STRETCHES)
@@ -56,7 +56,7 @@ def test_memory(make_env, make_class, measure, report, short, request):
             request.node.callspec.id,
             steps=float(envs.total_steps - warm_up_steps),
             episodes=float(envs.episode_counts.sum()),
-            caller_growth_mib=growth["caller"] / MIB,
+            main_growth_mib=growth["main"] / MIB,
             workers_growth_mib=growth["workers"] / MIB,
         )
     assert max(growth.values()) < MOST_GROWTH

@@ -43,5 +43,5 @@ def test_startup(measure, report, short):
         pss_mib=ours["pss_mib"],
         peer_pss_mib=theirs["pss_mib"],
         pss_ratio=ours["pss_mib"] / theirs["pss_mib"],
-        pss_ratio_with_caller=ours["pss_with_caller_mib"] / theirs["pss_with_caller_mib"],
+        pss_ratio_with_main=ours["pss_with_main_mib"] / theirs["pss_with_main_mib"],
     )

@@ -54,7 +54,7 @@ def close(_):
     return time.perf_counter() - began
 
 
-def caller_killed(folder):
+def main_killed(folder):
     source = f"""
         import fastenv, rigs
         envs = fastenv.VectorEnv(rigs.clocks(2, {STUCK}), workers=2)
@@ -63,16 +63,16 @@ def caller_killed(folder):
         print(flush=True)
         envs.step_wait()
         """
-    with start_script(folder, source) as caller:
-        caller.stdout.readline()
-        pids = [child.pid for child in psutil.Process(caller.pid).children(recursive=True)]
+    with start_script(folder, source) as main:
+        main.stdout.readline()
+        pids = [child.pid for child in psutil.Process(main.pid).children(recursive=True)]
         began = time.perf_counter()
-        caller.kill()
+        main.kill()
         assert eventually(lambda: not any(map(is_running, pids)))
         return time.perf_counter() - began
 
 
-@pytest.mark.parametrize("event", [worker_killed, ctrl_c, close, caller_killed])
+@pytest.mark.parametrize("event", [worker_killed, ctrl_c, close, main_killed])
 def test_promptness(event, measure, report, short, tmp_path):
     times = []
 

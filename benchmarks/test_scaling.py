@@ -6,7 +6,7 @@ import pytest
 
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.contenders import Contender
-from probes import CallerCost, MaskCalls, Masked
+from probes import MainProcessCost, MaskCalls, Masked
 from workloads import WORKLOADS, Workload
 
 pytestmark = pytest.mark.timeout(900)
@@ -69,12 +69,12 @@ def test_many_envs(name, race, report, short, request):
 
 def test_many_workers(race, report, short):
     counts = [2, 4] if short else [2, 4, 8, 16, 32, 64, 128]
-    probe = Contender("", "fastenv", CallerCost)
+    probe = Contender("", "fastenv", MainProcessCost)
     entrants = [contenders.resized(probe, count, f"{count} workers") for count in counts]
     results = race(WORKLOADS["null"], entrants, rounds=11, seconds=0.2)
     for result in results.values():
         report(
-            "The caller's CPU time per worker per step, with one null env a worker",
+            "The main process's CPU time per worker per step, with one null env a worker",
             result.name,
             **{f"{part}_us": 1e6 * result.median_of(part) for part in result.details[0]},
             wall_us=1e6 / result.steps_per_second,

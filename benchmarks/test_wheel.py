@@ -19,11 +19,11 @@ pytestmark = pytest.mark.timeout(900)
 WHEELS = Path(__file__).parent.parent / "build/benchmarked"
 # A process keeps the luck of its memory layout, so each build gets several.
 COPIES = 3
-IN_CALLER = contenders.vector_env({"workers": 0})
+IN_MAIN = contenders.vector_env({"workers": 0})
 CASES = {
     "null": ("null", contenders.vector_env({})),
-    "null, workers=0": ("null", IN_CALLER),
-    "info, workers=0": ("info", IN_CALLER),
+    "null, workers=0": ("null", IN_MAIN),
+    "info, workers=0": ("info", IN_MAIN),
     "cartpole64, native": ("cartpole64", batched.NATIVE),
     "cartpole x 4096, native": ("cartpole64", contenders.resized(batched.NATIVE, 4096, "native")),
 }

@@ -336,9 +336,9 @@ def test_private_generators_make_placement_irrelevant():
         with fastenv.VectorEnv([private_bare] * 4, workers=workers) as envs:
             return [envs.reset(seed=3)[0]] + [envs.step([1] * 4)[0] for _ in range(12)]
 
-    in_caller = play(0)
+    in_main = play(0)
     for workers in (1, 3):
-        assert_array_equal(play(workers), in_caller)
+        assert_array_equal(play(workers), in_main)
 
 
 # Detection and refusals

@@ -1,4 +1,4 @@
-"""Envs whose own methods are `async def`, on the blocking faces."""
+"""Envs whose own methods are `async def`, on the blocking classes."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ from async_envs import (
     async_clocks,
 )
 from compare import assert_same
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import Clock, clocks, eventually, logged, run_script, zeros
 
 ONE_WORKER = {"workers": 1, "start_method": "fork"}
@@ -33,7 +33,7 @@ def wrapped(factory):
     return gym.wrappers.TransformReward(gym.wrappers.TimeLimit(factory(), 4), lambda r: -r)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_a_mixed_batch_under_wrappers_equals_a_blocking_one(where, mode):
     mixed = [partial(wrapped, each) for each in (*async_clocks(4), clocks(5)[4])]

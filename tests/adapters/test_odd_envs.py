@@ -1,4 +1,4 @@
-"""Real packages and odd protocols, through both faces, against a plain loop."""
+"""Real packages and odd protocols, through both classes, against a plain loop."""
 
 import copy
 from functools import partial
@@ -40,7 +40,7 @@ def row_of(batch, env_id):
     return batch[env_id]
 
 
-def step_on_either_face(envs, actions):
+def step_on_either_class(envs, actions):
     if isinstance(envs, fastenv.VectorEnv):
         *result, infos = envs.step(actions)
         return *result, infos.get("final_obs", [None] * envs.num_envs)
@@ -51,7 +51,7 @@ def step_on_either_face(envs, actions):
 
 
 def check_against_plain_loop(factories, steps):
-    """Returns each env's plain rollout, which both faces have matched."""
+    """Returns each env's plain rollout, which both classes have matched."""
     references = [make() for make in factories]
     space = copy.deepcopy(references[0].action_space)
     space.seed(0)
@@ -70,7 +70,7 @@ def check_against_plain_loop(factories, steps):
             for env_id, rows in enumerate(rollouts):
                 assert_equal(row_of(first, env_id), rows[0])
             for step, row in enumerate(actions, 1):
-                result = step_on_either_face(envs, row)
+                result = step_on_either_class(envs, row)
                 for env_id, rows in enumerate(rollouts):
                     observation, reward, terminated, truncated, final = rows[step]
                     if envs is sb3_vec_env:
@@ -131,11 +131,11 @@ def test_osims_protocol():
     assert rollouts[0][0]["stage"] == rollouts[0][1][0]["stage"] == [2]
 
 
-@pytest.mark.parametrize("face", [fastenv.VectorEnv, fastenv.sb3.VecEnv])
-def test_gym_carlas_protocol(face):
+@pytest.mark.parametrize("api", [fastenv.VectorEnv, fastenv.sb3.VecEnv])
+def test_gym_carlas_protocol(api):
     episodes = []
     factories = [partial(adapted_carla, port) for port in (2000, 2002)]
-    with face(factories, workers=2, max_episode_steps=3, on_episode_end=episodes.append) as envs:
+    with api(factories, workers=2, max_episode_steps=3, on_episode_end=episodes.append) as envs:
         envs.reset()
         actions = np.float32([[0.5, 0], [1, 0]])
         assert envs.step(actions)[0].tolist() == [[2000, 0.5], [2002, 1]]

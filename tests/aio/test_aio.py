@@ -17,7 +17,7 @@ from async_envs import AsyncClock, async_clocks, until
 from compare import assert_same
 from fastenv import aio
 from odd_envs import OldStyle
-from placements import IN_WORKERS, in_caller_and_workers
+from placements import IN_WORKERS, in_main_and_workers
 from rigs import Clock, clocks, eventually, logged, zeros
 from toy_games import shifts
 
@@ -52,7 +52,7 @@ async def cancel(task):
         await task
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("make", [clocks, async_clocks])
 @pytest.mark.parametrize(
     "options",
@@ -105,7 +105,7 @@ async def test_one_env_returns_its_own_results(where):
         assert_same(await env.reset(seed=1), shifts().reset(seed=1))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("call", ["build", "step", "close"])
 @pytest.mark.parametrize("api", ["Env", "VectorEnv", "Pool"])
 @in_loop
@@ -149,7 +149,7 @@ async def test_a_wait_sets_no_timer_and_does_not_spin(tmp_path):
     assert len(turns) < 30
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @in_loop
 async def test_a_cancelled_step_keeps_its_results(where, tmp_path):
     gate = tmp_path / "gate"
@@ -207,7 +207,7 @@ async def test_a_recv_with_no_time_gets_what_has_arrived(tmp_path):
     assert len(ended) == 1
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @in_loop
 async def test_tasks_that_keep_calling_do_not_starve_a_recv(where):
     async def watch():
@@ -226,7 +226,7 @@ async def test_tasks_that_keep_calling_do_not_starve_a_recv(where):
         await asyncio.gather(watch(), watch(), playing)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @in_loop
 async def test_hooks_run_on_the_loop_and_may_await_calls(where):
     seen = []
@@ -291,7 +291,7 @@ async def test_deaths_and_deadlines_end_a_wait(action, error):
             assert (type(raised), raised.env_id) == (getattr(fastenv, error), 1)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @in_loop
 async def test_one_task_sends_while_another_waits(where):
     async with aio.Pool(clocks(3), **where) as pool:
@@ -316,7 +316,7 @@ def test_a_recv_waits_for_a_start_from_a_task_that_does_not_exist_yet():
     assert sorted(asyncio.run(main()).env_ids) == [0, 1]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @in_loop
 async def test_close_ends_waits_and_never_raises(where, caplog, tmp_path):
     gate = tmp_path / "gate"

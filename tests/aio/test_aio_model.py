@@ -168,7 +168,7 @@ RESTARTS = {"on_failure": "restart", "restart_backoff": 0, "max_restarts": 100}
         ({"workers": 2, "start_method": "fork"}, 12),
         ({"workers": COUNT, "start_method": "fork", **RESTARTS}, 10),
     ],
-    ids=["caller", "workers", "deaths"],
+    ids=["main", "workers", "deaths"],
 )
 def test_the_pool_follows_the_model(options, examples):
     run_state_machine_as_test(

@@ -19,7 +19,7 @@ from gymnasium.error import (
 from compare import error_text
 from fastenv import VectorEnv
 from fastenv.sb3 import VecEnv
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_slowly_in_workers, in_caller_and_workers
+from placements import IN_MAIN, IN_WORKERS, in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Tally, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -71,7 +71,7 @@ def spaceless():
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("factory", "error_type", "words"),
     [
@@ -90,7 +90,7 @@ def test_a_bad_factory(api, where, factory, error_type, words):
 @on_both_apis
 def test_envs_built_before_a_factory_raises_are_closed(api):
     built = Tally()
-    refusal(FileNotFoundError, ["env 1"], api, [lambda: built, broken_factory], **IN_CALLER)
+    refusal(FileNotFoundError, ["env 1"], api, [lambda: built, broken_factory], **IN_MAIN)
     assert built.closes == 1
 
 
@@ -98,11 +98,11 @@ def test_envs_built_before_a_factory_raises_are_closed(api):
 def test_factories_that_return_one_object(api):
     env = Tally()
     words = ["env 1", "env 0", "same object", "new env"]
-    refusal(ValueError, words, api, [lambda: env] * 2, **IN_CALLER)
+    refusal(ValueError, words, api, [lambda: env] * 2, **IN_MAIN)
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("name", ["observation_space", "action_space"])
 @pytest.mark.parametrize(
     ("odd", "key"),
@@ -120,7 +120,7 @@ def test_spaces_that_differ(api, where, name, odd, key):
     assert isinstance(error, RuntimeError)  # What Gymnasium raises.
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_bounds_that_differ(where):
     factories = with_odd_last(
         {"observation_space": spaces.Box(-2, 2, (2,))}, observation_space=PAIR
@@ -154,7 +154,7 @@ def test_bad_keywords(keywords, error_type, words):
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_bad_actions_are_refused_before_any_env_steps(api, where):
     count = ["each of the 3 envs"]
     cases = [(np.zeros((rows, 2)), [f"{rows} entries", *count]) for rows in (0, 2, 4)]
@@ -169,7 +169,7 @@ def test_bad_actions_are_refused_before_any_env_steps(api, where):
         assert envs.step(np.zeros((3, 2)))[0].tolist() == [[0, 1, 1]] * 3
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_bad_dict_actions_name_the_key(where):
     factories = [fixed(action_space=PARTS)] * 3
     with VectorEnv(factories, **where) as envs:
@@ -192,7 +192,7 @@ def test_bad_dict_actions_name_the_key(where):
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("odd", "error_type", "words"),
     [
@@ -232,7 +232,7 @@ def test_a_bad_step_result(api, where, odd, error_type, words):
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("shape", [(), (1,), (1, 3), (4,)], ids=str)
 def test_a_first_observation_of_the_wrong_shape_is_not_broadcast(api, where, shape):
     with api(with_odd_last({"first": np.zeros(shape, np.float32)}), **where) as envs:
@@ -245,7 +245,7 @@ def integer_envs(pixels):
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("pixels", [[300, 2], [-1, 2], [0.5, 256.0], [np.nan, 2]], ids=str)
 def test_values_that_an_integer_space_cannot_hold(api, where, pixels):
     with api(integer_envs(pixels), **where) as envs:
@@ -253,7 +253,7 @@ def test_values_that_an_integer_space_cannot_hold(api, where, pixels):
         refusal(TypeError, ["env 2", "['pixels']", "uint8", "wider"], envs.step, ACTIONS)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_only_the_sb3_class_drops_a_fraction(where):
     pixels = [1.5, 255.9]
     with VectorEnv(integer_envs(pixels), **where) as envs:
@@ -271,7 +271,7 @@ def test_only_the_sb3_class_drops_a_fraction(where):
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_whole_floats_are_accepted_in_an_integer_space(api, where):
     with api(integer_envs([255.0, 2.0]), **where) as envs:
         envs.reset()
@@ -295,7 +295,7 @@ class SimulatorError(Exception):
 
 
 @on_both_apis
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     "make_error",
     [
@@ -332,7 +332,7 @@ class FailsSecondReset(Tally):
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_an_exception_in_an_autoreset(api, where):
     with api([Tally, Tally, partial(FailsSecondReset, length=1)], **where) as envs:
         envs.reset()
@@ -348,7 +348,7 @@ def test_an_exception_in_an_autoreset(api, where):
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_the_batch_goes_on_after_a_bad_call(api, where):
     with api(tallies(), **where) as envs:
         envs.reset()
@@ -361,7 +361,7 @@ def test_the_batch_goes_on_after_a_bad_call(api, where):
         assert envs.step(ACTIONS)[0].tolist() == [[0, 1, 1], [1, 1, 1], [2, 1, 1]]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_bad_gymnasium_calls_change_nothing(where):
     with VectorEnv(tallies(), **where) as envs:
         envs.reset()
@@ -382,13 +382,13 @@ def test_bad_gymnasium_calls_change_nothing(where):
 
 
 def test_too_few_sb3_options():
-    with VecEnv(tallies(), **IN_CALLER) as envs:
+    with VecEnv(tallies(), **IN_MAIN) as envs:
         envs.set_options([{}, {}])
         refusal(ValueError, ["2 dicts", "3 envs", "one each"], envs.reset)
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_calls_out_of_order(api, where):
     with api(tallies(), **where) as envs:
         refusal(ResetNeeded, ["reset()"], envs.step, ACTIONS)
@@ -401,7 +401,7 @@ def test_calls_out_of_order(api, where):
         refusal(NoAsyncCallError, ["step_async()"], envs.step_wait)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_masked_reset_cannot_come_first(where):
     with VectorEnv(tallies(), **where) as envs:
         options = {"reset_mask": np.array([True, False, True])}
@@ -409,7 +409,7 @@ def test_a_masked_reset_cannot_come_first(where):
 
 
 @on_both_apis
-@in_caller_and_workers
+@in_main_and_workers
 def test_use_after_close(api, where):
     with api(tallies(), **where) as envs:
         envs.reset()

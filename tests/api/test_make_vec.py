@@ -12,7 +12,7 @@ from gymnasium.wrappers import ClipReward, TimeAwareObservation, TransformReward
 
 import fastenv
 from compare import assert_same
-from placements import IN_WORKERS, in_caller_and_workers
+from placements import IN_WORKERS, in_main_and_workers
 from scripted import Tally
 
 # Their order matters.
@@ -34,7 +34,7 @@ def test_the_signature_is_gymnasiums():
     assert parameters(fastenv.make_vec) == parameters(gym.make_vec)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_keywords_and_wrappers_reach_each_env(where):
     keywords = {"num_envs": 3, "wrappers": WRAPPERS, "g": 3.0, "max_episode_steps": 5}
     mode = {"autoreset_mode": "SameStep"}
@@ -97,7 +97,7 @@ def test_a_spec_keeps_the_options():
         assert (envs.num_envs, len(envs.worker_pids)) == (3, 2)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_the_spec_of_a_wrapped_env(where):
     spec = TimeAwareObservation(gym.make("CartPole-v1", max_episode_steps=4)).spec
     envs = fastenv.make_vec(spec, 3, vector_kwargs=where)

@@ -14,7 +14,7 @@ import pytest
 from gymnasium.error import ClosedEnvironmentError, ResetNeeded
 
 import fastenv
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
+from placements import IN_MAIN, IN_WORKERS, in_main_and_workers
 from rigs import MODES, Clock, clocks, eventually
 
 ONE_WORKER = {"workers": 1, "start_method": "fork"}
@@ -86,7 +86,7 @@ def lock_step(env_fns, mode, actions, **options):
     return played
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     ("env_fns", "options"),
@@ -142,7 +142,7 @@ def test_envs_come_in_the_order_that_they_finished_whichever_worker_has_them(tmp
         assert [pool.recv(1).env_ids[0] for _ in order] == order
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_no_env_starves(where):
     with started(clocks(6, length=10**6), **where) as pool:
         pool.send(np.zeros(6, int), np.arange(6))
@@ -161,7 +161,7 @@ def test_work_that_is_sent_goes_on_while_the_main_process_is_elsewhere(tmp_path)
         assert eventually(lambda: log.read_text().count("step") == 4)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     ("misuse", "error", "words"),
     [
@@ -225,7 +225,7 @@ def test_a_start_does_not_wait_and_drops_what_was_running(tmp_path):
         assert sorted(episode.env_id for episode in ended) == [0, 2]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("mode", MODES[:2])
 def test_hooks_and_recorded_episodes_match_their_rows(where, mode):
     ended = []
@@ -246,7 +246,7 @@ def test_hooks_and_recorded_episodes_match_their_rows(where, mode):
     assert [each.number for each in ended] == list(range(1, len(ended) + 1))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_an_env_that_raises_is_put_aside_and_the_others_go_on(where):
     with started(clocks(3), **where) as pool:
         pool.send([0, 7, 0], [0, 1, 2])
@@ -266,7 +266,7 @@ def test_a_hook_that_raises_loses_no_row():
     def hook(episode):
         raise KeyError("hook")
 
-    options = {"on_episode_end": hook, "reset_schedule": lambda *_: None, **IN_CALLER}
+    options = {"on_episode_end": hook, "reset_schedule": lambda *_: None, **IN_MAIN}
     with started(clocks(2, length=1), autoreset_mode="SameStep", **options) as pool:
         pool.send([0, 0], [0, 1])
         pytest.raises(KeyError, pool.recv, 2)
@@ -279,7 +279,7 @@ def test_ctrl_c_inside_an_env_costs_only_that_env_its_episode():
     def interrupt():
         raise KeyboardInterrupt
 
-    with started(clocks(3, {1: (interrupt, "step", 1)}), **IN_CALLER) as pool:
+    with started(clocks(3, {1: (interrupt, "step", 1)}), **IN_MAIN) as pool:
         pool.send([0, 0, 0], [0, 1, 2])
         pytest.raises(KeyboardInterrupt, pool.recv, 3)
         with pytest.raises(ResetNeeded, match="env 1 was cut short"):
@@ -375,7 +375,7 @@ def test_objects_that_are_never_pickled_are_freed_while_other_envs_are_in_flight
             return *super().step(action)[:4], {"token": Token()}
 
     tokens = weakref.WeakSet()
-    with started([partial(Giving, length=10**6)] * 4, **IN_CALLER) as pool:
+    with started([partial(Giving, length=10**6)] * 4, **IN_MAIN) as pool:
         pool.send([0] * 4, range(4))
         for _ in range(100):
             batch = pool.recv(2)
@@ -394,7 +394,7 @@ def test_closing_does_not_wait_for_steps_that_have_not_begun(tmp_path):
         (tmp_path / "open").touch()
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_reset_gets_its_options_as_they_were_when_it_was_asked_for(where):
     options = {}
     with started(clocks(2), **where) as pool:
@@ -407,7 +407,7 @@ def test_a_reset_gets_its_options_as_they_were_when_it_was_asked_for(where):
 
 
 def test_variables_that_are_first_used_just_after_an_end_belong_to_the_new_episode():
-    with started(clocks(1, length=2), autoreset_mode="SameStep", **IN_CALLER) as pool:
+    with started(clocks(1, length=2), autoreset_mode="SameStep", **IN_MAIN) as pool:
         for step in range(3):
             if step == 2:
                 pool.variables[0]["mood"] = "keen"

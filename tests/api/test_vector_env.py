@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 
 from compare import assert_same
 from fastenv import VectorEnv
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_slowly_in_workers, in_caller_and_workers
+from placements import IN_MAIN, IN_WORKERS, in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Tally, Thrifty, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -27,7 +27,7 @@ def first_step(factories, **keywords):
         return envs.step([0] * len(factories))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, "SameStep", "Disabled"])
 def test_attributes_equal_the_references(where, mode):
     factories = tallies(render_mode="rgb_array")
@@ -45,7 +45,7 @@ def test_attributes_equal_the_references(where, mode):
 
 
 def test_leaving_the_block_closes_each_env_once_even_on_an_error():
-    batch = VectorEnv(tallies(), **IN_CALLER)
+    batch = VectorEnv(tallies(), **IN_MAIN)
     inner = batch.envs
     with pytest.raises(ZeroDivisionError), batch:
         raise ZeroDivisionError
@@ -61,7 +61,7 @@ def test_the_peers_keywords_are_accepted_and_results_stay_the_callers():
     assert first.tolist() == [[0, 1, 0], [1, 1, 0], [2, 1, 0]]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     ("seed", "expected"),
     [
@@ -80,7 +80,7 @@ def test_seeds(where, seed, expected):
     assert draws == [np.random.default_rng(each).random() for each in expected]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_next_step_mode_ignores_the_action_after_a_done(where):
     with VectorEnv(tallies(length=1), **where) as envs:
         envs.reset()
@@ -93,7 +93,7 @@ def test_next_step_mode_ignores_the_action_after_a_done(where):
     assert_same(infos, {"began": np.full(3, 2), "_began": np.ones(3, bool)})
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("options", [None, {"reset_mask": np.ones(3, bool)}], ids=["all", "mask"])
 def test_a_manual_reset_just_after_a_done_is_the_only_reset(where, options):
     with VectorEnv(tallies(length=1), **where) as envs:
@@ -104,7 +104,7 @@ def test_a_manual_reset_just_after_a_done_is_the_only_reset(where, options):
         assert envs.get_attr("actions") == ([1, 2], [2, 3], [3, 4])
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_an_env_that_reuses_its_values_still_gives_the_last_steps(where):
     with VectorEnv([Thrifty] * 3, autoreset_mode="SameStep", **where) as envs:
         envs.reset()
@@ -117,7 +117,7 @@ def test_an_env_that_reuses_its_values_still_gives_the_last_steps(where):
     assert infos["time"].tolist() == [0, 0, 0]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_masked_reset_keeps_the_others_rows_and_the_callers_dict(where):
     mask = np.array([False, True, False])
     options = {"reset_mask": mask, "level": 2}
@@ -132,7 +132,7 @@ def test_a_masked_reset_keeps_the_others_rows_and_the_callers_dict(where):
     assert options["reset_mask"] is mask
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_disabled_mode_refuses_to_step_a_finished_env(where):
     factories = [Tally, Tally, partial(Tally, length=1)]
     with VectorEnv(factories, autoreset_mode="Disabled", **where) as envs:
@@ -144,7 +144,7 @@ def test_disabled_mode_refuses_to_step_a_finished_env(where):
         assert envs.step(ACTIONS)[0].tolist() == [[0, 1, 2], [0, 1, 2], [0, 2, 1]]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_info_columns_lose_nothing(where):
     infos = [
         {"mixed": 0, "ragged": np.arange(2), "inner": {"mixed": 1}, "shape": {"a": 1}},
@@ -160,7 +160,7 @@ def test_info_columns_lose_nothing(where):
     assert_same(first_step([fixed(info={})] * 3, **where)[4], {})
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     "infos",
     [
@@ -178,7 +178,7 @@ def test_info_keys_that_gymnasium_treats_specially(where, infos):
     assert_same(first_step(factories, **where), reference.step(ACTIONS))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_dict_actions_arrive_in_the_references_key_order(where):
     unsorted = spaces.Dict([("wheel", spaces.Discrete(5)), ("arm", spaces.Discrete(5))])
     factories = [fixed(action_space=unsorted)] * 3
@@ -192,7 +192,7 @@ def test_dict_actions_arrive_in_the_references_key_order(where):
     assert_same(received(VectorEnv(factories, **where)), received(SyncVectorEnv(factories)))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_rewards_are_float64_scalars(where):
     rewards = [2, np.array([0.5]), np.array([[True]]), [0.25]]
     found = first_step([fixed(reward=reward) for reward in rewards], **where)[1]
@@ -208,7 +208,7 @@ def test_text_and_one_of_observations_are_never_stale_in_shared_memory():
     assert observations == (("one", "three", "four"), ((0, 3), (0, 5), (0, 4)))
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("mode", ["different", "pair"])
 @pytest.mark.parametrize(
     "make_space",
@@ -230,7 +230,7 @@ def test_observation_modes(where, mode, make_space):
         assert_same(envs.reset(), reference.reset())
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_get_attr_calls_methods_and_set_attr_reaches_the_inner_env(where):
     factories = [lambda name=name: gym.Wrapper(Tally(name)) for name in range(3)]
     with VectorEnv(factories, **where) as envs:
@@ -240,7 +240,7 @@ def test_get_attr_calls_methods_and_set_attr_reaches_the_inner_env(where):
         assert np.array(envs.get_attr("observe")).tolist() == [[5, 0, 4], [6, 0, 4], [7, 0, 4]]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     ("mode", "returns", "lengths", "counts", "total"),
     [
@@ -312,14 +312,14 @@ def split_calls_in_every_order(envs):
     return outcomes
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 def test_split_calls_and_their_errors_equal_async_vector_envs(where):
     expected = split_calls_in_every_order(AsyncVectorEnv(tallies(), context="fork"))
     assert_same(split_calls_in_every_order(VectorEnv(tallies(), **where)), expected)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_actions_are_read_when_the_step_starts(where):
     with VectorEnv(tallies(), **where) as envs:
         envs.reset()
@@ -332,7 +332,7 @@ def test_actions_are_read_when_the_step_starts(where):
 
 @pytest.mark.parametrize("name", STARTS)
 def test_a_wait_that_timed_out_can_be_repeated_for_the_same_data(name):
-    with VectorEnv(tallies(), **IN_WORKERS) as envs, VectorEnv(tallies(), **IN_CALLER) as prompt:
+    with VectorEnv(tallies(), **IN_WORKERS) as envs, VectorEnv(tallies(), **IN_MAIN) as prompt:
         for batch in (envs, prompt):
             batch.reset(seed=0)
         envs.set_attr("delay", [0, 0, 0.3])
@@ -347,7 +347,7 @@ def test_a_wait_that_timed_out_can_be_repeated_for_the_same_data(name):
         assert_same(envs.step(ACTIONS), prompt.step(ACTIONS))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("name", STARTS)
 def test_a_batch_closes_with_a_call_pending(where, name):
     with VectorEnv(tallies(), **where) as envs:

@@ -23,13 +23,13 @@ batch = partial(fastenv.VectorEnv, workers=2, context="fork")
 IMAGE_ROWS = 2000  # Large enough to be leased.
 
 
-def interrupt_caller_until(path):
-    """For an env: presses Ctrl-C, and stays in its step until the caller has reacted."""
-    caller = os.getpid()
+def interrupt_main_until(path):
+    """For an env: presses Ctrl-C, and stays in its step until the script has reacted."""
+    main = os.getpid()
 
     def interrupt():
         if not path.exists():
-            os.kill(caller, signal.SIGINT)
+            os.kill(main, signal.SIGINT)
             eventually(path.exists)
 
     return interrupt
@@ -38,7 +38,7 @@ def interrupt_caller_until(path):
 @pytest.mark.parametrize("then", ["resume", "reset", "step", "call"])
 def test_after_ctrl_c_the_batch_carries_on(tmp_path, then):
     ended = []
-    mishap = (interrupt_caller_until(tmp_path / "go"), "step", 3)
+    mishap = (interrupt_main_until(tmp_path / "go"), "step", 3)
     with batch(clocks(2, {1: mishap}), on_episode_end=ended.append) as envs:
         envs.reset()
         envs.step(zeros(envs))
@@ -57,7 +57,7 @@ def test_after_ctrl_c_the_batch_carries_on(tmp_path, then):
         assert (ended[0].env_id, ended[0].reward) == (0, 6)
 
 
-def test_ctrl_c_inside_an_env_of_the_caller_needs_a_reset():
+def test_ctrl_c_inside_an_env_of_the_main_process_needs_a_reset():
     mishap = (partial(signal.raise_signal, signal.SIGINT), "step", 2)
     with batch(clocks(2, {1: mishap}), workers=0) as envs:
         envs.reset()
@@ -155,7 +155,7 @@ def test_an_env_that_raises_in_close_does_not_stop_the_others(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
-def test_killing_the_caller_ends_stuck_workers_and_their_children(tmp_path, method):
+def test_killing_the_main_process_ends_stuck_workers_and_their_children(tmp_path, method):
     source = f"""
         import os, subprocess, time, fastenv, rigs
         def start_simulators():
@@ -168,17 +168,17 @@ def test_killing_the_caller_ends_stuck_workers_and_their_children(tmp_path, meth
         envs = fastenv.VectorEnv(rigs.clocks(2, mishaps), workers=2, context={method!r})
         envs.reset()
         """
-    with start_script(tmp_path, source) as caller:
-        assert caller.stdout.readline() == "stuck\n"
-        family = psutil.Process(caller.pid).children
+    with start_script(tmp_path, source) as main:
+        assert main.stdout.readline() == "stuck\n"
+        family = psutil.Process(main.pid).children
         assert eventually(lambda: len(family(recursive=True)) == 6)
         pids = [process.pid for process in family(recursive=True)]
-        caller.kill()
+        main.kill()
         assert eventually(lambda: not any(map(is_running, pids)), 3)
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
-def test_killing_the_caller_during_a_stuck_import_leaves_nothing(tmp_path, is_imported):
+def test_killing_the_main_process_during_a_stuck_import_leaves_nothing(tmp_path, is_imported):
     (tmp_path / "slow.py").write_text(
         "import os, rigs\n"
         "def make(): ...\n"
@@ -189,10 +189,10 @@ def test_killing_the_caller_during_a_stuck_import_leaves_nothing(tmp_path, is_im
     source = f"import fastenv{', slow' * is_imported}, gymnasium as gym\n"
     source += "gym.register('Slow-v0', 'slow:make')\n"
     source += "fastenv.VectorEnv([lambda: gym.make('Slow-v0')], context='forkserver')"
-    with start_script(tmp_path, source) as caller:
+    with start_script(tmp_path, source) as main:
         assert eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         pid = int((tmp_path / "pid").read_text())
-        caller.kill()
+        main.kill()
         assert eventually(lambda: not is_running(pid), 3)
 
 
@@ -271,7 +271,7 @@ def test_large_images_do_not_use_dev_shm():
 def test_a_batch_outlives_the_thread_that_built_it(context):
     with ThreadPoolExecutor(1) as pool:
         envs = pool.submit(batch, clocks(2), context=context).result()
-    time.sleep(0.3)  # Longer than the supervisor takes to notice a lost caller.
+    time.sleep(0.3)  # Longer than the supervisor takes to notice a lost main process.
     with envs:
         envs.reset()
         assert envs.step(zeros(envs))[1].tolist() == [1, 1]
@@ -362,19 +362,19 @@ def test_the_interpreter_exits_cleanly_while_a_daemon_thread_steps(tmp_path, wor
 
 
 def test_a_signal_handler_cannot_take_over_a_step_in_progress(tmp_path):
-    refusals, caller = [], os.getpid()
+    refusals, main = [], os.getpid()
 
     def checkpoint(*_):
         refusals.append(pytest.raises(RuntimeError, envs.snapshot).match("middle of another call"))
         (tmp_path / "go").touch()
 
-    def signal_caller():
-        os.kill(caller, signal.SIGUSR1)
+    def signal_main():
+        os.kill(main, signal.SIGUSR1)
         eventually((tmp_path / "go").exists)
 
     previous = signal.signal(signal.SIGUSR1, checkpoint)
     try:
-        with batch(clocks(2, {1: (signal_caller, "step", 1)})) as envs:
+        with batch(clocks(2, {1: (signal_main, "step", 1)})) as envs:
             envs.reset()
             assert envs.step([0, 0])[1].tolist() == [1, 1]
     finally:
@@ -382,7 +382,7 @@ def test_a_signal_handler_cannot_take_over_a_step_in_progress(tmp_path):
     assert refusals == [True]
 
 
-def test_a_call_that_ctrl_c_cut_short_in_the_caller_has_no_results():
+def test_a_call_that_ctrl_c_cut_short_in_the_main_process_has_no_results():
     with batch(clocks(2), workers=0) as envs:
         envs.call_async("poke", partial(signal.raise_signal, signal.SIGINT))
         pytest.raises(KeyboardInterrupt, envs.call_wait)
@@ -392,7 +392,7 @@ def test_a_call_that_ctrl_c_cut_short_in_the_caller_has_no_results():
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_second_close_finishes_one_that_ctrl_c_cut_short(tmp_path, workers):
-    mishaps = {0: (interrupt_caller_until(tmp_path / "go"), "close", 0)}
+    mishaps = {0: (interrupt_main_until(tmp_path / "go"), "close", 0)}
     envs = batch(clocks(4, mishaps, log=tmp_path / "log"), workers=workers)
     pytest.raises(KeyboardInterrupt, envs.close)
     (tmp_path / "go").touch()

@@ -56,7 +56,7 @@ SCALE = 2
 report = infos["report"][3]
 assert shown.tolist() == [4] * 4
 assert type(report) is Report and report.phase is Phase.DAY
-assert report.scale() == 2, "the class in the caller was overwritten"
+assert report.scale() == 2, "the class in the main process was overwritten"
 assert envs.call("is_like", Mine) == ((True, 2),) * 4, "the class in a worker was overwritten"
 assert Mine.built == 0
 try:
@@ -148,7 +148,7 @@ def test_an_env_can_start_processes_and_batches_of_its_own(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_caller_with_torch_threads_running(tmp_path, monkeypatch):
+def test_a_main_process_with_torch_threads_running(tmp_path, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     source = """
         import threading, torch, fastenv, rigs

@@ -19,7 +19,7 @@ import fastenv
 import fastenv.sb3
 from compare import assert_same, spoil
 from generated import ANY_SPACES, FLAT_SPACES, mixed_info_values, rich_script, scripts
-from placements import CALLER, IN_CALLER, UNEVEN, every_placement
+from placements import IN_MAIN, MAIN, UNEVEN, every_placement
 from scripted import ARRAY_SPACES, ScriptedEnv, fixed
 
 ACTION_FORMS = {
@@ -273,7 +273,7 @@ def reordered(value, order):
 
 
 @pytest.mark.parametrize(
-    "placement", [CALLER._replace(examples=10), UNEVEN._replace(examples=4)], ids=lambda p: p.name
+    "placement", [MAIN._replace(examples=10), UNEVEN._replace(examples=4)], ids=lambda p: p.name
 )
 @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP], ids=str)
 def test_pool_rollouts_equal_sync_vector_env(placement, mode):
@@ -314,7 +314,7 @@ def holds(column, values):
 @example([0.75, 2**70])
 @given(st.lists(mixed_info_values, min_size=2, max_size=3))
 def test_a_mixed_info_column_loses_nothing_and_is_gymnasiums_where_that_loses_nothing(values):
-    column = info_column(fastenv.VectorEnv, values, **IN_CALLER)
+    column = info_column(fastenv.VectorEnv, values, **IN_MAIN)
     assert holds(column, values)
     try:
         expected = info_column(SyncVectorEnv, values)

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from compare import assert_same
 from fastenv import VectorEnv
 from fastenv.sb3 import VecEnv
-from placements import in_caller_and_slowly_in_workers, in_caller_and_workers
+from placements import in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Script, ScriptedEnv, Tally, fixed
 
 PAIR = spaces.Box(-9, 9, (2,))
@@ -39,7 +39,7 @@ def check(where, factory, **keywords):
     assert_same(rollout(envs, **keywords), expected)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_odd_observations(where):
     parts = {
         "named": (spaces.Tuple([PAIR, spaces.Discrete(2)]), Point(range(2), True)),
@@ -58,7 +58,7 @@ def test_odd_observations(where):
     check(where, fixed(observation_space=space, first=observation))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_odd_infos_rewards_and_flags(where):
     info = OrderedDict(
         enum=Move.LEFT,
@@ -77,12 +77,12 @@ def test_odd_infos_rewards_and_flags(where):
     check(where, fixed(info=info, reward=Fraction(1, 3), truncated=None))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_seeds_wider_than_64_bits(where):
     check(where, Tally, seed=2**70)
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("space", "actions"),
     [
@@ -100,7 +100,7 @@ def test_odd_actions(where, space, actions):
     check(where, fixed(action_space=space), actions=actions)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_tensor_observations_under_sb3(where):
     def observations(envs):
         with closing(envs):
@@ -125,14 +125,14 @@ concatenate.register(Word, lambda space, items, out: " ".join(items))
 iterate.register(Sentence, lambda space, items: iter(items.split()))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_space_that_registers_its_own_batching(where):
     space = spaces.Dict(word=Word(9))
     factory = fixed(observation_space=space, action_space=space, first={"word": "hello"})
     check(where, factory, actions={"word": "one two three"})
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     "view",
     [lambda batch: batch[1, ::2], memoryview, torch.from_numpy],

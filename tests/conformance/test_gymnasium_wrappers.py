@@ -12,7 +12,7 @@ from gymnasium.wrappers import vector
 
 from compare import assert_same
 from fastenv import VectorEnv
-from placements import in_caller_and_slowly_in_workers, in_caller_and_workers
+from placements import in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Script, ScriptedEnv, tallies
 
 pendulum = partial(gym.make, "Pendulum-v1", max_episode_steps=5)
@@ -64,7 +64,7 @@ def rollout(envs):
     return results
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("factory", "wrapper", "keywords", "mode"),
     CASES,
@@ -76,7 +76,7 @@ def test_a_wrapped_rollout(where, factory, wrapper, keywords, mode):
     assert_same(rollout(wrapper(envs, **keywords)), expected)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.slow
 def test_record_video(where, tmp_path):
     def film(envs, name):

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from compare import assert_same
 from fastenv import VectorEnv
 from fastenv.sb3 import VecEnv
-from placements import IN_CALLER, IN_WORKERS, every_placement
+from placements import IN_MAIN, IN_WORKERS, every_placement
 
 COUNT = 3
 STEPS = 45
@@ -68,12 +68,12 @@ def check(api, env_id, *placed):
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("env_id", LIGHT)
 def test_classic_envs(api, env_id):
-    check(api, env_id, IN_CALLER, IN_WORKERS)
+    check(api, env_id, IN_MAIN, IN_WORKERS)
 
 
 def test_frozen_lakes_probabilities_are_not_rounded_to_zero():
     """Its reset gives the int 1, which makes SyncVectorEnv's column an integer one."""
-    results = gymnasium_rollout(VectorEnv(factories("FrozenLake-v1"), **IN_CALLER))
+    results = gymnasium_rollout(VectorEnv(factories("FrozenLake-v1"), **IN_MAIN))
     seen = np.concatenate([result[-1]["prob"] for result in results])
     assert set(seen.round(3).tolist()) == {0.333, 1.0}
 
@@ -94,4 +94,4 @@ def test_mujoco_and_atari_with_default_options(api, env_id):
 @pytest.mark.slow
 @pytest.mark.parametrize("env_id", HEAVY)
 def test_mujoco_and_atari_in_the_main_process(env_id):
-    check("SameStep", env_id, IN_CALLER)
+    check("SameStep", env_id, IN_MAIN)

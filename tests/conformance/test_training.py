@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import fastenv.sb3
 from compare import assert_same
-from placements import IN_CALLER, IN_WORKERS
+from placements import IN_MAIN, IN_WORKERS
 from scripted import MaskedPick, Reach
 
 pytestmark = pytest.mark.slow
@@ -87,7 +87,7 @@ def test_training_reaches_the_references_weights(make_model, env_id, env_kwargs)
         return trained
 
     expected = train(DummyVecEnv, {})
-    for options in (IN_CALLER, IN_WORKERS):
+    for options in (IN_MAIN, IN_WORKERS):
         assert_same(train(fastenv.sb3.VecEnv, options), expected)
 
 
@@ -101,7 +101,7 @@ def test_evaluate_policy_reports_the_references_episodes():
 
     expected = evaluate(DummyVecEnv, {})
     assert len(expected[0]) == 7
-    for options in (IN_CALLER, IN_WORKERS):
+    for options in (IN_MAIN, IN_WORKERS):
         assert_same(evaluate(fastenv.sb3.VecEnv, options), expected)
 
 

@@ -11,7 +11,7 @@ import pytest
 import fastenv
 import fastenv.sb3
 from fastenv._api.hosted import HostedObjects
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import Clock, clocks, logged
 
 
@@ -39,7 +39,7 @@ def test_each_distinct_space_reaches_the_main_process_once(monkeypatch):
     assert CountedBox.loads == 2
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_batch_too_large_for_its_cgroup_is_refused_after_one_env(tmp_path, monkeypatch, where):
     monkeypatch.setattr("fastenv._common.limits.memory_quota", lambda: 3 * 10**6)
     with pytest.raises(ValueError, match="50 observations of 24,000 bytes exceed the limit of 1,0"):

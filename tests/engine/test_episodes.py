@@ -19,7 +19,7 @@ from rigs import MODES, Clock, clocks, zeros
 batch = partial(fastenv.VectorEnv, context="fork")
 sb3_batch = partial(fastenv.sb3.VecEnv, start_method="fork")
 placements = pytest.mark.parametrize("workers", [0, 2])
-both_faces = pytest.mark.parametrize("make", [batch, sb3_batch], ids=["gymnasium", "sb3"])
+both_classes = pytest.mark.parametrize("make", [batch, sb3_batch], ids=["gymnasium", "sb3"])
 
 masks = st.lists(st.booleans(), min_size=3, max_size=3).filter(any)
 actions = st.lists(st.integers(0, 1), min_size=3, max_size=3)
@@ -91,7 +91,7 @@ def test_the_ledger_and_the_episodes_equal_sums_kept_by_hand(
 
 
 @placements
-@both_faces
+@both_classes
 def test_hooks_run_in_order_of_env_and_then_of_hook(make, workers):
     heard = []
     hooks = [lambda episode, name=name: heard.append((episode.env_id, name)) for name in "ab"]
@@ -102,7 +102,7 @@ def test_hooks_run_in_order_of_env_and_then_of_hook(make, workers):
 
 
 @placements
-@both_faces
+@both_classes
 def test_a_hooks_error_is_its_own_and_costs_no_episode(make, workers):
     heard = []
 
@@ -136,7 +136,7 @@ def test_a_hook_can_call_envs_but_not_step_them(workers):
     assert steps[2][4]["final_info"]["t"].tolist() == [3, 0]
 
 
-@both_faces
+@both_classes
 def test_variables_go_into_their_episode_and_start_empty_again(make):
     ended = []
     with make(clocks(2), workers=0, on_episode_end=ended.append) as envs:

@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 import fastenv.sb3
 from async_envs import AsyncClock
 from compare import assert_same
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import Clock
 
 
@@ -48,7 +48,7 @@ class LoopsOverInfo(gym.Wrapper):
         return result
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_monitor_and_other_wrappers_see_the_truncation(where):
     def rollout(**keywords):
         envs = make_vec_env("Pendulum-v1", 3, seed=0, wrapper_class=MarksTruncation, **keywords)

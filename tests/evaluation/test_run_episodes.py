@@ -1,4 +1,4 @@
-"""run_episodes against a plain loop, with a policy in the caller and with agents in workers."""
+"""run_episodes against a plain loop, with one policy and with agents in workers."""
 
 import asyncio
 import copy
@@ -21,7 +21,7 @@ import pytest
 import fastenv
 from fastenv import games, run_episodes
 from fastenv._evaluation.summary import student_quantile
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import Clock, eventually, is_running, logged
 from rollout_envs import (
     FORKED,
@@ -62,7 +62,7 @@ def test_episodes_are_those_of_a_plain_loop(way, where):
 
 
 @both_ways
-@in_caller_and_workers
+@in_main_and_workers
 def test_no_step_or_reset_is_wasted(way, where, tmp_path):
     log, heard = tmp_path / "log", []
     options = {"on_episode_end": heard.append, **played_by(way, idle), **where}
@@ -129,7 +129,7 @@ def test_envs_that_use_global_generators(way, where):
     assert random.random() == random.Random(1).random()
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_rare_draw_and_a_transforms_draws_depend_on_the_seed_alone(where):
     class Rare(Clock):
         def step(self, action):

@@ -9,7 +9,7 @@ import torch
 
 from async_envs import until
 from fastenv import run_episodes
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import logged
 from rollout_envs import Gambler, Uneven, idle, played_by, scores
 
@@ -59,7 +59,7 @@ async def connected():
 
 
 @both_ways
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("env_fn", [wrapped, connected])
 def test_episodes_are_those_of_a_blocking_env(way, where, env_fn):
     play = partial(run_episodes, episodes=12, seed=0, **played_by(way, idle))

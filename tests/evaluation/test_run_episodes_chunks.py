@@ -12,7 +12,7 @@ import pytest
 
 import fastenv
 from fastenv import run_episodes
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import Clock
 from rollout_envs import FORKED, Gambler, Mixed, Uneven, idle, plain_loop, played_by, scores
 
@@ -52,7 +52,7 @@ class Camera(gym.ObservationWrapper):
 
 
 @both_ways
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("limit", [99, 5])
 def test_chunks_give_the_episodes_of_a_plain_loop(way, where, limit):
     options = {"max_episode_steps": limit, "num_envs": 3, **played_by(way, planned), **where}
@@ -159,7 +159,7 @@ class Filmed(Gambler):
 
 
 @both_ways
-@in_caller_and_workers
+@in_main_and_workers
 def test_each_chosen_episode_gets_one_whole_video(way, where, tmp_path):
     folder, tasks = tmp_path / "videos", {"../up": Filmed}
     play = partial(run_episodes, seed=[1, 4, 6], chunks=True, **played_by(way, planned), **where)

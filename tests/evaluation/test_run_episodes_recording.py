@@ -14,7 +14,7 @@ import pytest
 
 from fastenv import run_episodes
 from fastenv._evaluation.dataset_writer import DatasetWriter
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rollout_envs import FORKED, Mixed, Pairs, Uneven, cartpole, idle, lean, played_by
 
 both_ways = pytest.mark.parametrize("way", ["policy", "agent"])
@@ -58,7 +58,7 @@ def test_minari_loads_it_by_name_and_recovers_the_env(way, tmp_path, monkeypatch
 
 
 @both_ways
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(("env_fn", "act"), [(Mixed, Mixed.act), (Pairs, idle)])
 def test_images_text_and_vector_rewards_are_kept_exactly(
     way, where, env_fn, act, tmp_path, monkeypatch

@@ -12,7 +12,7 @@ import pytest
 from scipy.stats import binomtest
 
 from fastenv import run_episodes
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from rigs import eventually, logged
 from rollout_envs import FORKED, Uneven, cartpole, idle, plain_loop, played_by, scores
 
@@ -107,7 +107,7 @@ def test_a_policy_and_an_agent_can_ask_for_the_task():
     assert by_task(play(agent_fn=lambda task: lambda _: int(task == "x2"))) == expected
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("num_envs", [1, 4])
 def test_tasks_with_different_spaces_are_named(where, num_envs):
     tasks = {"narrow": Uneven, "wide": partial(Uneven, rows=2)}
@@ -127,7 +127,7 @@ def test_tasks_may_differ_in_the_bounds_of_observations():
 # Fixed starts
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
@@ -265,7 +265,7 @@ def test_tasks_that_repeat_are_refused_as_the_run_starts():
     assert len(heard) < 6
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_factory_that_takes_the_seed_builds_each_episode(where):
     def env_fn(seed):
         return gym.wrappers.TransformReward(SeededWhenBuilt(seed), partial(max, np.random.rand()))

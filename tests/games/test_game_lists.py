@@ -15,7 +15,7 @@ from blast import Blast, Placeholder, RadioBlast, Sampler, Wanderer
 from compare import assert_same
 from fastenv import games
 from fastenv.games import from_lists, with_opponents
-from placements import IN_CALLER, IN_WORKERS
+from placements import IN_MAIN, IN_WORKERS
 from toy_games import blast
 
 TEAMS = [[0, 2], [1, 3]]
@@ -126,7 +126,7 @@ def test_the_games_kind_of_agent_is_an_opponent_and_enters_a_tournament(agent):
 
     def run(opponent):
         with fastenv.VectorEnv(
-            [lambda: with_opponents(game(), opponent, "rotate")] * 4, **IN_CALLER
+            [lambda: with_opponents(game(), opponent, "rotate")] * 4, **IN_MAIN
         ) as envs:
             envs.reset(seed=0)
             played = play(envs)
@@ -217,7 +217,7 @@ def batch(env_fn, count=2, **where):
     def make():
         return with_opponents(from_lists(env_fn()), "builtin", "rotate")
 
-    return fastenv.VectorEnv([make] * count, **(where or IN_CALLER))
+    return fastenv.VectorEnv([make] * count, **(where or IN_MAIN))
 
 
 @pytest.mark.parametrize("name", ENVS)
@@ -274,7 +274,7 @@ def test_two_learners_may_have_placeholders():
     def run(kind):
         agents = [kind(), Wanderer(), kind(), Wanderer()]
         game = with_opponents(blast(agents=agents, teams=True), "builtin", [0, 2])
-        with fastenv.VectorEnv([lambda: game], **IN_CALLER) as envs:
+        with fastenv.VectorEnv([lambda: game], **IN_MAIN) as envs:
             envs.reset(seed=0)
             return play(envs)
 
@@ -291,7 +291,7 @@ def test_radio_messages_reach_the_teammate(opponent, space):
         return with_opponents(from_lists(RadioBlast(), action_space=space), opponent, [0, 2])
 
     actions = np.array([[0, 1, 2], [0, 3, 4]])
-    with fastenv.VectorEnv([make], **IN_CALLER) as envs:
+    with fastenv.VectorEnv([make], **IN_MAIN) as envs:
         assert envs.single_observation_space.shape == (374,)
         for _ in range(2):
             assert not envs.reset(seed=0)[0][:, -2:].any()

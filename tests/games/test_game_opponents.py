@@ -21,7 +21,7 @@ from blast import Blast, Placeholder, Wanderer
 from compare import assert_same, error_text
 from fastenv import games
 from fastenv.games import with_opponents
-from placements import IN_CALLER, IN_WORKERS, in_caller_and_workers
+from placements import IN_MAIN, IN_WORKERS, in_main_and_workers
 from toy_games import Shifts, blast, connect_four, first_legal, last_legal
 
 with warnings.catch_warnings():
@@ -101,7 +101,7 @@ def test_a_parallel_team_sees_what_a_plain_loop_shows_its_seats():
     assert not wrapped.agents
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_seats_rotate_with_the_envs_index(where):
     results = rollout(lambda: with_opponents(blast(), "builtin", "rotate"), 6, 0, **where)
     assert list(results[0][1]["seat"]) == [f"player_{n % 4}" for n in range(6)]
@@ -256,7 +256,7 @@ def raises(observation):
 )
 def test_errors_name_the_game_the_seat_and_the_agent(game, opponents, keywords, words):
     with pytest.raises((ValueError, TypeError, KeyError, NotImplementedError)) as caught:
-        rollout(lambda: with_opponents(game(), opponents, **keywords), 1, 1, **IN_CALLER)
+        rollout(lambda: with_opponents(game(), opponents, **keywords), 1, 1, **IN_MAIN)
     assert [word for word in words if word not in error_text(caught.value)] == []
 
 

@@ -14,7 +14,7 @@ import fastenv.sb3
 import toy_games as toys
 from compare import assert_same
 from fastenv import games
-from placements import IN_CALLER, IN_WORKERS, every_placement, in_caller_and_slowly_in_workers
+from placements import IN_MAIN, IN_WORKERS, every_placement, in_main_and_slowly_in_workers
 from toy_games import Shifts, shifts
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -112,7 +112,7 @@ def check_rollout(game_fn, mode, where, steps):
     return saw_a_dead_row
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "name", ["spread", "adversary", pytest.param("zombies", marks=pytest.mark.slow)]
@@ -127,7 +127,7 @@ def test_in_every_placement(placement):
     assert check_rollout(shifts, "SameStep", placement.options(3), 12)
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("game_fn", [toys.adversary, shifts, toys.blast])
 def test_the_sb3_class_equals_a_plain_loop(game_fn, where):
     generator = np.random.default_rng(0)
@@ -151,7 +151,7 @@ def test_the_sb3_class_equals_a_plain_loop(game_fn, where):
                 returns[row] = 0
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("game_fn", [toys.adversary, shifts])
 def test_each_game_of_a_pool_equals_a_plain_loop(game_fn, mode, where):
@@ -183,7 +183,7 @@ def test_each_game_of_a_pool_equals_a_plain_loop(game_fn, mode, where):
         pytest.raises(ValueError, pool.reset, rows[:2]).match("all of a game's rows")
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 def test_rows_map_to_games_and_calls_run_once_per_game(where):
     game_fns = [shifts, lambda: Shifts((0, 3), (0, 3)), shifts]
     with fastenv.VectorEnv(game_fns, **where) as envs:
@@ -229,7 +229,7 @@ def test_sb3s_calls_and_masks():
         assert actions.max(axis=1).tolist() == [2, 4, 2, 4]
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 def test_episodes_are_each_agents_own(where):
     episodes, asked = [], []
 
@@ -332,7 +332,7 @@ class Rich(Shifts):
         }, infos
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 def test_dead_rows_keep_large_and_odd_observations(where):
     with fastenv.VectorEnv([lambda: Rich((0, 4), (0, 1), (2, 3))] * 2, **where) as envs:
         held = [envs.reset()[0], *(envs.step([0] * 6)[0] for _ in range(3))]
@@ -405,7 +405,7 @@ def test_swaps_outlast_recycling(learners):
 @pytest.mark.parametrize("game_fn", [shifts, toys.adversary, toys.blast])
 def test_a_snapshot_resumes_in_another_placement(game_fn, mode, tmp_path):
     make = functools.partial(fastenv.VectorEnv, [game_fn] * 3, autoreset_mode=mode)
-    with make(**IN_CALLER) as first, make(**IN_WORKERS) as second:
+    with make(**IN_MAIN) as first, make(**IN_WORKERS) as second:
         actions = np.arange(first.num_envs) % 4
         first.reset(seed=0)
         for steps in (3, 2):  # For `shifts`: with a dead row, then as it ends.
@@ -445,7 +445,7 @@ def test_what_cannot_share_a_batch_is_refused():
 
 @pytest.mark.parametrize("game_fn", [shifts, lambda: games.with_opponents(shifts(), "random")])
 def test_sb3s_set_attr_reaches_the_game(game_fn):
-    with fastenv.sb3.VecEnv([game_fn], **IN_CALLER) as envs:
+    with fastenv.sb3.VecEnv([game_fn], **IN_MAIN) as envs:
         envs.reset()
         envs.set_attr("bonus", 5)
         assert envs.step(np.zeros(envs.num_envs, int))[1][0] == 5

@@ -15,7 +15,7 @@ import fastenv
 import toy_games as toys
 from compare import assert_same
 from fastenv._adapters.pettingzoo import padding
-from placements import in_caller_and_workers
+from placements import in_main_and_workers
 from toy_games import Shifts, connect_four
 
 
@@ -43,7 +43,7 @@ class PlainTurns(gym.Env):
         return *shown, {"player": int(agent[-1]), "rewards": rewards, "returns": rewards}
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_connect_four_equals_a_plain_loop(mode, where):
     generator, ends = np.random.default_rng(0), 0

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecMonitor
 import fastenv
 import fastenv.sb3
 from fastenv import games
-from placements import IN_CALLER
+from placements import IN_MAIN
 from toy_games import blast
 
 SEEN, MOVES = spaces.Box(0, 9, (1,)), spaces.Discrete(2)
@@ -74,7 +74,7 @@ class Payer(pettingzoo.ParallelEnv):
 def episodes_of(game_fn, steps=3):
     """Each row's return and length, checked against the rewards that the row showed."""
     episodes = []
-    with fastenv.VectorEnv([game_fn], on_episode_end=episodes.append, **IN_CALLER) as envs:
+    with fastenv.VectorEnv([game_fn], on_episode_end=episodes.append, **IN_MAIN) as envs:
         envs.reset()
         totals = sum(envs.step([0] * envs.num_envs)[1] for _ in range(steps))
     episodes.sort(key=lambda each: each.env_id)
@@ -157,7 +157,7 @@ def test_an_undeclared_late_reward_is_counted_by_a_tournament_and_refused_by_a_b
 
 @pytest.mark.parametrize("kind", [list_payer, functools.partial(Payer, pays_after_death=True)])
 def test_a_snapshot_keeps_the_seats_that_await_a_reward(kind):
-    with fastenv.sb3.VecEnv([lambda: kind([[-5, 0, 1], [0] * 3, [0] * 3])], **IN_CALLER) as envs:
+    with fastenv.sb3.VecEnv([lambda: kind([[-5, 0, 1], [0] * 3, [0] * 3])], **IN_MAIN) as envs:
         envs.reset()
         assert [info.get("awaits_reward") for info in envs.step([0] * 3)[3]] == [True, None, None]
         root = envs.snapshot()
@@ -206,7 +206,7 @@ class Drawer(Payer):
 def test_looking_for_late_rewards_changes_no_episode():
     def rewards(**metadata):
         game = games.with_opponents(Drawer([[0] * 3] * 3, **metadata), lambda _: 0)
-        with fastenv.VectorEnv([lambda: game], **IN_CALLER) as envs:
+        with fastenv.VectorEnv([lambda: game], **IN_MAIN) as envs:
             envs.reset(seed=0)
             return [(envs.step([0])[1][0], game.now) for _ in range(6)]
 

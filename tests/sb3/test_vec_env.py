@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from compare import assert_same
 from fastenv.sb3 import VecEnv
-from placements import IN_CALLER, in_caller_and_slowly_in_workers, in_caller_and_workers
+from placements import IN_MAIN, in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Script, ScriptedEnv, Tally, Thrifty, fixed, tallies
 
 ACTIONS = np.array([1, 2, 3])
@@ -27,7 +27,7 @@ def wrapped_tallies():
     return [lambda name=name: gym.Wrapper(Tally(name)) for name in range(3)]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_attributes_equal_the_references(where):
     factories = tallies(render_mode="rgb_array")
     reference = DummyVecEnv(factories)
@@ -52,11 +52,11 @@ def test_start_method_is_the_second_parameter():
 
 
 def test_get_images_warns_without_a_render_mode():
-    with VecEnv(tallies(), **IN_CALLER) as envs, pytest.warns(UserWarning, match="rgb_array"):
+    with VecEnv(tallies(), **IN_MAIN) as envs, pytest.warns(UserWarning, match="rgb_array"):
         assert envs.get_images() == [None] * 3
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_step_that_ends_episodes(where):
     factories = [
         partial(Tally, length=1),
@@ -83,7 +83,7 @@ def test_a_step_that_ends_episodes(where):
     assert before == [{"began": 1}] * 4
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_a_read_only_final_observation_arrives_writable(where):
     space = spaces.Dict(x=spaces.Box(0, 255, (4,), np.uint8))
     observation = OrderedDict(x=np.frombuffer(bytes(4), np.uint8))
@@ -94,7 +94,7 @@ def test_a_read_only_final_observation_arrives_writable(where):
     assert all(info["terminal_observation"]["x"].flags.writeable for info in infos)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_infos_are_distinct_dicts_even_if_the_envs_share_one(where):
     shared = {}
     with VecEnv([fixed(info=shared)] * 3, **where) as envs:
@@ -104,7 +104,7 @@ def test_infos_are_distinct_dicts_even_if_the_envs_share_one(where):
     assert shared == {}
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_an_env_that_reuses_its_values_still_gives_the_last_steps(where):
     with VecEnv([Thrifty] * 3, **where) as envs:
         envs.reset()
@@ -115,7 +115,7 @@ def test_an_env_that_reuses_its_values_still_gives_the_last_steps(where):
     assert envs.reset_infos == [{"time": 0}] * 3
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.parametrize("reward", [2, np.int64(2), np.array([2]), np.array([2.0])], ids=repr)
 def test_rewards_are_float32_scalars(where, reward):
     with VecEnv([fixed(reward=reward)] * 3, **where) as envs:
@@ -123,7 +123,7 @@ def test_rewards_are_float32_scalars(where, reward):
         assert_same(envs.step(ACTIONS)[1], np.full(3, 2, np.float32))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_seeds_and_options_apply_once_at_the_next_explicit_reset(where):
     with VecEnv(tallies(length=1), **where) as envs:
         envs.reset()
@@ -141,7 +141,7 @@ def test_seeds_and_options_apply_once_at_the_next_explicit_reset(where):
     assert_same(resets, [[{"seed": None}, {}, each, {"seed": None}] for each in given])
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_seed_none_draws_the_references_seeds(where):
     def seeds_given(envs):
         with closing(envs):
@@ -153,7 +153,7 @@ def test_seed_none_draws_the_references_seeds(where):
     assert_same(seeds_given(VecEnv(tallies(), **where)), seeds_given(DummyVecEnv(tallies())))
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_get_attr_does_not_call_and_set_attr_stays_outermost(where):
     with VecEnv(wrapped_tallies(), **where) as envs:
         assert [method(10) for method in envs.get_attr("add")] == [10, 11, 12]
@@ -171,7 +171,7 @@ def locked():
     return env
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_has_attr_does_not_pickle_the_value(where):
     with VecEnv([locked] * 3, **where) as envs:
         assert envs.has_attr("lock") is True
@@ -180,7 +180,7 @@ def test_has_attr_does_not_pickle_the_value(where):
         assert envs.has_attr("rare") is False
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_indices_keep_their_order(where):
     cases = [([2, 0, 1, 0], [2, 0, 1, 0]), (-1, [2]), ([-1, -3], [2, 0]), ([], [])]
     cases += [(np.int64(0), [0]), (np.array([2, 1]), [2, 1]), (range(1, 3), [1, 2])]
@@ -190,14 +190,14 @@ def test_indices_keep_their_order(where):
             assert envs.env_method("add", 1, second=2, indices=indices) == [n + 3 for n in names]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_env_method_carries_a_large_minibatch(where):
     minibatch = np.random.default_rng(0).random((4096, 128))
     with VecEnv(tallies(), **where) as envs:
         assert_same(envs.env_method("add", minibatch, indices=[0]), [minibatch])
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_env_is_wrapped(where):
     factories = [lambda: gym.Wrapper(Monitor(Tally())), Tally, lambda: Monitor(Tally())]
     with VecEnv(factories, **where) as envs:
@@ -206,7 +206,7 @@ def test_env_is_wrapped(where):
         assert envs.env_is_wrapped(Tally) == DummyVecEnv(factories).env_is_wrapped(Tally)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_reset_discards_a_pending_step(where):
     with VecEnv(tallies(), **where) as envs:
         envs.reset()
@@ -215,7 +215,7 @@ def test_reset_discards_a_pending_step(where):
         assert envs.step(ACTIONS)[0].tolist() == [[0, 2, 1], [1, 2, 1], [2, 2, 1]]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_the_ledger(where):
     with VecEnv([partial(Tally, length=length) for length in (1, 3, 9)], **where) as envs:
         envs.reset()
@@ -229,7 +229,7 @@ def test_the_ledger(where):
         assert envs.episode_lengths.tolist() == [0, 2, 0]
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_spaces_that_dummy_vec_env_refuses_batch_as_in_gymnasium(where):
     inner = spaces.Tuple([spaces.Text(5), spaces.Dict(x=spaces.Box(0, 1, (2,)))])
     factories = [partial(ScriptedEnv, Script(spaces.Dict(inner=inner), spaces.Discrete(5)))] * 3
@@ -282,7 +282,7 @@ class Pictures(ScriptedEnv):
         super().__init__(Script(space, spaces.Discrete(2)))
 
 
-@in_caller_and_slowly_in_workers
+@in_main_and_slowly_in_workers
 @pytest.mark.parametrize(
     ("env_id", "wrap"),
     [
@@ -302,14 +302,14 @@ def test_a_wrapped_rollout_equals_the_references(where, env_id, wrap):
     assert_same(found, expected)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_monitor_files_are_complete_after_close(where, tmp_path):
     envs = make_vec_env(Tally, 3, monitor_dir=tmp_path, vec_env_cls=VecEnv, vec_env_kwargs=where)
     rollout(envs, steps=7)
     assert load_results(str(tmp_path))[["r", "l"]].to_numpy().tolist() == [[4.5, 3]] * 6
 
 
-@in_caller_and_workers
+@in_main_and_workers
 def test_vec_normalize_is_saved_and_loaded(where, tmp_path):
     envs, _ = both(where)
     normalised = vec_env.VecNormalize(envs)
@@ -320,7 +320,7 @@ def test_vec_normalize_is_saved_and_loaded(where, tmp_path):
     rollout(loaded)
 
 
-@in_caller_and_workers
+@in_main_and_workers
 @pytest.mark.slow
 def test_vec_video_recorder_writes_the_references_film(where, tmp_path):
     def film(envs, name):

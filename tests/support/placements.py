@@ -20,10 +20,10 @@ def _forked(workers):
     return {"workers": workers, "start_method": "fork"}
 
 
-CALLER = Placement("caller", lambda count: {"workers": 0}, 40)
+MAIN = Placement("main", lambda count: {"workers": 0}, 40)
 UNEVEN = Placement("uneven", lambda count: _forked(min(2, count)), 15, is_slow=True)
 PLACEMENTS = [
-    CALLER,
+    MAIN,
     Placement("one-worker", lambda count: _forked(1), 10, is_slow=True),
     UNEVEN,
     Placement("one-per-env", _forked, 8, is_slow=True),
@@ -49,14 +49,14 @@ every_placement = pytest.mark.parametrize(
 )
 
 # For batches of three envs or more: one worker then holds several, and the other does not hold 0.
-IN_CALLER = CALLER.options(3)
+IN_MAIN = MAIN.options(3)
 IN_WORKERS = UNEVEN.options(3)
-in_caller_and_workers = pytest.mark.parametrize(
-    "where", [IN_CALLER, IN_WORKERS], ids=["caller", "workers"]
+in_main_and_workers = pytest.mark.parametrize(
+    "where", [IN_MAIN, IN_WORKERS], ids=["main", "workers"]
 )
 # For long lists of cases, whose workers would take most of a quick run.
-in_caller_and_slowly_in_workers = pytest.mark.parametrize(
+in_main_and_slowly_in_workers = pytest.mark.parametrize(
     "where",
-    [IN_CALLER, pytest.param(IN_WORKERS, marks=pytest.mark.slow)],
-    ids=["caller", "workers"],
+    [IN_MAIN, pytest.param(IN_WORKERS, marks=pytest.mark.slow)],
+    ids=["main", "workers"],
 )

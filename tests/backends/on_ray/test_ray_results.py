@@ -171,12 +171,12 @@ def test_the_messages_are_as_large_as_the_manual_says(way, monkeypatch):
 
     factories = [CARTPOLE] * traffic.ENVS
     actions, env_ids = np.ones(traffic.ENVS, np.int64), np.arange(traffic.ENVS)
-    face = fastenv.Pool if "Pool" in way else fastenv.VectorEnv
-    with face(factories, workers=1, cluster=Ray()) as envs:
-        envs.reset() if face is fastenv.VectorEnv else (envs.start(), envs.recv(traffic.ENVS))
+    api = fastenv.Pool if "Pool" in way else fastenv.VectorEnv
+    with api(factories, workers=1, cluster=Ray()) as envs:
+        envs.reset() if api is fastenv.VectorEnv else (envs.start(), envs.recv(traffic.ENVS))
         monkeypatch.setattr(Actor, "submit", note_requests)
         monkeypatch.setattr(RelayThread, "_finish_exchange", note_replies)
-        if face is fastenv.VectorEnv:
+        if api is fastenv.VectorEnv:
             obs = envs.step(actions)[0]
             assert calls == ["exchange"]
         else:
