@@ -11,6 +11,7 @@ import pytest
 from gymnasium.error import ResetNeeded
 
 import fastenv
+from fastenv._common.interrupts import interrupts_deferred
 from rigs import Clock, clocks, zeros
 
 PACKAGE = str(Path(fastenv.__file__).parent)
@@ -56,6 +57,24 @@ def test_every_counted_episode_reaches_every_hook_once(where, options):
             if not was_interrupted:
                 break
     assert line > 50
+
+
+def test_ctrl_c_still_works_after_another_signal_cuts_a_deferral_short(monkeypatch):
+    install = signal.signal
+
+    def raise_in_place_of_restoring(number, handler):
+        if handler is signal.default_int_handler:
+            raise TimeoutError
+        return install(number, handler)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(signal, "signal", raise_in_place_of_restoring)
+        with pytest.raises(TimeoutError), interrupts_deferred():
+            pass
+    pytest.raises(KeyboardInterrupt, signal.raise_signal, signal.SIGINT)
+    with interrupts_deferred():
+        pass
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_a_hook_that_exits_keeps_no_episode_from_the_others():
