@@ -167,19 +167,22 @@ def _import_afresh(names: list[str]) -> None:
     with (
         setup_file(pickle.dumps((names, sys.argv))) as setup,
         open(_core.anonymous_file(), "rb") as result,
+        open(_core.anonymous_file(), errors="replace") as complaints,
     ):
-        subprocess.run(
+        ended = subprocess.run(
             interpreter_command(fingerprints.__name__, setup.fileno(), [result.fileno()]),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
+            stderr=complaints,
             pass_fds=(setup.fileno(), result.fileno()),
         )
         if not (size := os.fstat(result.fileno()).st_size):
             own = [name for name in names if not is_installed(name)] or names
+            complaints.seek(0)
             raise pickle.PicklingError(
                 f"a new interpreter died as it imported {', '.join(own):.300}, so what the script "
-                f"changed there is not known. {FORK_ADVICE}"
+                f"changed there is not known. {FORK_ADVICE}\nIts exit code was "
+                f"{ended.returncode}, and its stderr ended with:\n{complaints.read()[-2000:]}"
             )
         found = marshal.loads(os.pread(result.fileno(), size, 0))
     _fresh.update({name: found.get(name) for name in names})
