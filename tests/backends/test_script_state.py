@@ -114,6 +114,20 @@ class Env(looking.Looker):
 """
 
 
+@pytest.mark.slow
+def test_box2d_in_a_worker_that_is_not_a_fork(tmp_path):
+    """Its modules hold objects whose classes have no ``__module__``."""
+    source = """
+        import gymnasium as gym, fastenv
+        from gymnasium.envs.box2d import lunar_lander
+        lunar_lander.INITIAL_RANDOM = 10.0
+        with fastenv.make_vec("LunarLander-v3", 1, vector_kwargs={"context": "spawn"}) as envs:
+            ours = envs.reset(seed=0)[0][0]
+        print((ours == gym.make("LunarLander-v3").reset(seed=0)[0]).all())
+        """
+    assert run_script(tmp_path, source).endswith("True\n")
+
+
 def test_flags_switches_and_an_installed_packages_settings_are_carried(tmp_path):
     (tmp_path / "site-packages").mkdir()
     (tmp_path / "site-packages/late.py").write_text(LATE)

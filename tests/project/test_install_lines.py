@@ -32,7 +32,14 @@ def test_a_line_that_would_fetch_by_name_is_recognised(line, fetches):
 
 
 def test_no_install_line_fetches_fastenv_by_name():
-    patterns = ["*.md", "Makefile", "CMakeLists.txt", "docs/*.md", ".github/*/*.yml", "cpp/**/*.?pp"]
+    patterns = [
+        "*.md",
+        "Makefile",
+        "CMakeLists.txt",
+        "docs/*.md",
+        ".github/*/*.yml",
+        "cpp/**/*.?pp",
+    ]
     patterns += [f"{folder}/**/*.py" for folder in ("python", "examples", "scripts", "benchmarks")]
     for pattern in patterns:
         files = list(ROOT.glob(pattern))

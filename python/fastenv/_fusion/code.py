@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
+from fastenv._common.classes import package_of
 from fastenv._fusion.compiled import Guard
 from fastenv._fusion.source import source_of
 
@@ -191,7 +192,7 @@ class _Walk:
             home = str(value.__globals__.get("__name__")).partition(".")[0]
             is_original = home == package or home in sys.stdlib_module_names
         else:
-            is_original = type(value).__module__.partition(".")[0] in ("builtins", package)
+            is_original = package_of(type(value)) in ("builtins", package)
         if not is_original or hasattr(value, "__func__"):
             raise NotFused(f"{path} has been patched")
         self._parts.append(f"{path} is {getattr(value, '__name__', None)}")

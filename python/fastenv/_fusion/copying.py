@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from fastenv._common.classes import module_of
+
 # None of their envs and wrappers does so.
 _LIBRARIES = {"gymnasium", "ale_py", "stable_baselines3", "fastenv", "numpy", "torch"}
 # They run before any step, or only for a deep copy, a pickle or `copy.copy`.
@@ -78,7 +80,7 @@ def _scopes_of(holder: object) -> list[Mapping[str, object]]:
 def _is_the_users(value: object) -> bool:
     """Not from an installed package: somewhere, every large one uses ``__dict__``."""
     owner = value if isinstance(value, type) else type(value)
-    name = value.__name__ if isinstance(value, ModuleType) else str(owner.__module__)
+    name = value.__name__ if isinstance(value, ModuleType) else module_of(owner)
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     return not _is_library_name(name) and not {"site-packages", "dist-packages"} & {
         *Path(file).parts

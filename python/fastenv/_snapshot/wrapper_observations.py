@@ -13,9 +13,9 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
+from fastenv._common.classes import package_of
 from fastenv._common.errors import SnapshotError
 from fastenv._snapshot import state
-from fastenv._snapshot.state.objects import package_of
 
 HOOK = "get_snapshot_observations"
 

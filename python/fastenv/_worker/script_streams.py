@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from fastenv._common.classes import module_of
 from fastenv._common.global_streams import PYTHON_GENERATOR, torch_generator
 from fastenv._worker.env_streams import StreamSeeds
 
@@ -86,7 +87,7 @@ def _made_without_seed(generators: list[random.Random]) -> Iterator[random.Rando
     for holder in gc.get_referrers(*generators):
         is_namespace = type(holder) is dict
         name = holder.get("__module__", holder.get("__name__")) if is_namespace else None
-        name = name if is_namespace else type(holder).__module__
+        name = name if is_namespace else module_of(type(holder))
         if isinstance(name, str) and name in sys.modules and name != "builtins":
             namespace = vars(sys.modules[name])
             source = "".join(linecache.getlines(namespace.get("__file__") or "", namespace))

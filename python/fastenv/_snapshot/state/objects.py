@@ -6,15 +6,9 @@ import contextlib
 import types
 from typing import Any
 
+from fastenv._common.classes import module_of, package_of
+
 _HEAP_TYPE = 1 << 9
-
-
-def module_of(cls: type) -> str:
-    return str(getattr(cls, "__module__", "builtins"))  # SWIG's types have none.
-
-
-def package_of(cls: type) -> str:
-    return module_of(cls).partition(".")[0]
 
 
 def full_name(cls: type) -> str:

@@ -21,8 +21,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from fastenv._common.classes import module_of
 from fastenv._isolation.libraries import is_library
-from fastenv._snapshot.state.objects import attributes_of, module_of, native_base
+from fastenv._snapshot.state.objects import attributes_of, native_base
 
 Step = tuple[Any, ...]
 Path = tuple[Step, ...]

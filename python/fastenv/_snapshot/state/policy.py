@@ -10,8 +10,9 @@ import sys
 import gymnasium
 import numpy as np
 
+from fastenv._common.classes import package_of
 from fastenv._snapshot.state import simulators
-from fastenv._snapshot.state.objects import inherits, native_base, package_of
+from fastenv._snapshot.state.objects import inherits, native_base
 
 # Their pickles are known to hold the whole value. Anyone else's may leave state out.
 _FAITHFUL_PACKAGES = sys.stdlib_module_names | {

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from fastenv._common.classes import module_of, package_of
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
 from fastenv._isolation.libraries import is_library
 from fastenv._snapshot.state import places
 from fastenv._snapshot.state.bytecode import APPENDS, DottedName, names_in
-from fastenv._snapshot.state.objects import module_of, package_of
 from fastenv._snapshot.state.places import MISSING, Step
 
 # What a batch, or a library's base class, calls on an env or a wrapper as it plays.

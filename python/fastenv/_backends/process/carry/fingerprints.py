@@ -20,6 +20,7 @@ import numpy as np
 
 import fastenv._core as _core
 from fastenv._backends.process.carry.reach import is_installed
+from fastenv._common.classes import module_of, package_of
 from fastenv._worker.main import WORKER_VARIABLE, worker_mark
 
 Path = tuple[str, ...]  # An attribute of a module, or of one of its classes.
@@ -62,7 +63,7 @@ class _Describer:
         cls = type(value)
         if issubclass(cls, _TEXTUAL):
             return repr(value)
-        if str(cls.__module__).startswith("absl.flags"):  # Their values go as switches.
+        if module_of(cls).startswith("absl.flags"):  # Their values go as switches.
             return cls.__name__
         if issubclass(cls, (type, types.ModuleType, logging.Logger)):
             return [getattr(value, name, None) for name in ("__module__", "__name__")]
@@ -108,10 +109,7 @@ def _parts_of(value: Any) -> Iterator[Any]:
         yield from list(value)
     elif hasattr(cls, "numpy") and hasattr(cls, "detach"):  # A tensor.
         yield value.detach().cpu().numpy()
-    elif hasattr(value, "__dict__") and cls.__module__.partition(".")[0] not in (
-        "pandas",
-        "random",
-    ):
+    elif hasattr(value, "__dict__") and package_of(cls) not in ("pandas", "random"):
         yield dict(sorted(vars(value).items()))
     else:
         yield from value.__reduce_ex__(2)[1:3]

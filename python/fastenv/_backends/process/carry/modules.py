@@ -23,6 +23,7 @@ from fastenv._backends.process.carry.fingerprints import Fingerprints, Path, fin
 from fastenv._backends.process.carry.reach import Reach, is_installed
 from fastenv._backends.process.carry.switches import ScriptPickler
 from fastenv._backends.process.launch import interpreter_command, setup_file
+from fastenv._common.classes import module_of, package_of
 from fastenv._common.errors import summary_of
 from fastenv._worker.recipe import FORK_ADVICE
 
@@ -90,7 +91,7 @@ def _is_users_code(value: Any) -> bool:
     value = getattr(value, "__func__", value) if isinstance(value, _CODE) else value
     if isinstance(value, types.FunctionType):
         return not is_installed(str(value.__globals__.get("__name__")))
-    return not is_installed(str((value if isinstance(value, type) else type(value)).__module__))
+    return not is_installed(module_of(value if isinstance(value, type) else type(value)))
 
 
 def _changes_in(reach: Reach) -> Iterator[Change]:
@@ -155,7 +156,7 @@ def _may_matter(module: str, path: Path, value: Any, reach: Reach) -> bool:
         return False
     if reach.follows(module):
         holders = (module.partition(".")[0], "argparse", "types", "collections")
-        is_record = str(type(value).__module__).partition(".")[0] in holders
+        is_record = package_of(type(value)) in holders
         return is_record or isinstance(value, (*_PLAIN, *_CODE, np.ndarray, np.generic))
     return not path[-1].startswith("_") and isinstance(value, (*_PLAIN, *_CODE))
 

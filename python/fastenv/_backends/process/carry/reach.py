@@ -13,6 +13,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from fastenv._common.classes import module_of
+
 _ELEMENTS = 100
 _ENV_PACKAGES = ("gymnasium", "gym", "pettingzoo")
 _ATOMS = (int, float, bool, bytes, type(None))
@@ -105,7 +107,7 @@ class Reach:
         elif isinstance(value, (list, tuple, set, frozenset)):
             yield from itertools.islice(value, _ELEMENTS)
         else:
-            module = str(type(value).__module__)
+            module = module_of(type(value))
             yield type(value)
             if _package(module) in ("fastenv", "argparse", "types") or self._note(module):
                 with contextlib.suppress(AttributeError):
