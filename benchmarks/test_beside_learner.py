@@ -82,7 +82,7 @@ def test_beside_learner(name, learner, race, report):
     report(
         "Beside a learner, unfused, against SyncVectorEnv",
         f"{name}, {learner}",
-        step=sync.mean_of("step_seconds") / ours.mean_of("step_seconds"),
+        step=sync.median_of("step_seconds") / ours.median_of("step_seconds"),
         whole_loop=ours.ratio_to(sync),
         spread=ours.spread,
     )
