@@ -50,7 +50,8 @@ def ctrl_c(_):
 def close(_):
     envs = stuck_batch()
     began = time.perf_counter()
-    envs.close()
+    with pytest.warns(RuntimeWarning, match="still in a call"):
+        envs.close()
     return time.perf_counter() - began
 
 
