@@ -100,10 +100,11 @@ def test_on_a_busy_cluster_workers_wait_for_their_cpus_and_still_share():
 
 def test_ctrl_c_while_ray_places_the_workers_leaves_nothing_reserved(monkeypatch):
     def interrupt(_):
+        monkeypatch.undo()  # It is pressed once.
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(resources, "polling", interrupt)
     for _ in range(5):
+        monkeypatch.setattr(resources, "polling", interrupt)
         pytest.raises(KeyboardInterrupt, batch, 8, Ray())
 
 

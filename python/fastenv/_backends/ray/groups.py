@@ -28,6 +28,7 @@ logger = logging.getLogger("fastenv")
 MOST_PER_ACTOR = 32
 # For Ray to free the CPUs of an actor that has ended, or to move those of a lost node.
 _SETTLE_SECONDS = 3.0
+_RETURN_SECONDS = 2.0  # On a busy cluster, others take the resources first.
 _SHARING = "no CPUs are free for the restarted workers, so they will share"
 
 
@@ -85,8 +86,19 @@ class Grouper:
         if reservation is not None and session() == self._session:
             with contextlib.suppress(RayError):
                 # Removed while Ray is still placing it, it would keep its CPUs for good.
-                reservation.wait(0.5)
+                is_placed = reservation.wait(0.5)
+                free = ray.available_resources()
                 remove_placement_group(reservation)
+                if is_placed:
+                    self._await_return(free)
+
+    def _await_return(self, free: dict[str, float]) -> None:
+        """Until Ray sees the resources again, it would put the next batch on too few nodes."""
+        held = resources.scaled(self._config.demand, self._count)
+        expected = {name: free.get(name, 0) + amount for name, amount in held.items()}
+        for _ in resources.polling(_RETURN_SECONDS):
+            if resources.room_on(ray.available_resources(), expected) >= 1:
+                return
 
     def late_error(self, what: str) -> WorkerError:
         demand = self._config.demand
