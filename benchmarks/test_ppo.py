@@ -6,7 +6,7 @@ from ppo import TASKS, accelerated, learners
 
 pytestmark = pytest.mark.timeout(900)
 
-ROUNDS = {"cartpole": 7, "cheetah": 7, "atari": 3}
+ROUNDS = {"cartpole": 7, "cheetah": 7, "atari": 6}
 
 
 @pytest.mark.parametrize("settings", ["tuned", "defaults"])
