@@ -10,6 +10,7 @@ from typing import Any
 
 from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
 from fastenv._adapters.pettingzoo.protocol import layers_of_game
+from fastenv._common.classes import package_of
 from fastenv.games._copying import deep_copy, sharing
 
 MAX_STEPS = 10_000  # A game that lasts longer after a death is taken to have no end.
@@ -19,7 +20,7 @@ _CONFORMING_PACKAGES = {"pettingzoo", "mpe2", "magent2"}
 
 
 def may_pay_undeclared(game: Any) -> bool:
-    packages = {type(layer).__module__.partition(".")[0] for layer in layers_of_game(game)}
+    packages = {package_of(type(layer)) for layer in layers_of_game(game)}
     return pays_after_death(game) is None and not packages <= _CONFORMING_PACKAGES
 
 

@@ -81,7 +81,7 @@ class Survey:
         self.hidden_state: str | None = None
         self._in_place = {id(layer) for layer in (*layers, *idle)}
         self.packages = {
-            module_of(cls).partition(".")[0]
+            package_of(cls)
             for layer in (*layers, *idle)
             for cls in type(layer).__mro__
             if not is_library(module_of(cls))
@@ -189,7 +189,7 @@ class Survey:
             return
         self._classes.add(cls)
         for base in cls.__mro__:
-            if module_of(base).partition(".")[0].startswith(_PROCESS_SIMULATORS):
+            if package_of(base).startswith(_PROCESS_SIMULATORS):
                 self._note_hidden(f"{module_of(base)}, which keeps its world in the process")
             if id(base) not in self.roots and self.is_users(module_of(base)):
                 self._add_root(base, ("class", module_of(base), base.__qualname__))

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from fastenv._common.classes import module_of
+from fastenv._common.classes import module_of, package_of
 
 _ELEMENTS = 100
 _ENV_PACKAGES = ("gymnasium", "gym", "pettingzoo")
@@ -42,7 +42,7 @@ class Reach:
         self.modules: set[str] = set()
         self.names: set[str] = set()
         self.files: set[str] = set()  # Of the functions that the script defines.
-        self._followed = {*_ENV_PACKAGES, *(_package(cls.__module__) for cls in _env_classes())}
+        self._followed = {*_ENV_PACKAGES, *(package_of(cls) for cls in _env_classes())}
         self._seen: dict[int, Any] = {}
         self._pending = list(roots)
         self._has_env_id = False
@@ -169,7 +169,7 @@ def _env_classes() -> Iterator[type]:
         cls = pending.pop()
         if cls.__name__ != "Wrapper":
             pending += type.__subclasses__(cls)
-            if _package(cls.__module__) not in ("stable_baselines3", "sb3_contrib", "ray"):
+            if package_of(cls) not in ("stable_baselines3", "sb3_contrib", "ray"):
                 yield cls
 
 
