@@ -1,4 +1,4 @@
-"""Old and odd envs as Gymnasium envs. docs/odd-envs.md describes the rules."""
+"""Old and odd envs as Gymnasium envs. See docs/migrating.md."""
 
 from __future__ import annotations
 
@@ -42,13 +42,23 @@ def adapt(
     methods stay reachable, and the object itself is the result's ``adapted``. A PettingZoo game
     that needs one row becomes the env that a batch would make of it, ready for wrappers.
 
+    A seed takes the first way that the env offers: a ``seed`` parameter of ``reset``, followed
+    through wrappers' ``**kwargs``; a ``seed()`` method; a seeded reset of an env inside it; its
+    ``np_random``. A ``reset(**kwargs)`` gets the keyword, and one of the other ways too. Signatures
+    decide, and no call is retried. Options raise if ``reset`` cannot take them.
+
+    Two values from ``reset`` may be an observation and an info, or one observation. The keys and
+    shapes of the observation space decide, and an unclear case raises. Without ``adapt``, a batch
+    trusts a ``gymnasium.Env`` that has the standard ``reset`` and returns a pair ending in a dict.
+
     Args:
         env: Its ``reset`` may return an observation, with or without an info, and its ``step``
             four values or five. Methods that are ``async def`` become ordinary ones.
         observation_space, action_space: Gymnasium's or gym's, in place of a missing or wrong one.
         reset_kwargs, step_kwargs: Keywords for every call of ``reset`` and of ``step``.
         own_global_rng: Gives the env private state for ``random``, ``np.random`` and torch with
-            ``workers=0`` too, seeded by ``reset(seed=)``. In a worker every env has that.
+            ``workers=0`` too, seeded by ``reset(seed=)``. In a worker every env has that. It does
+            not cover the constructor, and another thread that draws during a call shares it.
         reset_returns_info: Whether ``reset`` returns ``(observation, info)``. Needed only where
             the observation space cannot tell.
         render_mode: For an env whose ``render`` takes a ``mode``.

@@ -39,7 +39,7 @@ class Pool(GymnasiumBase):
     Args:
         env_fns: One factory per env. Each is called in the process that steps its env.
         autoreset_mode: An ``AutoresetMode`` or its value.
-        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
+        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/reference.md.
         options: See ``fastenv.Options``.
     """
 

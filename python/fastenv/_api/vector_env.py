@@ -45,7 +45,7 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
         env_fns: One factory per env. Each is called in the process that steps its env.
         copy, shared_memory, daemon: Accepted, and without effect. Results are always your
             own, and envs may always start processes.
-        context: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
+        context: How workers start: "fork", "forkserver" or "spawn". See docs/reference.md.
         worker: Refused unless None, as there is no pipe protocol to speak.
         observation_mode: "same", "different", or a pair of the batched and the single space.
         autoreset_mode: An ``AutoresetMode`` or its value.

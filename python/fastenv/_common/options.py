@@ -1,4 +1,4 @@
-"""The options that all batch classes share. docs/options.md explains each."""
+"""The options that all batch classes share. docs/reference.md explains each."""
 
 from __future__ import annotations
 

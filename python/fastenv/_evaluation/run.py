@@ -131,6 +131,29 @@ def run_episodes(
 ) -> Run:
     """Plays exactly ``episodes`` episodes of each task, episode *k* with the seed ``seed + k``.
 
+    A policy gets the envs that are ready, after waiting for the others as long as its last call
+    took. If most take longer, half of the envs step while it runs on the other half.
+
+    An agent gets uncast observations, and ``info`` if it has that parameter. Its ``reset`` follows
+    each of the env's, with ``seed`` if it takes one. It may read or copy the env, but not change
+    it. Its errors count as the env's. Its time does not count towards ``env_timeout``, and holds
+    up its worker's other envs, async ones too.
+
+    Only ``num_envs`` envs exist at once. Each plays out its task and then takes another, in a new
+    process unless ``workers`` is below ``num_envs``. The first task is built once more for its
+    spaces. To find copies that replay one another, one env may get extra resets or be rebuilt.
+
+    Within a chunk, an env or wrapper that has the attribute ``needs_observation`` finds it False
+    when nobody will read the observation, and may return None for it. It stays True with
+    ``record``, and beneath a wrapper with its own ``step``, other than those of ``gym.make``,
+    ``RecordEpisodeStatistics``, and action and reward wrappers.
+
+    A dataset has seeds, tasks, success, observations (images uncompressed), actions, rewards and
+    flags, after transforms, in the order in which episodes ended. It has no infos or reset options,
+    and has the env's spec only if that is plain data and there is one task, no transform and no
+    ``max_episode_steps``. Episodes are linked files in ``data/episodes`` until the run closes and
+    joins them, if the disk has room for a second copy.
+
     Args:
         env_fn: Makes one env, or is a dict of such factories by task name. A factory with a
             ``seed`` parameter, whose default is None or missing, is called for each episode.
@@ -141,11 +164,13 @@ def run_episodes(
         reset_options: For each ``reset``: a dict, a list with one for each episode, or a function
             of the task's name and the episode's index.
         num_envs: How many episodes are played at once; by default, one per worker.
-        agent_fn: In place of ``policy``, makes an agent beside each env, from nothing or from the
-            env. An agent is a function of one observation, an object with ``act``, or an SB3 model.
+        agent_fn: In place of ``policy``, makes an agent beside each env, from the env if it needs
+            an argument or names ``env``, and from ``task`` if it names that. An agent is a function
+            of one observation, an object with ``act``, or an SB3 model.
         deterministic: For an SB3 model's ``predict``.
         chunks: Whether the policy returns K actions for each observation, as ``(n, K, ...)``.
-        success: An info key, or a function of a step's info. True at any step is a success.
+        success: An info key, or a function of a step's info. True at any step is a success. The
+            function also gets ``reward`` and ``terminated``, if it has such parameters.
         record: A new folder for a Minari dataset. Its name is the id, such as ``expert-v0``.
         record_if: Says from its ``Episode`` whether to record each one.
         videos: A folder for one MP4 file per episode. The env must render RGB arrays.

@@ -1,1 +1,1 @@
-"""Compiled steps for known envs and wrappers. docs/fusion.md explains the design."""
+"""Compiled steps for known envs and wrappers. CONTRIBUTING.md explains the design."""

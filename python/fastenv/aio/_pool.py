@@ -25,7 +25,8 @@ class Pool(AsyncBatchBase[pool.Pool]):
     """``fastenv.Pool``, with the same keywords. Open it with ``await`` or ``async with``.
 
     Any number of tasks may use it. A cancelled ``recv`` takes nothing. A cancelled ``send`` or
-    ``reset`` goes on, and if it fails the next ``recv`` raises its error.
+    ``reset`` goes on, and if it fails the next ``recv`` raises its error. Results that have arrived
+    wait for their hooks, even past the timeout of a ``recv``.
     """
 
     def __init__(self, env_fns: Iterable[Callable[[], Any]], **keywords: Any) -> None:

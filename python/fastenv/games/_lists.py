@@ -41,6 +41,17 @@ def from_lists(
 
     A dead seat stays in play until the game ends, so that it gets any later reward. It ends at its
     death in Pommerman's free-for-all, or if ``env.metadata["pays_after_death"]`` is False.
+    A death's penalty that is paid again counts each time if that key is True. Otherwise it counts
+    once in a game with an "alive" list, and is an error in any other.
+
+    For "builtin", the env's ``act`` runs the agents of all seats but one, which counts in their
+    time. Those whose seats others play may be placeholders. A seeded reset returns them to their
+    first state, apart from torch modules and attributes that you assigned. Snapshots hold them.
+
+    Pommerman's agents are also opponents, as classes or instances. They get ``init_agent`` and see
+    their seat's character, but get no ``episode_end`` or ``shutdown``. Pommerman's wrong sizes and
+    its radio ``featurize`` are corrected, a bare move sends an empty message, and a tie gives an
+    empty ``info["winners"]``. Its ``-v1`` games cannot write their JSON, so have no snapshots.
 
     Args:
         env: Its ``reset()`` returns a list of observations. Its ``step`` takes a list of actions,

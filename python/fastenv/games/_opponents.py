@@ -39,6 +39,14 @@ def with_opponents(
 
     Call it inside the factory, so that the opponents are built and run in the worker. The result
     has ``set_opponents`` and ``set_game``, which take effect when the next episode begins.
+    A new game needs the same seats and spaces, and gets the attributes that are set afterwards.
+
+    A function gets the raw observation, the action space if it needs a second argument, and
+    ``info`` if it names that; so does ``act``. An object with ``act`` is copied for each seat and
+    episode, its generators are reseeded, and any ``reset`` is called, with ``seed`` if it takes
+    one. A class, or a ``functools.partial`` of one, is built instead, and only generators that are
+    its direct attributes are reseeded. An episode ends when the game is over for all learners, and
+    is played again if none of them moved.
 
     Args:
         game: A PettingZoo ``ParallelEnv`` or ``AECEnv``.
@@ -49,7 +57,8 @@ def with_opponents(
         learners: A seat or a list of seats, by name or number; "rotate", for the seat that the
             env's index picks; or "random", for one drawn each episode. By default, the seats
             that a dict of opponents leaves, or else the first.
-        teams: Lists of seats. "rotate" and "random" then give the learners one whole team.
+        teams: Lists of seats. "rotate" and "random" then give the learners one whole team. They
+            name the learners "learner_0" and so on, and pad their spaces.
     """
     check_game(game, "with_opponents got")
     seats = seats_of(game)

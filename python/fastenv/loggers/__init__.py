@@ -1,4 +1,4 @@
-"""Hooks for ``on_episode_end=`` that record episodes. docs/loggers.md describes their output."""
+"""Hooks for ``on_episode_end=`` that record episodes. See docs/episodes.md."""
 
 from fastenv._common import packaging as _packaging
 from fastenv.loggers._console import Console

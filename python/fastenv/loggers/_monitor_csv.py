@@ -34,6 +34,17 @@ _MISREAD_TEXT = re.compile(
 class MonitorCSV(Logger):
     """Writes one row per episode. It never changes a file that exists.
 
+    The file is UTF-8. Its first line is "#" and a JSON object with ``t_start`` (Unix time) and
+    ``fastenv_format`` (1). The columns are ``r``, ``l``, ``t`` (seconds since ``t_start``), the
+    episode's ``env_id``, ``total_steps``, ``terminated``, ``truncated`` and ``failure``, and your
+    keys, which are empty where absent. A vector reward adds ``r_0`` and so on; ``r`` is their sum.
+
+    Lists, arrays and dicts are written as JSON, and enums by name. Text is quoted, and a NUL or a
+    lone surrogate becomes its backslash escape. Text that a spreadsheet or pandas could misread
+    gets one leading apostrophe, which ``text.removeprefix("'")`` removes. That is text that is
+    empty, starts with a digit, white space or one of ``= + - @ # < . '``, or is true, false, nan,
+    inf, infinity, na, n/a, null or none in any case.
+
     Args:
         path: A folder, made if need be, or a file whose name ends in "monitor.csv".
         info_keys, variable_keys: Further columns, from the last info and from the variables.

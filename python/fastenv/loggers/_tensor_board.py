@@ -31,6 +31,9 @@ _BATCHES_TRACKED = 64
 class TensorBoard(Logger):
     """Writes ``episode/reward`` and ``episode/length`` against the env steps taken so far.
 
+    A vector reward adds ``episode/reward_0`` and so on, and ``reward`` is their sum. TensorBoard
+    hides a point whose step does not rise, so episodes that end together are one step apart.
+
     Args:
         folder: Made if need be. The logger adds an event file, and continues the curves of
             earlier loggers there. While another is open there, it writes to a subfolder.

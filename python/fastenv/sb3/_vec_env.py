@@ -51,7 +51,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
 
     Args:
         env_fns: One factory per env. Each is called in the process that steps its env.
-        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/workers.md.
+        start_method: How workers start: "fork", "forkserver" or "spawn". See docs/reference.md.
         options: See ``fastenv.Options``.
     """
 

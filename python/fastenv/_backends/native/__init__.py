@@ -1,1 +1,1 @@
-"""Gymnasium's classic control envs as C++ kernels. docs/native.md says what they honour."""
+"""Gymnasium's classic control envs as C++ kernels. docs/fusion.md says what they honour."""

@@ -1,7 +1,7 @@
 """The code that has been checked against the compiled steps, by its digest.
 
 It is that of Gymnasium 1.1 to 1.4, ale-py 0.10.2 to 0.12.1 and SB3 2.6 to 2.9. A comment names
-releases only where they differ. docs/fusion.md says how to add one.
+releases only where they differ. CONTRIBUTING.md says how to add one.
 """
 
 from fastenv._fusion import thin_wrappers

@@ -91,7 +91,23 @@ def bench(
 ) -> None:
     """Time an env on fastenv and on Gymnasium's and SB3's vector classes.
 
-    The steppers take turns, on the same actions. The limit is a bare env loop on each CPU.
+    The steppers take turns, on the same actions. All exist at once, so --skip
+    some if memory, ports or licences are short. The exit status is 1 if the env
+    cannot be built or fastenv cannot step it, and 2 for a bad option.
+
+    [bold]spread[/bold] is the 95% interval: the rate, divided or multiplied by 1 + spread.
+    [bold]vs fastest peer[/bold] is inconclusive if its interval holds 1 or spans 2x.
+    [bold]of limit[/bold] compares with a bare env loop on each CPU, or in each worker for
+    envs that wait. The limit leaves out --policy-ms. A fused env can pass it.
+    [bold]vs fastest batched[/bold] compares with Gymnasium's batched env, ALE's vector env
+    (set to match your wrappers) and EnvPool, if installed. EnvPool runs an id
+    with no --env-kwarg, or Atari with wrappers that pool frames.
+
+    [bold]--sweep[/bold] tries 1/4, 1 and 4 times --num-envs, as memory allows, with auto, 0,
+    half and twice the CPUs, --workers, and a worker per env up to 128. Envs
+    that auto keeps apart never share. It picks the smallest batch within 10% of
+    the fastest, with auto or else the fewest workers within 5% of that size's
+    best. It recommends the pick only if that then clearly beats your settings.
 
     [bold]Examples[/bold]
       fastenv bench CartPole-v1 --num-envs 64

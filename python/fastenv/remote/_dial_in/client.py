@@ -52,7 +52,8 @@ def connect(
 
     Whenever the link is lost, it connects again and resets its envs. It raises
     ``ConnectionRefusedError`` if the server will never take it, ``ConnectionError`` if it gives up,
-    and whatever an env raises.
+    and whatever an env raises. It ignores proxies. To share a message, a finished row waits for
+    others for up to 10 ms, or 1 ms with fewer than two envs per worker.
 
     Args:
         address: "HOST:PORT", or a port alone for this machine.

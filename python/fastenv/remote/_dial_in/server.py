@@ -64,7 +64,8 @@ class Server:
         on_episode_end: A function of an ``Episode``, or a list of them. They run in ``recv``.
         max_envs: Of all clients together. Every env id is below it.
         link_timeout: Seconds until a client whose machine no longer answers is lost.
-        parl_timeout: Seconds that a PARL client may take between a reply and its next call.
+        parl_timeout: Seconds that a PARL client may take between a reply and its next call. Time
+            in which the learner holds the GIL or is stopped does not count.
     """
 
     autoreset_mode = AutoresetMode.NEXT_STEP

@@ -1,6 +1,6 @@
 """The digests, in SB3 2.6 to 2.9, of each function that lean code replaces or reorders.
 
-docs/training.md says how to add a release.
+CONTRIBUTING.md says how to add a release.
 """
 
 KNOWN: dict[str, tuple[str, ...]] = {
