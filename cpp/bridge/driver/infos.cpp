@@ -61,6 +61,16 @@ py::list InfoRows::step_infos(const Batch& batch, Codec& codec) const {
   return infos;
 }
 
+py::list InfoRows::own_infos(const Batch& batch, const Selection& rows, Codec& codec) {
+  py::list infos;
+  for (std::size_t position = 0; position < rows.size(); ++position) {
+    const RowValues& values = batch.values[rows[position]];
+    const Bytes info = values.reset_info.empty() ? values.step_info : values.reset_info;
+    infos.append(decode_info(codec, info));
+  }
+  return infos;
+}
+
 void InfoRows::replace_reset_infos(const Batch& batch, Codec& codec, const py::object& infos) {
   for (std::size_t row = 0; row < batch.rows(); ++row) {
     if (batch.was_reset[row] != 0) {

@@ -15,11 +15,13 @@ inline py::object decode_info(Codec& codec, Bytes info) {
   return info.empty() ? owned(PyDict_New()) : codec.decode(info);
 }
 
-// SB3's form: a dict a row.
+// SB3's and Tianshou's form: a dict a row.
 class InfoRows {
  public:
   py::list step_infos(const Batch& batch, Codec& codec) const;
   static void replace_reset_infos(const Batch& batch, Codec& codec, const py::object& infos);
+  // What each row's last step or reset gave, with nothing added.
+  static py::list own_infos(const Batch& batch, const Selection& rows, Codec& codec);
 
  private:
   py::object truncated_key_ = interned("TimeLimit.truncated");

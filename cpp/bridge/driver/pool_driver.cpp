@@ -348,7 +348,7 @@ py::tuple PoolDriver::leaves_of(const std::vector<std::uint32_t>& env_ids) {
                         observations_->load(0, batch_, Selection(rows), *codec_));
 }
 
-py::tuple PoolDriver::take(std::size_t rows) {
+py::tuple PoolDriver::take(std::size_t rows, bool info_dicts) {
   const Guard guard(*this);
   drop_spent_objects();  // Only now, as put_back() may need those of the last take.
   std::vector<std::uint32_t> env_ids = first_ready(rows);
@@ -359,7 +359,8 @@ py::tuple PoolDriver::take(std::size_t rows) {
       gathered(NPY_DOUBLE, batch_.rewards.values(), batch_.rewards.width(), chosen),
       gathered<std::uint8_t>(NPY_BOOL, batch_.terminated, 1, chosen),
       gathered<std::uint8_t>(NPY_BOOL, batch_.truncated, 1, chosen),
-      info_columns_.build(batch_, chosen, *codec_));
+      info_dicts ? py::object(InfoRows::own_infos(batch_, chosen, *codec_))
+                 : py::object(info_columns_.build(batch_, chosen, *codec_)));
   for (const std::uint32_t env_id : env_ids) {
     move(env_id, State::kIdle);
   }

@@ -42,7 +42,8 @@ class PoolDriver final : public Driver {
   // The row numbers of ready envs, and a copy of their observations' leaves.
   py::tuple leaves_of(const std::vector<std::uint32_t>& env_ids);
   // Hands out first_ready(rows), as (rows, observations, rewards, terminated, truncated, infos).
-  py::tuple take(std::size_t rows);
+  // With `info_dicts`, for disabled autoreset, infos is a list of each row's own dict.
+  py::tuple take(std::size_t rows, bool info_dicts);
   // Counts the calls of take() that succeeded.
   [[nodiscard]] std::uint64_t takes() const { return takes_; }
   // Undoes the last take(), whose result Ctrl-C has lost.

@@ -65,7 +65,8 @@ class PoolEngine(BatchEngine):
         self._require_steppable(env_ids)
         is_in_order = not self.rows.has_games or rows == self.rows.of_all(env_ids)
         if not (is_in_order and self.driver.fits_actions(actions, len(rows))):
-            actions = Actions(self.action_space, len(rows), by_row=False).split(actions, rows)
+            by_rows = self.config.takes_action_rows
+            actions = Actions(self.action_space, len(rows), by_row=by_rows).split(actions, rows)
         if not is_in_order:
             by_row = dict(zip(rows, actions, strict=True))
             actions = [by_row[row] for row in self.rows.of_all(env_ids)]
@@ -262,14 +263,14 @@ class PoolEngine(BatchEngine):
                 env_ids = driver.first_ready(rows)
                 self.rebuilder.steps_since_failure[env_ids] += 1
                 self.last_observations.save_rows(*driver.leaves_of(env_ids))
-            batch = Batch(*driver.take(rows))
+            batch = Batch(*driver.take(rows, self.config.gives_info_dicts))
         except Exception as error:
             self.require_open()
             if driver.takes() == takes:  # They would fail again, and block all the others.
                 reason = f"its results could not be read: {summary_of(error):.200}"
                 self._stop(driver.first_ready(rows), reason)
             raise
-        if recorded := self.episodes.recorded:
+        if (recorded := self.episodes.recorded) and not self.config.gives_info_dicts:
             positions = np.flatnonzero(batch.terminated | batch.truncated).tolist()
             if ended := {at: recorded[batch.env_ids[at]] for at in positions}:
                 add_episode_infos(batch.infos, ended, len(batch.env_ids), self.config.autoreset)

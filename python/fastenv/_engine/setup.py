@@ -28,6 +28,7 @@ class ApiConfig:
     observation_strictness: Strictness
     mapping: type[dict[Any, Any]] = dict
     takes_action_rows: bool = False
+    gives_info_dicts: bool = False  # A pool's infos are then a list, with a dict for each row.
     allows_lossy_casts: bool = False
     skips_finished: bool = False
     max_busy: int = 0

@@ -133,6 +133,10 @@ class WorkerRunner(EnvRunner):
         self._receive(env_id, value)
         super().set_inner(env_id, name, value)
 
+    def set_innermost(self, env_id: int, name: str, value: Any) -> None:
+        self._receive(env_id, value)
+        super().set_innermost(env_id, name, value)
+
     def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._receive(env_id, (args, kwargs))
         return super().invoke(env_id, name, args, kwargs)

@@ -210,6 +210,21 @@ class EnvRunner:
         assign = env.set_wrapper_attr if _has_wrapper_attrs(env) else partial(setattr, env)
         self._set(env_id, partial(assign, name, value))
 
+    def get_innermost(self, env_id: int, name: str) -> Any:
+        return getattr(innermost(self.envs[env_id]), name)
+
+    def set_innermost(self, env_id: int, name: str, value: Any) -> None:
+        self._set(env_id, partial(setattr, innermost(self.envs[env_id]), name, value))
+
+    def seed_by_method(self, env_id: int, seed: int | None) -> tuple[bool, Any]:
+        """Seeds the action space. Gives whether the env has a ``seed`` method, and its result."""
+        env: Any = self.envs[env_id]
+        env.action_space.seed(seed)
+        try:
+            return True, resolved(env.seed(seed))
+        except (AttributeError, NotImplementedError):
+            return False, None
+
     def _set(self, env_id: int, setter: Callable[[], Any]) -> Any:
         try:
             return setter()

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-_ASSIGNMENTS = ("set_outer", "set_inner")
+_ASSIGNMENTS = ("set_outer", "set_inner", "set_innermost")
 _METHOD_CALLS = ("invoke", "get_or_invoke")
 _MAX_NAMES = 8  # A longer sequence is data, such as a board.
 
