@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -61,3 +62,8 @@ def player_seeds(match_seed: int, count: int) -> list[int]:
 def generator_seed(agent_seed: int, number: int) -> int:
     """The seed of one of the generators that an agent in a game holds."""
     return int(np.random.SeedSequence(agent_seed, spawn_key=(number,)).generate_state(1)[0])
+
+
+def hashed(text: str, bits: int) -> int:
+    """A dial-in client's first seed, from "SEED:IDENTITY", or its first id in PARL's protocol."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest(), "big") >> (256 - bits)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
-from fastenv._common.classes import package_of
+from fastenv._common.introspection import package_of
 from fastenv._fusion.compiled import Guard
 from fastenv._fusion.source import source_of
 

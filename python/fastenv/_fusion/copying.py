@@ -7,7 +7,6 @@ watches for copies that are not foreseen here.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dis
 import functools
@@ -15,11 +14,10 @@ import inspect
 import itertools
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from fastenv._common.classes import module_of
+from fastenv._common.introspection import closure_of, is_installed, module_of
 
 # None of their envs and wrappers does so.
 _LIBRARIES = {"gymnasium", "ale_py", "stable_baselines3", "fastenv", "numpy", "torch"}
@@ -45,7 +43,7 @@ def may_copy_shallowly(layer: object) -> bool:
         for name, following in _names_in(function.__code__):
             if name in ("__dict__", "vars") or name == following == "copy":
                 return True
-            scopes: list[Mapping[str, object]] = [function.__globals__, _closure_of(function)]
+            scopes: list[Mapping[str, object]] = [function.__globals__, closure_of(function)]
             scopes += itertools.chain.from_iterable(holders.values())
             for value in [scope[name] for scope in scopes if name in scope]:
                 if value is copy.copy:
@@ -63,14 +61,6 @@ def _function_of(member: Any) -> object:
     return member.__func__ if type(member) in (MethodType, staticmethod, classmethod) else member
 
 
-def _closure_of(function: FunctionType) -> dict[str, object]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It has no value yet.
-            found[name] = cell.cell_contents
-    return found
-
-
 def _scopes_of(holder: object) -> list[Mapping[str, object]]:
     if isinstance(holder, type):
         return [vars(base) for base in holder.__mro__]
@@ -79,20 +69,12 @@ def _scopes_of(holder: object) -> list[Mapping[str, object]]:
 
 def _is_the_users(value: object) -> bool:
     """Not from an installed package: somewhere, every large one uses ``__dict__``."""
-    owner = value if isinstance(value, type) else type(value)
-    name = value.__name__ if isinstance(value, ModuleType) else module_of(owner)
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return not _is_library_name(name) and not {"site-packages", "dist-packages"} & {
-        *Path(file).parts
-    }
+    owner = value if isinstance(value, (type, ModuleType)) else type(value)
+    return not (_is_library(owner) or is_installed(module_of(owner)))
 
 
-def _is_library(function: FunctionType) -> bool:
-    return _is_library_name(str(function.__globals__.get("__name__")))
-
-
-def _is_library_name(module: str) -> bool:
-    package = module.partition(".")[0]
+def _is_library(code: object) -> bool:
+    package = module_of(code).partition(".")[0]
     return package in _LIBRARIES or package in sys.stdlib_module_names
 
 

@@ -72,7 +72,7 @@ class Attributes:
         if self._program.is_in_unused_rendering and not libraries.is_library(name):
             return NOTHING  # To import a viewer may open a window, or fail for want of one.
         # A family's module is imported too, for the tables that it defines.
-        if not libraries.is_library(name) or libraries.package_of(name) in libraries.FAMILIES:
+        if not libraries.is_library(name) or libraries.library_of(name) in libraries.FAMILIES:
             self._program.imports[name] = None
         return unimported(name) if libraries.is_library(name) else NOTHING
 

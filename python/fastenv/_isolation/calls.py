@@ -62,7 +62,7 @@ class Calls:
                     program.grow(program.records, cls.__name__, frozenset([each]))
             elif isinstance(value, Unimported):
                 program.note_library(value)
-            elif each.kind is Kind.MODULE and libraries.package_of(value.__name__) == "random":
+            elif each.kind is Kind.MODULE and libraries.library_of(value.__name__) == "random":
                 program.findings.draws = True
         return references
 
@@ -185,9 +185,10 @@ class Calls:
         """Also reads the user's replacements for functions that a known family's class calls."""
         self.program.add_class(cls)
         for module in dict.fromkeys(map(module_of, cls.__mro__)):
-            if libraries.package_of(module) in libraries.FAMILIES and module in sys.modules:
+            if libraries.library_of(module) in libraries.FAMILIES and module in sys.modules:
                 for name, value in list(vars(sys.modules[module]).items()):
-                    if isinstance(value, (types.FunctionType, type)) and _is_users(value):
+                    is_code = isinstance(value, (types.FunctionType, type))
+                    if is_code and libraries.is_users(module_of(value)):
                         self.call_once(refer(value, name), Arguments())
 
     def _construct(self, cls: type, arguments: Arguments) -> References:
@@ -239,8 +240,3 @@ class Calls:
 def _is_read(function: Any) -> bool:
     is_python = isinstance(function, types.FunctionType)
     return is_python and not libraries.is_library(module_of(function))
-
-
-def _is_users(value: Any) -> bool:
-    file = getattr(sys.modules.get(module_of(value)), "__file__", None) or ""
-    return "-packages" not in file and not libraries.is_library(module_of(value))

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from fastenv._common.errors import summary_of
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._common.introspection import closure_of
 from fastenv._isolation import libraries
 from fastenv._isolation.calls import Calls
 from fastenv._isolation.program import Arguments, Findings, Program, Stop, functions_in
@@ -67,17 +68,10 @@ def _key(value: Any, depth: int = 0) -> Hashable:
         code, parts = tuple(value.keywords), (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, types.FunctionType) and depth < 3 and not value.__kwdefaults__:
         code = (value.__code__, id(value.__globals__))  # type: ignore[assignment]
-        parts = (*map(_content, value.__closure__ or ()), *(value.__defaults__ or ()))
+        parts = (*closure_of(value).values(), *(value.__defaults__ or ()))
     else:
         return value if isinstance(value, (str, type)) else _Identity(value)
     return code, tuple(_key(part, depth + 1) for part in parts)
-
-
-def _content(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
 
 
 class _Identity:
@@ -221,7 +215,7 @@ def _code_in(env: Any) -> Iterator[Any]:
 
 def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
-        return map(_content, value.__closure__ or ())
+        return closure_of(value).values()
     if isinstance(value, dict):
         return itertools.islice(dict.values(value), _ELEMENTS)
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
@@ -229,7 +223,7 @@ def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, GlobalStreams):  # Its tensor would bring in all of torch's code.
         return ()
     module = module_of(type(value))
-    is_family = libraries.package_of(module) in libraries.FAMILIES
+    is_family = libraries.library_of(module) in libraries.FAMILIES
     if isinstance(value, (type, types.ModuleType, gym.Space)):
         return ()
     if (

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import sys
 
+from fastenv._common.introspection import is_installed
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -117,7 +119,7 @@ PAIRINGS = _names("enumerate zip zip_longest product permutations combinations p
 PICKS = _names("next min max choice")
 
 
-def package_of(name: str) -> str:
+def library_of(name: str) -> str:
     """The C modules behind the standard library count as the modules that show them."""
     package = name.partition(".")[0]
     return package.lstrip("_") if package.lstrip("_") in sys.stdlib_module_names else package
@@ -125,8 +127,13 @@ def package_of(name: str) -> str:
 
 def is_library(module: str) -> bool:
     """Whether it is judged by name. Other modules have their code read."""
-    package = package_of(module)
+    package = library_of(module)
     return package in _KNOWN or package in PLOTTING or package in sys.stdlib_module_names
+
+
+def is_users(module: str) -> bool:
+    """Whether it is the script, or one of the user's own files."""
+    return not (is_library(module) or is_installed(module))
 
 
 def is_interactive(name: str) -> bool:
@@ -135,7 +142,7 @@ def is_interactive(name: str) -> bool:
 
 def is_safe(name: str) -> bool:
     """Whether using this dotted name neither waits nor touches process-wide state."""
-    package = package_of(name)
+    package = library_of(name)
     name = package + name[len(name.partition(".")[0]) :]
     if package in _KNOWN:
         return not (_UNSAFE.match(name) or is_interactive(name))
@@ -144,4 +151,4 @@ def is_safe(name: str) -> bool:
 
 def draws(name: str) -> bool:
     """Whether it may use a global random generator."""
-    return package_of(name) in _DRAWING or bool(_GLOBAL_DRAWS.match(name))
+    return library_of(name) in _DRAWING or bool(_GLOBAL_DRAWS.match(name))

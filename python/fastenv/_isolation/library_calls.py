@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from fastenv._common.introspection import closure_of
 from fastenv._isolation import libraries
 from fastenv._isolation.program import ANY_FIELD, Arguments
 from fastenv._isolation.references import (
@@ -108,7 +109,7 @@ class LibraryCalls:
     def function(self, dotted: str, value: Any, arguments: Arguments) -> References:
         """``value`` is None if its module is not loaded."""
         program, given = self._program, arguments.everything
-        package, name = libraries.package_of(dotted), dotted.rpartition(".")[2]
+        package, name = libraries.library_of(dotted), dotted.rpartition(".")[2]
         program.note_library(dotted)
         inputs = libraries.INPUT_COUNTS.get(name, getattr(value, "nin", _NO_OUTPUT))
         self._note_outputs(name, arguments, inputs)
@@ -257,7 +258,5 @@ def _data(references: References) -> References:
 
 
 def _closure_of(value: Any) -> References:
-    if not isinstance(value, types.FunctionType):
-        return NOTHING
-    names = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-    return union(refer(cell.cell_contents, name) for name, cell in names)
+    variables = closure_of(value) if isinstance(value, types.FunctionType) else {}
+    return union(refer(held, name) for name, held in variables.items())

@@ -129,7 +129,7 @@ class Program:
 
     def count_work(self, amount: int) -> None:
         self._work += amount
-        if self._work > _MAX_WORK:
+        if self._work > _MAX_WORK or len(self.functions) > _MAX_FUNCTIONS:
             self.findings.is_complete = False
             self.doubt("reaches too much code to check")
             raise Stop
@@ -158,7 +158,7 @@ class Program:
 
     def note_library(self, name: str) -> None:
         self.findings.draws |= libraries.draws(name)
-        is_excused = self.is_optional and libraries.package_of(name) in libraries.PLOTTING
+        is_excused = self.is_optional and libraries.library_of(name) in libraries.PLOTTING
         is_excused |= self.is_in_unused_rendering and libraries.is_interactive(name)
         if not (is_excused or libraries.is_safe(name)):
             self.doubt(f"uses {name}, which may wait or keep state in its process")
@@ -194,12 +194,9 @@ class Program:
         return function
 
     def add_function(self, key: object, function: Function) -> None:
-        if len(self.functions) >= _MAX_FUNCTIONS:
-            self.findings.is_complete = False
-            self.doubt("reaches too much code to check")
-            raise Stop
         function.is_optional = self.is_optional
         self.functions[key] = function
+        self.count_work(0)
         self.array_fields |= {name for name in source.number_arrays(function.node) if "." in name}
         self.has_changed = True
 
@@ -233,13 +230,13 @@ class Program:
         module = module_of(cls)
         is_library = libraries.is_library(module)
         for base in cls.__bases__:
-            if not is_library or libraries.package_of(module_of(base)) in libraries.FAMILIES:
+            if not is_library or libraries.library_of(module_of(base)) in libraries.FAMILIES:
                 self.add_class(base)
         if is_library or not is_python_class(cls):
             self.note_library(f"{module}.{cls.__name__}")
         if not is_library and not libraries.is_library(module_of(type(cls))):
             self.doubt(f"uses {cls.__name__}, whose metaclass may keep state")
-        if is_library and libraries.package_of(module) not in libraries.FAMILIES:
+        if is_library and libraries.library_of(module) not in libraries.FAMILIES:
             return
         for name, member in vars(cls).items():
             functions = list(functions_in(member))

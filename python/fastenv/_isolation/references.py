@@ -28,6 +28,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
+from fastenv._common import introspection
 from fastenv._common.global_streams import NUMPY_GENERATOR
 from fastenv._isolation import libraries
 
@@ -44,8 +45,14 @@ _IMMUTABLE = (
 _CONTAINERS = (dict, list, set, frozenset, tuple, collections.deque, bytearray)
 _MAPPINGS = (types.MappingProxyType, type(os.environ))
 _RECORDS = (types.SimpleNamespace, argparse.Namespace, EnvSpec, WrapperSpec, enum.Enum)
-_METHODS = (types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType)
-_FUNCTIONS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
+_FUNCTIONS = (
+    *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, np.ufunc),
+    *(types.MethodWrapperType, types.MethodDescriptorType, types.WrapperDescriptorType),
+)
+
+
+# What names no module must not be taken for a built-in.
+module_of = functools.partial(introspection.module_of, unknown="")
 
 
 class Kind(enum.Enum):
@@ -110,18 +117,6 @@ class Unimported(str):
     """A dotted name in a library that is not loaded, and need not be."""
 
 
-def module_of(value: Any) -> str:
-    """A function's own, whatever ``functools.wraps`` has copied."""
-    if isinstance(value, types.FunctionType):
-        return str(value.__globals__.get("__name__", "__main__"))
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if isinstance(value, np.ufunc):
-        return "numpy"
-    owner = getattr(value, "__objclass__", None) if not isinstance(value, type) else None
-    return str(getattr(owner or value, "__module__", None) or "")
-
-
 def is_python_class(cls: type) -> bool:
     """False for one that an extension module defines."""
     new = vars(cls).get("__new__")
@@ -141,7 +136,7 @@ def kind_of(value: Any) -> Kind:
         ((slice, type(np.s_)), Kind.SLICE),
         (types.ModuleType, Kind.MODULE),
         (type, Kind.CLASS),
-        ((*_FUNCTIONS, *_METHODS, functools.partial), Kind.FUNCTION),
+        (_FUNCTIONS, Kind.FUNCTION),
         (np.ndarray, Kind.ARRAY),
         (gym.Space, Kind.SPACE),
         (logging.Logger, Kind.LOGGER),
@@ -152,7 +147,7 @@ def kind_of(value: Any) -> Kind:
             return kind
     if is_library and issubclass(cls, (*_CONTAINERS, *_MAPPINGS)):
         return Kind.OPAQUE if cls is collections.defaultdict else Kind.CONTAINER
-    if libraries.package_of(module) == "pandas" and not hasattr(cls, "__next__"):
+    if libraries.library_of(module) == "pandas" and not hasattr(cls, "__next__"):
         return Kind.FRAME
     if module.startswith(("scipy.interpolate", "scipy.spatial")) or (
         module.startswith("scipy.stats") and getattr(value, "random_state", 0) is NUMPY_GENERATOR
@@ -162,7 +157,7 @@ def kind_of(value: Any) -> Kind:
         return Kind.FUNCTION
     if module.startswith("numpy.lib"):  # Such as np.r_ and np.mgrid.
         return Kind.IMMUTABLE if "index_tricks" in module else Kind.OPAQUE
-    is_read = not is_library or libraries.package_of(module) == "fastenv"
+    is_read = not is_library or libraries.library_of(module) == "fastenv"
     bases = [base for base in cls.__mro__ if base not in (object, *_CONTAINERS, *_IMMUTABLE)]
     is_plain = all(is_python_class(base) and _is_transparent(base) for base in bases)
     is_stateful = cls is object or not is_plain or hasattr(cls, "__next__")
@@ -170,7 +165,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def _is_transparent(cls: type) -> bool:
-    package = libraries.package_of(module_of(cls))
+    package = libraries.library_of(module_of(cls))
     return not libraries.is_library(package) or package in ("abc", "typing", "fastenv")
 
 
@@ -224,7 +219,7 @@ def _sample(container: Any, name: str) -> Iterator[Reference]:
     for cls in set(map(type, items)):
         if cls is not str and issubclass(cls, _IMMUTABLE) and libraries.is_library(module_of(cls)):
             continue
-        is_code = issubclass(cls, (type, *_FUNCTIONS, *_METHODS, functools.partial))
+        is_code = issubclass(cls, (type, *_FUNCTIONS))
         alike = (item for item in items if type(item) is cls)
         samples = list(itertools.islice(alike, None if is_code else _COMPARED))
         if len(samples) > _SAMPLES and not is_code and cls not in (str, tuple):
@@ -239,7 +234,7 @@ def _sample(container: Any, name: str) -> Iterator[Reference]:
 def _shape(value: Any, depth: int = 0) -> object:
     """Equal for objects through which code can reach the same kinds of thing."""
     cls = type(value)
-    if issubclass(cls, (type, *_FUNCTIONS, *_METHODS, functools.partial)):
+    if issubclass(cls, (type, *_FUNCTIONS)):
         return id(value)
     if issubclass(cls, _IMMUTABLE) or depth == MAX_DEPTH:
         return None

@@ -13,8 +13,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from fastenv._common.classes import package_of
 from fastenv._common.errors import SnapshotError
+from fastenv._common.introspection import package_of
 from fastenv._snapshot import state
 
 HOOK = "get_snapshot_observations"

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from fastenv._common.classes import module_of
 from fastenv._common.global_streams import PYTHON_GENERATOR, torch_generator
+from fastenv._common.introspection import module_of
 from fastenv._worker.env_streams import StreamSeeds
 
 _BIT_GENERATORS = {np.random.PCG64, np.random.MT19937, np.random.Philox, np.random.SFC64}

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastenv._adapters.pettingzoo.late_rewards import pays_after_death
 from fastenv._adapters.pettingzoo.protocol import layers_of_game
-from fastenv._common.classes import package_of
+from fastenv._common.introspection import package_of
 from fastenv.games._copying import deep_copy, sharing
 
 MAX_STEPS = 10_000  # A game that lasts longer after a death is taken to have no end.

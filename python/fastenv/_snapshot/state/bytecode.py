@@ -5,8 +5,9 @@ from __future__ import annotations
 import dis
 import functools
 import types
-from collections.abc import Iterator
 from typing import NamedTuple
+
+from fastenv._common.introspection import nested_code
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 # A list or a file that is only ever used so is a log. It cannot affect the env.
@@ -26,13 +27,6 @@ class Names(NamedTuple):
     attributes: frozenset[str]  # Also strings, which may be keywords or go to getattr.
     appended_to: frozenset[str]  # Attributes that are read only to be appended to.
     stored: frozenset[str]  # Globals, closure variables and attributes that it assigns.
-
-
-def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from nested_code(constant)
 
 
 @functools.lru_cache(4096)

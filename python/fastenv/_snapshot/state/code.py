@@ -23,8 +23,8 @@ from typing import Any
 import cloudpickle
 
 from fastenv._common.errors import SnapshotError
+from fastenv._common.introspection import nested_code
 from fastenv._snapshot import labels
-from fastenv._snapshot.state.bytecode import nested_code
 
 Key = tuple[Any, ...]  # The kind, module and qualified name; for functions, what tells them apart.
 Body = tuple[types.CodeType, dict[str, Any]]  # A function's code and globals.

@@ -13,8 +13,8 @@ import numpy as np
 from fastenv._adapters.adapter import Adapter, config_of
 from fastenv._adapters.pettingzoo.game_env import GameEnv
 from fastenv._adapters.pettingzoo.protocol import INDEX_HOOK
-from fastenv._common.classes import package_of
 from fastenv._common.errors import SnapshotError
+from fastenv._common.introspection import package_of
 from fastenv._snapshot import labels
 from fastenv._snapshot.state import simulators
 from fastenv._snapshot.state.objects import attributes_of, full_name, inherits

@@ -6,7 +6,7 @@ import contextlib
 import types
 from typing import Any
 
-from fastenv._common.classes import module_of, package_of
+from fastenv._common.introspection import module_of, package_of
 
 _HEAP_TYPE = 1 << 9
 

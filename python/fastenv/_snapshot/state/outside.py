@@ -23,9 +23,9 @@ from typing import Any
 
 import gymnasium
 
-from fastenv._common.classes import package_of
 from fastenv._common.errors import SnapshotError
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR, torch_generator
+from fastenv._common.introspection import package_of
 from fastenv._isolation import Findings, inspect_env
 from fastenv._snapshot.state import code, contents, places
 from fastenv._snapshot.state.layers import start_generator

@@ -11,9 +11,6 @@ import collections
 import contextlib
 import enum
 import functools
-import os
-import sys
-import sysconfig
 import types
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +18,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from fastenv._common.classes import module_of
-from fastenv._isolation.libraries import is_library
+from fastenv._common.introspection import module_of
 from fastenv._snapshot.state.objects import attributes_of, native_base
 
 Step = tuple[Any, ...]
@@ -48,14 +44,6 @@ _WRAPPERS: dict[Any, tuple[str, ...]] = {
 def is_plain(value: object) -> bool:
     """Whether it is a number, a string or a tuple of such."""
     return type(value) in _ATOMS or (type(value) is tuple and all(map(is_plain, value)))
-
-
-def is_installed(module: str) -> bool:
-    """Whether it is a library's or an installed package's, and not one of the user's files."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_packaged = any(folder in file for folder in ("site-packages", "dist-packages"))
-    is_standard = file.startswith(sysconfig.get_path("stdlib") + os.sep)
-    return module != "__main__" and (is_library(module) or is_packaged or is_standard)
 
 
 def parts_of(value: Any) -> dict[Step, Any]:

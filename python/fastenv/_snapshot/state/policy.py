@@ -10,7 +10,7 @@ import sys
 import gymnasium
 import numpy as np
 
-from fastenv._common.classes import package_of
+from fastenv._common.introspection import package_of
 from fastenv._snapshot.state import simulators
 from fastenv._snapshot.state.objects import inherits, native_base
 

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from fastenv._common.classes import module_of, package_of
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
-from fastenv._isolation.libraries import is_library
+from fastenv._common.introspection import module_of, package_of
+from fastenv._isolation.libraries import is_library, is_users
 from fastenv._snapshot.state import places
 from fastenv._snapshot.state.bytecode import APPENDS, DottedName, names_in
 from fastenv._snapshot.state.places import MISSING, Step
@@ -120,7 +120,7 @@ class Survey:
 
     def is_users(self, module: str) -> bool:
         """Whether its code is read: it is one of the user's files, or of the env's package."""
-        return module.partition(".")[0] in self.packages or not _is_installed(module)
+        return module.partition(".")[0] in self.packages or _is_users_module(module)
 
     def reaches_torch(self) -> bool:
         """Whether the env holds or names a tensor or a network."""
@@ -313,7 +313,7 @@ class Survey:
             self.hidden_state = self.hidden_state or what
 
 
-_is_installed = functools.lru_cache(4096)(places.is_installed)
+_is_users_module = functools.lru_cache(4096)(is_users)
 
 
 def _owner_of(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 
 from fastenv._api.pool import Pool
 from fastenv._common.options import SECONDS, Options, StartMethod, whole_number
+from fastenv._common.seeds import hashed
 from fastenv.remote._dial_in import access
 from fastenv.remote._dial_in.dialer import Dialer, LinkLost, logger
 from fastenv.remote._dial_in.local_envs import LocalEnvs
@@ -93,10 +93,10 @@ def connect(
     mode = AutoresetMode.SAME_STEP if parl else AutoresetMode.NEXT_STEP
     with (
         Pool(env_fns, autoreset_mode=mode, start_method=start_method, **options) as pool,
-        closing(LocalEnvs(pool, _derived(f"{seed}:{identity}", _SEED_BITS))) as envs,
+        closing(LocalEnvs(pool, hashed(f"{seed}:{identity}", _SEED_BITS))) as envs,
     ):
         client = (
-            ParlClient(envs, dialer, _derived(identity, _PARL_ID_BITS))
+            ParlClient(envs, dialer, hashed(identity, _PARL_ID_BITS))
             if parl
             else StreamClient(envs, dialer, identity)
         )
@@ -108,10 +108,6 @@ def connect(
             else:
                 logger.info("%s told this client to shut down", place)
                 return
-
-
-def _derived(text: str, bits: int) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest(), "big") >> (256 - bits)
 
 
 def _wrapped(env_fn: Callable[[], Any], wrappers: Sequence[Wrap]) -> Any:

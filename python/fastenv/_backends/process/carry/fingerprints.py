@@ -19,8 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import fastenv._core as _core
-from fastenv._backends.process.carry.reach import is_installed
-from fastenv._common.classes import module_of, package_of
+from fastenv._common.introspection import is_installed, module_of, package_of
 from fastenv._worker.main import WORKER_VARIABLE, worker_mark
 
 Path = tuple[str, ...]  # An attribute of a module, or of one of its classes.
@@ -85,7 +84,7 @@ def _parts_of(value: Any) -> Iterator[Any]:
         code = value.__code__
         yield from (os.path.basename(code.co_filename), code.co_name, code.co_firstlineno)
         yield from (value.__defaults__, value.__kwdefaults__)
-        if is_installed(str(value.__globals__.get("__name__"))):  # Its closure may hold a cache.
+        if is_installed(module_of(value)):  # Its closure may hold a cache.
             yield vars(value).get("__wrapped__")
         else:
             yield from (cell.cell_contents for cell in value.__closure__ or ())

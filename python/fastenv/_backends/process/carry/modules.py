@@ -20,11 +20,11 @@ import numpy as np
 import fastenv._core as _core
 from fastenv._backends.process.carry import fingerprints
 from fastenv._backends.process.carry.fingerprints import Fingerprints, Path, fingerprint
-from fastenv._backends.process.carry.reach import Reach, is_installed
+from fastenv._backends.process.carry.reach import Reach
 from fastenv._backends.process.carry.switches import ScriptPickler
 from fastenv._backends.process.launch import interpreter_command, setup_file
-from fastenv._common.classes import module_of, package_of
 from fastenv._common.errors import summary_of
+from fastenv._common.introspection import is_installed, module_of, package_of
 from fastenv._worker.recipe import FORK_ADVICE
 
 _CODE = (types.FunctionType, type, staticmethod, classmethod, property)
@@ -52,7 +52,7 @@ class _ChangePickler(ScriptPickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.FunctionType:
-            module = str(value.__globals__.get("__name__"))
+            module = module_of(value)
             if value.__module__ != module and not is_installed(module):
                 return self._dynamic_function_reduce(value)
         return super().reducer_override(value)
@@ -89,9 +89,8 @@ def _is_needed(change: Change, reach: Reach) -> bool:
 
 def _is_users_code(value: Any) -> bool:
     value = getattr(value, "__func__", value) if isinstance(value, _CODE) else value
-    if isinstance(value, types.FunctionType):
-        return not is_installed(str(value.__globals__.get("__name__")))
-    return not is_installed(module_of(value if isinstance(value, type) else type(value)))
+    is_code = isinstance(value, (types.FunctionType, type))
+    return not is_installed(module_of(value if is_code else type(value)))
 
 
 def _changes_in(reach: Reach) -> Iterator[Change]:

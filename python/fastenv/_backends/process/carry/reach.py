@@ -8,31 +8,21 @@ import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
-from fastenv._common.classes import module_of, package_of
+from fastenv._common.introspection import (
+    closure_of,
+    is_installed,
+    module_of,
+    nested_code,
+    package_of,
+)
 
 _ELEMENTS = 100
 _ENV_PACKAGES = ("gymnasium", "gym", "pettingzoo")
 _ATOMS = (int, float, bool, bytes, type(None))
-
-
-def is_installed(module: str) -> bool:
-    """False for the user's own modules, and for the script."""
-    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
-    package = _package(module)
-    if package in sys.stdlib_module_names or "-packages" in file:
-        return True
-    return _has_distribution(package, file.rpartition(f"/{package}/")[0])
-
-
-@functools.cache
-def _has_distribution(package: str, folder: str) -> bool:
-    """As in a folder that ``pip install --target`` has filled."""
-    return bool(folder) and any(Path(folder).glob(f"{package}-*.dist-info"))
 
 
 class Reach:
@@ -70,7 +60,7 @@ class Reach:
             # What may be reached as an attribute of a module.
             for name in self.modules:
                 namespace = getattr(sys.modules[name], "__dict__", {})
-                if name.partition(".")[0] in sys.stdlib_module_names or name == "__main__":
+                if _package(name) in sys.stdlib_module_names or name == "__main__":
                     continue
                 found = (namespace[key] for key in self.names & namespace.keys())
                 self._pending += [each for each in found if id(each) not in self._seen]
@@ -125,37 +115,26 @@ class Reach:
         yield sys.modules.get(module)
 
     def _visit_function(self, function: types.FunctionType) -> Iterator[Any]:
-        module = function.__globals__.get("__name__")
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                yield cell.cell_contents
+        module = module_of(function)
+        yield from closure_of(function).values()
         yield from (function.__defaults__, function.__kwdefaults__)
         is_followed = self._note(module)
         if not is_followed and "<locals>" not in function.__qualname__:
             return
         if module == "__main__":
             self.files.add(function.__code__.co_filename)
-        for code in _code_objects(function.__code__):
+        for code in nested_code(function.__code__):
             self.names.update(code.co_names)
             for name in code.co_names:
                 yield function.__globals__.get(name)
-                if not is_installed(str(module)):  # It may be imported inside the function.
-                    yield sys.modules.get(name) or sys.modules.get(
-                        f"{_package(str(module))}.{name}"
-                    )
-            if not is_installed(str(module)):
+                if not is_installed(module):  # It may be imported inside the function.
+                    yield sys.modules.get(name) or sys.modules.get(f"{_package(module)}.{name}")
+            if not is_installed(module):
                 yield from code.co_consts
 
 
 def _package(module: str) -> str:
     return module.partition(".")[0]
-
-
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
 
 
 def _env_classes() -> Iterator[type]:
