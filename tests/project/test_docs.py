@@ -14,8 +14,8 @@ from fastenv.cli.app import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# Its code needs Ray, which only tests/backends/on_ray may start.
-ON_RAY = ROOT / "docs/clusters.md"
+# Only tests/backends/on_ray may start Ray, and only `make test-trainers` installs the trainers.
+RUN_ELSEWHERE = {"clusters.md", "trainers.md"}
 
 
 def blocks(page, language="python"):
@@ -24,7 +24,9 @@ def blocks(page, language="python"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page) and page != ON_RAY], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if blocks(page) and page.name not in RUN_ELSEWHERE],
+    ids=lambda page: page.name,
 )
 def test_the_code_runs(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(blocks(page)))
@@ -51,18 +53,39 @@ def test_make_has_the_manuals_targets(words):
     assert run.returncode == 0, run.stderr
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
     for path, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+        assert not anchor or anchor in anchors(target)
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [ROOT / "Makefile", ROOT / "CMakeLists.txt"]
+    for folder in ("python", "examples", "scripts", "benchmarks", "tests"):
+        files += ROOT.glob(f"{folder}/**/*.py")
+    named = {name for file in files for name in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_every_page_and_option_is_listed():
     for page in PAGES[1:]:
         assert f"(docs/{page.name})" in PAGES[0].read_text()
     for option in fastenv.Options.__annotations__:
-        assert f"`{option}`" in (ROOT / "docs/options.md").read_text()
+        assert f"`{option}`" in (ROOT / "docs/reference.md").read_text()
+
+
+def test_every_public_function_and_class_is_mentioned():
+    record = (ROOT / "tests/data/public-names.txt").read_text()
+    names = re.findall(r"(?m)^fastenv\.(?:[a-z0-9]+\.)?(\w+)(?:\(|$)", record)
+    code = re.findall(r"(?s)```.*?```|`.*?`", "".join(page.read_text() for page in PAGES))
+    assert names
+    assert set(names) - set(re.findall(r"\w+", " ".join(code))) == set()
