@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 # Under `nohup ... &` it is ignored, here and in every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.environ.pop("SLURM_CPUS_PER_TASK", None)  # Tests expect a worker for each CPU that they allow.
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -354,6 +354,14 @@ def test_auto_follows_the_affinity_mask(tmp_path):
             },
             2,
         ),
+        *(
+            (
+                "4:cpuset:/\n3:cpuacct,cpu:/job",  # As on CentOS 7, and in a container there.
+                {f"{folder}/cpu.cfs_quota_us": "400000", f"{folder}/cpu.cfs_period_us": "100000"},
+                4,
+            )
+            for folder in ("cpu,cpuacct/job", "cpuacct,cpu")
+        ),
         ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
     ],
 )
@@ -365,6 +373,18 @@ def test_auto_follows_the_cgroup_quota(tmp_path, monkeypatch, membership, files,
     monkeypatch.setattr(placement, "allowed_cpus", lambda: list(range(8)))
     monkeypatch.setattr(placement, "usable_cpus", partial(placement.usable_cpus, tmp_path))
     with fastenv.VectorEnv([cartpole] * 9, context="fork") as envs:
+        assert len(envs.worker_pids) == cpus
+
+
+@pytest.mark.parametrize(
+    ("granted", "cpus"),
+    [("3", 3), (" 1\n", 1), ("64", 4), *((bad, 4) for bad in ("", "0", "-2", "2.5", "2(x3)"))],
+)
+def test_auto_follows_what_slurm_granted(monkeypatch, granted, cpus):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    monkeypatch.setattr(placement, "allowed_cpus", lambda: list(range(4)))
+    monkeypatch.setattr(placement, "cpu_quota", lambda _: None)
+    with fastenv.VectorEnv([cartpole] * 5, context="fork") as envs:
         assert len(envs.worker_pids) == cpus
 
 

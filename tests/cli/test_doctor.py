@@ -13,6 +13,7 @@ import pytest
 
 import fastenv
 from fastenv import _core
+from fastenv._backends import placement
 from fastenv._common.cgroups import memory_quota
 from fastenv.cli import doctor, main
 
@@ -49,7 +50,8 @@ def test_it_reports_the_limits_that_it_runs_under_and_imports_no_extra():
     shown = rows(done.stdout)
     assert (shown["numpy"], shown["gymnasium"]) == (np.__version__, gym.__version__)
     assert shown["instruction set"].startswith(_core.instruction_sets()[0])
-    assert shown["usable CPUs"].startswith("1, by the affinity" if os.cpu_count() > 1 else "1, all")
+    cause = "the affinity mask" if os.cpu_count() > 1 else "the machine"
+    assert shown["usable CPUs"].startswith(f"1, by {cause} (")
     assert shown["descriptors"] == "200 (ulimit -n can raise it to 300)"
     assert shown["sb3"].startswith("stable-baselines3 2.")
     assert [shown[name] for name in doctor._TRIALS] == ["ok"] * 3
@@ -72,9 +74,24 @@ def test_extras_come_from_the_metadata_and_a_missing_one_gets_its_command(
     assert shown["half"] == "missing; run: pip install 'not-here[all]>=2'"
 
 
-def test_a_quota_is_given_as_the_reason(examine, monkeypatch):
-    monkeypatch.setattr(doctor, "allowed_cpus", lambda: range(1000))
-    assert "by a cgroup's quota (the affinity mask has 1000" in examine()["usable CPUs"]
+@pytest.mark.parametrize(
+    ("mask", "quota", "granted", "start", "end"),
+    [
+        (64, 2.5, "8", "3, by a cgroup's quota (", "64; SLURM_CPUS_PER_TASK gives 8)"),
+        (64, None, "8", "8, by SLURM_CPUS_PER_TASK (", "the affinity mask gives 64)"),
+        (8, None, "8", "8, by the affinity mask (the machine gives 64;", "gives 8)"),
+        (64, None, "4(x2)", "64, by the machine (", "TASK='4(x2)' is no count, so is ignored)"),
+    ],
+)
+def test_the_limit_on_cpus_is_named(examine, monkeypatch, mask, quota, granted, start, end):
+    monkeypatch.setattr(doctor, "_TRIALS", {})
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(placement, "allowed_cpus", lambda: range(mask))
+    monkeypatch.setattr(placement, "cpu_quota", lambda _: quota)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    shown = examine()["usable CPUs"]
+    assert shown.startswith(start)
+    assert shown.endswith(end)
 
 
 def test_a_trial_that_raises_fails_alone(examine, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -14,6 +15,7 @@ from fastenv._common.cgroups import cpu_quota, memory_quota
 from fastenv._common.options import Options
 
 WORKERS_VARIABLE = "FASTENV_WORKERS"
+SLURM_VARIABLE = "SLURM_CPUS_PER_TASK"
 # The least that a forked worker comes to use, as it writes to the pages that it inherited.
 _WORKER_BYTES = 10 * 2**20
 _FILES_PER_WORKER = 2
@@ -35,10 +37,20 @@ def allowed_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def cpu_limits(root: Path = Path("/")) -> dict[str, int]:
+    """Each limit on this process's CPUs, by its source."""
+    limits = {"the affinity mask": len(allowed_cpus())}
+    if quota := cpu_quota(root):
+        limits["a cgroup's quota"] = math.ceil(quota)
+    # Some clusters enforce no limit. The variable is not fastenv's, so a bad value is no error.
+    with contextlib.suppress(ValueError):
+        if (granted := int(os.environ.get(SLURM_VARIABLE, ""))) > 0:
+            limits[SLURM_VARIABLE] = granted
+    return limits
+
+
 def usable_cpus(root: Path = Path("/")) -> int:
-    """The CPUs of the affinity mask, or fewer if a cgroup's quota pays for fewer."""
-    allowed = len(allowed_cpus())
-    return max(1, min(allowed, math.ceil(cpu_quota(root) or allowed)))
+    return min(cpu_limits(root).values())
 
 
 def place_workers(num_envs: int, options: Options) -> list[Place]:

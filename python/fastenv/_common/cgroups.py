@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,10 +29,12 @@ def _limits(
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
+        names = version_1 if controllers else version_2
+        # CentOS 7 lists "cpuacct,cpu", and mounts "cpu,cpuacct".
+        mounts = {controllers, ",".join(sorted(controllers.split(",")))}
         # A parent's limit binds too, and a container sees its own group at the top.
-        for level in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / controllers / str(level).lstrip("/")
-            names = version_1 if controllers else version_2
+        for mount, level in itertools.product(mounts, (Path(group), *Path(group).parents)):
+            folder = root / "sys/fs/cgroup" / mount / str(level).lstrip("/")
             words = " ".join(_read(folder / name) for name in names).split()
             if words and all(word.isdigit() and int(word) for word in words):
                 yield [int(word) for word in words]

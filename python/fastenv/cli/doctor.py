@@ -20,7 +20,7 @@ import psutil
 import fastenv._core as _core
 from fastenv._api.make_vec import make_vec
 from fastenv._backends.native.backend import INSTRUCTION_SET_VARIABLE
-from fastenv._backends.placement import allowed_cpus, usable_cpus
+from fastenv._backends.placement import SLURM_VARIABLE, cpu_limits
 from fastenv._common.cgroups import memory_quota
 from fastenv.cli import machine
 from fastenv.cli.errors import CommandError, describe, one_line
@@ -78,12 +78,12 @@ def _machine() -> Section:
 
 
 def _usable_cpus_and_why() -> str:
-    usable, allowed, total = usable_cpus(), len(allowed_cpus()), os.cpu_count() or 1
-    if usable < allowed:
-        return f"{usable}, by a cgroup's quota (the affinity mask has {allowed} of {total})"
-    if allowed < total:
-        return f"{usable}, by the affinity mask (the machine has {total})"
-    return f"{usable}, all that the machine has"
+    limits = {"the machine": os.cpu_count() or 1} | cpu_limits()
+    tightest = min(limits, key=limits.__getitem__)
+    others = [f"{name} gives {count}" for name, count in limits.items() if name != tightest]
+    if SLURM_VARIABLE in os.environ and SLURM_VARIABLE not in limits:
+        others.append(f"{SLURM_VARIABLE}={os.environ[SLURM_VARIABLE]!r} is no count, so is ignored")
+    return f"{limits[tightest]}, by {tightest} ({'; '.join(others)})"
 
 
 def _limits() -> Section:
