@@ -45,11 +45,11 @@ void LockStepDriver::open(Pending kind) {
   exchange_.send();
 }
 
-bool LockStepDriver::try_step(py::handle actions) {
+bool LockStepDriver::try_step(py::handle actions, bool waits_next) {
   if (is_closed() || pending() != Pending::kNothing || !fits_actions(actions, batch_.rows())) {
     return false;
   }
-  start_step(actions, nullptr);
+  start_step(actions, nullptr, waits_next ? TimeSplit::Phase::kWaiting : TimeSplit::Phase::kUser);
   return true;
 }
 
@@ -58,14 +58,15 @@ void LockStepDriver::step(py::handle actions, const py::dict& commands) {
   if (pending() != Pending::kNothing || (!is_list && !fits_actions(actions, batch_.rows()))) {
     throw std::logic_error("a step needs an idle batch and one action a row");
   }
-  start_step(actions, commands.empty() ? nullptr : commands.ptr());
+  start_step(actions, commands.empty() ? nullptr : commands.ptr(), TimeSplit::Phase::kUser);
 }
 
-void LockStepDriver::start_step(py::handle actions, PyObject* commands) {
-  const Guard guard(*this);
+void LockStepDriver::start_step(py::handle actions, PyObject* commands, TimeSplit::Phase next) {
+  Guard guard(*this);
   begin_advance();
   if (bulk_) {
     start_bulk_step(actions, commands);
+    guard.next_phase = next;
     return;
   }
   const ActionRows rows(actions, *codec_);
@@ -78,6 +79,7 @@ void LockStepDriver::start_step(py::handle actions, PyObject* commands) {
     }
   }
   open(Pending::kStep);
+  guard.next_phase = next;
 }
 
 // The only commands that a kernel's step can have are the resets of all its finished envs.

@@ -19,7 +19,8 @@ class LockStepDriver final : public Driver {
   void step_in_bulk(std::shared_ptr<envs::BulkStepper> stepper) { bulk_ = std::move(stepper); }
 
   // Starts a step if nothing is pending and fits_actions() holds.
-  bool try_step(py::handle actions);
+  // `waits_next` says that `wait` follows at once, which saves a read of the clock.
+  bool try_step(py::handle actions, bool waits_next);
   // `actions` is such an array, or a list. An env's command replaces its step.
   void step(py::handle actions, const py::dict& commands);
   // Envs with no command keep their observation.
@@ -49,7 +50,7 @@ class LockStepDriver final : public Driver {
   void begin_advance();
   Writer& request_for(std::size_t env_id);
   void write_commands(py::handle commands);
-  void start_step(py::handle actions, PyObject* commands);
+  void start_step(py::handle actions, PyObject* commands, TimeSplit::Phase next);
   void start_bulk_step(py::handle actions, PyObject* commands);
   void open(Pending kind);
   void expect_collectable() const;

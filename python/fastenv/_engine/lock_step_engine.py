@@ -14,7 +14,7 @@ from fastenv._common.errors import name_envs, summary_of
 from fastenv._common.options import SECONDS, Options
 from fastenv._core import Autoreset, Command
 from fastenv._engine.batch_engine import BatchEngine
-from fastenv._engine.engine import CALL, REQUEST_NAMES, STEP, Abandon, Result
+from fastenv._engine.engine import BLOCKING, CALL, REQUEST_NAMES, STEP, Abandon, Result
 from fastenv._engine.record import Keywords
 from fastenv._engine.scheduler import Commands, Event
 from fastenv._engine.setup import ApiConfig
@@ -45,7 +45,8 @@ class LockStepEngine(BatchEngine):
     # Starting
 
     def start_step(self, actions: Any, abandon_by: Abandon) -> None:
-        if (self._steps_directly or self._is_next_step_plain()) and self.driver.try_step(actions):
+        is_plain = self._steps_directly or self._is_next_step_plain()
+        if is_plain and self.driver.try_step(actions, abandon_by is BLOCKING):
             self._abandon_by = abandon_by
             return
         self.ensure_idle("step")
