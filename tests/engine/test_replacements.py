@@ -1,6 +1,8 @@
 """What an env that takes another's place inherits: after a restart, recycling, or as a spare."""
 
+import ctypes
 import os
+import random
 import signal
 import time
 from functools import partial
@@ -267,10 +269,49 @@ def test_an_envs_own_log_keeps_every_line_and_its_settings_are_not_copied(tmp_pa
     assert len(list(tmp_path.glob("*settings"))) == 1
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_logs_that_a_later_step_or_native_code_opens_are_kept(tmp_path, workers):
+    libc = ctypes.CDLL(None)
+
+    class Logging(Clock):
+        def __init__(self):
+            super().__init__(length=9)
+            self.native, self.late = libc.creat(bytes(tmp_path / "native.log"), 0o600), None
+
+        def step(self, action):
+            result = super().step(action)
+            self.late = self.late or (tmp_path / "late.log").open("wb", 0)
+            for descriptor in (self.native, self.late.fileno()):
+                os.write(descriptor, b"step\n")
+            (tmp_path / "status").write_text("running")
+            return result
+
+        def close(self):
+            os.close(self.native)
+            self.late.close()
+
+    with batch([Logging], workers=workers, autoreset_mode="SameStep", **RESTART) as envs:
+        envs.reset()
+        for number, action in enumerate([0, 0, RAISE, 0, 0, RAISE, 0, 0]):
+            envs.step([action])
+            (tmp_path / f"script{number % 5}").write_text("The script's own")
+    for name in ("native", "late"):
+        assert sum(each.read_text().count("step") for each in tmp_path.glob(f"*{name}.log")) == 6
+    assert not [*tmp_path.glob("part*status"), *tmp_path.glob("part*script*")]
+
+
+def test_recycling_with_another_split_among_workers_is_refused():
+    with batch(clocks(4), workers=2, recycle_after_episodes=3) as envs:
+        envs.reset()
+        snapshot = envs.snapshot()
+    with batch(clocks(4), workers=1, recycle_after_episodes=3) as envs:
+        pytest.raises(fastenv.SnapshotError, envs.restore, snapshot).match("workers=2")
+
+
 class Unseeded(Clock):
     def __init__(self):
         super().__init__(length=2)
-        self.mass = np.random.rand()
+        self.mass = np.random.rand() + np.random.default_rng().random() + random.Random().random()
         self.action_space = gym.spaces.Discrete(1000)
 
     def step(self, action):

@@ -141,6 +141,20 @@ def test_a_kill_loses_no_episode(tmp_path):
     assert scalars(tmp_path)["episode/reward"] == [(1, 1), (2, 2), (3, 3)]
 
 
+@pytest.mark.parametrize("reward", [-1234.5678, math.nan, -math.inf])
+def test_a_write_that_a_kill_ends_at_a_page_leaves_only_whole_rows(tmp_path, reward):
+    with MonitorCSV(tmp_path, info_keys=["note"]) as monitor:
+        for number in range(200):
+            monitor(episode(number, reward, info={"note": "a,\n" * 50}))
+    data = monitor.path.read_bytes()
+    for size in [*range(4096, len(data), 4096), len(data)]:
+        monitor.path.write_bytes(data[:size])
+        rows = load_results(str(tmp_path))
+        np.testing.assert_array_equal(rows["r"], np.full(len(rows), reward), strict=True)
+        assert set(rows["note"]) == {"a,\n" * 50}
+    assert len(rows) == 200
+
+
 def test_a_forked_child_repeats_nothing(tmp_path):
     script = """
         with MonitorCSV(".") as monitor, TensorBoard(".") as board, Console(every=5) as console:

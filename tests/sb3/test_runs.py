@@ -15,10 +15,12 @@ import torch
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.envs import BitFlippingEnv, FakeImageEnv
+from stable_baselines3.common.monitor import load_results
 from stable_baselines3.common.noise import OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.save_util import load_from_zip_file
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 from fastenv import SnapshotError
 from fastenv.sb3 import VecEnv, load_run, save_run
@@ -158,6 +160,32 @@ def test_sb3_alone_reads_the_file_and_what_a_loaded_model_saves(tmp_path):
     for name in ("run.zip", "model.zip"):
         assert weights(PPO.load(tmp_path / name)) == weights(loaded)
         assert b"fastenv" not in zipfile.Path(tmp_path / name, "data").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore:The environment is already wrapped")
+@pytest.mark.parametrize("plays_first", [False, True])
+def test_monitor_files_end_as_those_of_a_run_that_never_stopped(tmp_path, plays_first):
+    def monitored(name):
+        keywords = {"vec_env_cls": VecEnv, "vec_env_kwargs": {"workers": 1}}
+        envs = make_vec_env(Masked, 2, 0, monitor_dir=tmp_path / name / "each", **keywords)
+        return VecMonitor(envs, str(tmp_path / name))
+
+    def episodes(folder):
+        return sorted(load_results(str(tmp_path / folder))["l"])
+
+    small(PPO, **ON)(monitored("straight")).learn(3 * STOP).env.close()
+    model = small(PPO, **ON)(monitored("stopped"))
+    for stop in range(2):
+        save_run(model.learn(STOP, reset_num_timesteps=False), tmp_path / "run")
+        model.learn(STOP, reset_num_timesteps=False).env.close()  # These are played again.
+        envs = monitored("stopped")
+        if plays_first and stop:
+            small(PPO, **ON)(envs).learn(16)
+        for _ in range(2):
+            model = load_run(tmp_path / "run", envs)
+    model.learn(STOP, reset_num_timesteps=False).env.close()
+    for folder in ("", "/each"):
+        assert episodes(f"stopped{folder}") == episodes(f"straight{folder}") + [7, 7] * plays_first
 
 
 def interrupt(_):

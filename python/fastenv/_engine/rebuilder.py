@@ -171,7 +171,7 @@ class Rebuilder:
 
     def _logs_call(self, env_ids: Sequence[int]) -> Call:
         records = [self._records[each] for each in env_ids]
-        arguments = [(record.log_files, record.rebuilds) for record in records]
+        arguments = [(record.log_files, record.rebuilds, record.base_seed()) for record in records]
         return Call("move_logs_aside", env_ids, arguments, "construction")
 
     def _build_call(self, env_ids: Sequence[int]) -> Call:

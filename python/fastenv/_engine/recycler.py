@@ -58,6 +58,11 @@ class Recycler:
                 moving.append(env_id)
         return moving
 
+    def group_of(self, env_id: int) -> tuple[int, int] | None:
+        """The first and the number of the envs whose episodes are counted together, if any are."""
+        env_ids = self._backend.slot_of(env_id).place.env_ids
+        return None if self._max_episodes is None else (min(env_ids), len(env_ids))
+
     def regroup(self, needs_recycling: Mapping[int, bool]) -> bool:
         """Before a restore, has envs share workers as they did, so that a crash costs the same.
 

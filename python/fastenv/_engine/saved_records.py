@@ -47,6 +47,7 @@ def save_records(engine: BatchEngine, env_ids: Sequence[int]) -> list[dict[str, 
         own["seed"] = record.base_seed()
         own["script_seeds"] = record.script_seeds or engine.backend.script_seeds
         own["steps_since_failure"] = int(engine.rebuilder.steps_since_failure[env_id])
+        own["recycled_with"] = _recycled_with(engine, env_id)
         own["setters"] = [
             (method, value)
             for method, arguments in record.setters.values()
@@ -84,6 +85,22 @@ def load_records(targets: Mapping[int, SavedEnv]) -> dict[int, dict[str, Any]]:
             f"the values that the snapshot's envs were given cannot be unpickled "
             f"({summary_of(error)}); define their classes before restoring"
         ) from error
+
+
+def _recycled_with(engine: BatchEngine, env_id: int) -> tuple[int, int] | None:
+    return engine.resets.recycler.group_of(env_id) if engine.resets.recycler else None
+
+
+def check_workers(engine: BatchEngine, loaded: Mapping[int, dict[str, Any]]) -> None:
+    """A whole batch recycles at the same resets only if the same envs share workers."""
+    for env_id, own in loaded.items():
+        then, now = own.get("recycled_with"), _recycled_with(engine, env_id)
+        if then and now and then != now:
+            count = len({each["recycled_with"] for each in loaded.values()})
+            raise SnapshotError(
+                f"the snapshot's envs were split among {count} workers, and recycle_after_episodes "
+                f"counts by worker; give this batch the same split, as with workers={count}"
+            )
 
 
 def regroup_workers(engine: BatchEngine, loaded: Mapping[int, dict[str, Any]]) -> bool:

@@ -15,6 +15,7 @@ from fastenv._engine.engine import BLOCKING, RESET
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.record import Phase
 from fastenv._engine.saved_records import (
+    check_workers,
     load_records,
     regroup_workers,
     restore_record,
@@ -152,6 +153,8 @@ def restore(
             "define their classes before restoring"
         ) from error
     records = load_records(targets)
+    if is_whole:
+        check_workers(engine, records)
     _prepare(engine, targets, with_script_streams, is_whole)
 
     engine.set_reset_reason("its last restore did not finish")

@@ -96,6 +96,7 @@ class WorkerRunner(EnvRunner):
             self.stepper.call_before_turns(env_id, None)
         elif env_id not in self.streams:
             self._start_streams(env_id)
+        self.may_share_objects |= bool(before.reasons or after.reasons)
         if after.reasons:
             self._refusal = Outcome(None, f"it follows env {env_id}, where {after.reasons[0]}")
         return Outcome(description, next(iter(after.reasons), None))

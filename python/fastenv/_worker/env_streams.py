@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import _random
+import contextlib
 import random
+import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +19,27 @@ class StreamSeeds(NamedTuple):
     python: int
     numpy: int
     torch: int
+
+
+_FRESH_BITS, _INITIALIZE = vars(np.random.bit_generator)["randbits"], random.Random.__init__
+
+
+@contextlib.contextmanager
+def entropy_from(source: random.Random) -> Iterator[None]:
+    """Seeds the generators that are made with no seed, as by ``np.random.default_rng()``."""
+
+    def initialize(self: random.Random, x: Any = None) -> None:
+        caller = sys._getframe(1).f_globals.get("__name__")  # noqa: SLF001
+        is_given = x is not None or caller in sys.stdlib_module_names  # As for temporary names.
+        _INITIALIZE(self, x if is_given else source.getrandbits(128))
+
+    vars(np.random.bit_generator)["randbits"] = source.getrandbits
+    random.Random.__init__ = initialize  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        vars(np.random.bit_generator)["randbits"] = _FRESH_BITS
+        random.Random.__init__ = _INITIALIZE  # type: ignore[method-assign]
 
 
 class _SeedCounter(_random.Random):

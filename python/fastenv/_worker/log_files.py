@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import glob
+import inspect
 import io
 import itertools
 import os
@@ -19,8 +21,8 @@ import gymnasium as gym
 
 from fastenv._common.signatures import layers_of
 
-# Its ``copies`` are those of the block of ``keeping_overwritten`` that this thread is in.
-_watch = threading.local()
+_thread = threading.local()  # Has the ``replacement`` that it is starting.
+_by_layer: dict[int, Replacement] = {}
 
 
 def find_logs(env: Any) -> tuple[str, ...]:
@@ -33,14 +35,23 @@ def find_logs(env: Any) -> tuple[str, ...]:
     for _ in range(2):
         found = [value for each in found for value in _attributes(each)]
         for each in found:
-            if issubclass(type(each), io.IOBase) and str(getattr(each, "mode", ""))[:1] in (
-                "w",
-                "x",
-            ):
+            mode = str(getattr(each, "mode", "")) if issubclass(type(each), io.IOBase) else ""
+            if mode.startswith(("w", "x")):
                 name = getattr(each, "name", None)
                 if isinstance(name, (str, os.PathLike)) and os.path.isfile(name):
                     paths.append(os.path.abspath(name))
     return tuple(dict.fromkeys(paths))
+
+
+def open_for_writing() -> set[str]:
+    """The files that the process only writes, and not by appending. It finds native code's too."""
+    found = set()
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(int(link.name), fcntl.F_GETFL)
+            if flags & (os.O_ACCMODE | os.O_APPEND) == os.O_WRONLY and link.is_file():
+                found.add(str(link.readlink()))
+    return found
 
 
 def move_aside(paths: Iterable[str], part: int) -> dict[Path, Path]:
@@ -54,23 +65,46 @@ def _free_name(path: Path, part: int) -> Path:
     return next(name for name in names if not name.exists())
 
 
-@contextlib.contextmanager
-def keeping_overwritten(part: int) -> Iterator[None]:
-    """Copies aside each file that the block opens in mode "w", for logs that no layer holds open.
+class Replacement:
+    """Copies aside each file that a rebuilt env opens in mode "w", unless it is no log."""
 
-    A copy stays only if it has more lines than the block leaves, unlike a file of settings.
-    """
-    _watch_opens()
-    copies: dict[Path, Path] = {}
-    _watch.copies = copies, part
-    try:
-        yield
-    finally:
-        _watch.copies = None
-        for path, copy in copies.items():
-            with contextlib.suppress(OSError):
-                if _count_lines(copy) <= _count_lines(path):
-                    copy.unlink()
+    def __init__(self, part: int) -> None:
+        self.part = part
+        self._copies: dict[Path, Path | None] = {}  # For each file that it has opened.
+        _watch_opens()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """A copy stays only if it has more lines than the block leaves, unlike one of settings."""
+        _thread.replacement, earlier = self, set(self._copies)
+        try:
+            yield
+        finally:
+            _thread.replacement = None
+            for path in self._copies.keys() - earlier:
+                with contextlib.suppress(OSError):
+                    if (copy := self._copies[path]) and _count_lines(copy) <= _count_lines(path):
+                        copy.unlink()
+
+    def watch(self, env: Any) -> None:
+        """Also covers what the env's methods open later, until ``forget``."""
+        _by_layer.update(dict.fromkeys(map(id, layers_of(env)), self))
+
+    def before_overwrite(self, path: Path) -> None:
+        if path not in self._copies:
+            self._copies[path] = None
+            if path.is_file() and path.stat().st_size:
+                self._copies[copy := _free_name(path, self.part)] = None  # Copying opens it too.
+                with contextlib.suppress(PermissionError):  # Such as a device's setting under /sys.
+                    self._copies[path] = Path(shutil.copy(path, copy))
+        elif earlier := self._copies[path]:  # The env writes over its own too.
+            earlier.unlink(missing_ok=True)
+            self._copies[path] = None
+
+
+def forget(env: Any) -> None:
+    for layer in layers_of(env) if _by_layer else ():
+        _by_layer.pop(id(layer), None)
 
 
 @functools.cache
@@ -80,20 +114,13 @@ def _watch_opens() -> None:
 
 
 def _before_open(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or not (watched := getattr(_watch, "copies", None)):
+    if event != "open" or "w" not in (arguments[1] or "") or isinstance(arguments[0], int):
         return
-    (name, mode, _), (copies, part) = arguments, watched
-    if "w" not in (mode or "") or isinstance(name, int):
-        return
-    path = Path(os.fsdecode(name)).absolute()
-    if path in copies or not path.is_file() or not path.stat().st_size:
-        return
-    _watch.copies = None  # Copying opens files too.
-    try:
-        with contextlib.suppress(PermissionError):  # Such as a device's setting under /sys.
-            copies[path] = Path(shutil.copy(path, _free_name(path, part)))
-    finally:
-        _watch.copies = watched
+    replacement, frame = getattr(_thread, "replacement", None), inspect.currentframe()
+    while replacement is None and _by_layer and (frame := frame and frame.f_back):
+        replacement = _by_layer.get(id(frame.f_locals.get("self")))
+    if replacement is not None:
+        replacement.before_overwrite(Path(os.fsdecode(arguments[0])).absolute())
 
 
 def _count_lines(path: Path) -> int:

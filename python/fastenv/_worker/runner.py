@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import warnings
 from collections.abc import Callable, Coroutine
 from functools import partial
@@ -28,7 +29,7 @@ from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Layout, Leaf
 from fastenv._worker import deadline, log_files, shared_spaces, time_limit
-from fastenv._worker.env_streams import EnvStreams
+from fastenv._worker.env_streams import EnvStreams, entropy_from
 from fastenv._worker.failure import Failure
 from fastenv._worker.recipe import HOSTED, Description, Recipe, transformed_space
 from fastenv._worker.setters import is_setter_name
@@ -60,7 +61,12 @@ class EnvRunner:
         self._prepared: dict[int, tuple[int | None, Any, Exception | None]] = {}  # Seed, outcome.
         self._first_resets: dict[int, dict[str, Any]] = {}  # Of restarted envs that await one.
         self._moved_logs: dict[int, dict[Path, Path]] = {}
-        self._rebuilds: dict[int, int] = {}  # Of replacements, until their first reset.
+        self._replacements: dict[int, log_files.Replacement] = {}  # Until their first reset.
+        self._entropy: dict[int, random.Random] = {}  # For their factories.
+        self._scans_files = True  # It is slow, so it stops once a factory leaves none open.
+        self._factories: dict[int, Callable[[], Any]] = {}
+        self._snapshot_notes: dict[Any, Any] = {}
+        self.may_share_objects = not in_worker  # With other envs or the script, that may change.
         self._spaces: dict[bytes, gym.Space[Any]] = {}
         # Once set, the batch is going to be refused, so no more envs are built.
         self.oversize: Description | None = None
@@ -75,10 +81,16 @@ class EnvRunner:
         if self.oversize is not None:
             return self.oversize
         self.remove(env_id)
-        part = self._rebuilds.get(env_id)
-        with log_files.keeping_overwritten(part) if part else contextlib.nullcontext():
-            made = recipe.factory()
+        self._factories[env_id] = recipe.factory
+        self._snapshot_notes.clear()
+        files = log_files.open_for_writing() if self._scans_files else set()
+        replacement, entropy = self._replacements.get(env_id), self._entropy.pop(env_id, None)
+        with replacement.starting() if replacement else contextlib.nullcontext():
+            with entropy_from(entropy) if entropy else contextlib.nullcontext():
+                made = recipe.factory()
             env: Any = resolved(made)
+        files = log_files.open_for_writing() - files if self._scans_files else set()
+        self._scans_files = bool(files)
         env = env if recipe.is_hosted else self._checked_env(env_id, env)
         if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
             self.stepper.is_concurrent = True
@@ -96,7 +108,7 @@ class EnvRunner:
             space = transformed_space(space, recipe.transform_obs)
         is_first = not self._spaces
         spaces = self._to_send(space), self._to_send(env.action_space)
-        metadata, logs = dict(env.metadata or {}), log_files.find_logs(env)
+        metadata, logs = dict(env.metadata or {}), (*log_files.find_logs(env), *files)
         description = Description(*spaces, metadata, env.render_mode, agents_of(env), logs)
         if is_first and recipe.max_row_bytes and Layout(space).row_bytes > recipe.max_row_bytes:
             self.oversize = description
@@ -117,10 +129,11 @@ class EnvRunner:
         )
         return [None if callable(each) else each for each in found]
 
-    def move_logs_aside(self, env_id: int, paths: tuple[str, ...], part: int) -> None:
+    def move_logs_aside(self, env_id: int, paths: tuple[str, ...], part: int, seed: int) -> None:
         """Precedes the build of an env that replaces one with these logs."""
         self.remove(env_id)
-        self._rebuilds[env_id] = part
+        self._replacements[env_id] = log_files.Replacement(part)
+        self._entropy[env_id] = random.Random(f"{seed} {env_id} {part}")
         self._moved_logs[env_id] = log_files.move_aside(paths, part)
 
     def set_up_replacement(
@@ -131,7 +144,8 @@ class EnvRunner:
     ) -> None:
         """Follows that build. The env is reset with ``first_reset`` if a call needs that."""
         log_files.move_back_unreplaced(self._moved_logs.pop(env_id))
-        log_files.rename_videos(self.envs[env_id], self._rebuilds[env_id])
+        log_files.rename_videos(self.envs[env_id], self._replacements[env_id].part)
+        self._replacements[env_id].watch(self.envs[env_id])
         self._first_resets[env_id] = first_reset or {}
         for method, arguments in setters:
             getattr(self, method)(env_id, *arguments)
@@ -153,6 +167,7 @@ class EnvRunner:
                 resolved(close())
         except Exception as error:
             self.pending_warnings.append(f"env {env_id} raised in close(): {summary_of(error)}")
+        log_files.forget(env)
 
     def attach(
         self,
@@ -266,6 +281,8 @@ class EnvRunner:
         from fastenv._snapshot import state
 
         self._restores.pop(env_id, None)
+        if not self._restores:
+            self._snapshot_notes.clear()
         if captured is not None:
             surroundings = self._surroundings(env_id, *scope)
             self._restores[env_id] = state.prepare(self.envs[env_id], captured, surroundings)
@@ -274,7 +291,8 @@ class EnvRunner:
         """``scope`` gives the last fields, which only the main process knows."""
         from fastenv._snapshot.state import Surroundings
 
-        return Surroundings(self.envs, self.streams.get(env_id), not self._in_worker, *scope)
+        own = self._factories[env_id], self.streams.get(env_id), not self._in_worker
+        return Surroundings(self.envs, self._snapshot_notes, self.may_share_objects, *own, *scope)
 
     def commit_restore(self, env_id: int, first_reset: dict[str, Any] | None) -> None:
         if env_id not in self._restores:
@@ -298,11 +316,11 @@ class EnvRunner:
         if env_id in self.streams and keywords.get("seed") is not None:
             self.streams[env_id].seed_for_reset(keywords["seed"])
         env = self._fused.get(env_id, self.envs[env_id])
-        if (part := self._rebuilds.pop(env_id, None)) is None:
+        if (replacement := self._replacements.pop(env_id, None)) is None:
             return resolved(env.reset(**keywords))
         if keywords.get("seed") is not None:
             _seed_action_spaces(self.envs[env_id], keywords["seed"])
-        with log_files.keeping_overwritten(part):
+        with replacement.starting():
             return resolved(env.reset(**keywords))
 
     def last_step(self, env_id: int, action: Any) -> Any:
@@ -384,6 +402,7 @@ class EnvRunner:
             self.pending_warnings.clear()
         for env_id in list(self.envs):
             self.remove(env_id)
+        self._factories.clear()
         self.stepper.attach(None)
         # The loop holds this object where the garbage collector cannot see it.
         del self.stepper

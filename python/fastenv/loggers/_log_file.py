@@ -7,6 +7,8 @@ import os
 import weakref
 from pathlib import Path
 
+_PAGE = 4096  # Linux copies a write to a file a page at a time, and checks for a kill in between.
+
 
 class LogFile:
     """A new file with no buffer, so a kill has nothing to lose and a fork nothing to repeat.
@@ -32,6 +34,13 @@ class LogFile:
             self._drop_last(written)
             error.filename = str(self.path)
             raise
+
+    def append_row(self, row: bytes) -> None:
+        """Starts it on a new page if it would cross into one, as a kill can end a write there."""
+        room = -os.fstat(self.descriptor).st_size % _PAGE
+        # Readers skip a blank line and the spaces before a number, but not those before "nan".
+        blank = b" " if row.removeprefix(b"-")[:1].isdigit() else b"\n"
+        self.append(blank * room + row if room < len(row) <= _PAGE else row)
 
     def extend_last_line(self, data: bytes) -> None:
         """``data`` takes the place of the newline that ends the file."""

@@ -38,6 +38,7 @@ class MonitorCSV(Logger):
     ``fastenv_format`` (1). The columns are ``r``, ``l``, ``t`` (seconds since ``t_start``), the
     episode's ``env_id``, ``total_steps``, ``terminated``, ``truncated`` and ``failure``, and your
     keys, which are empty where absent. A vector reward adds ``r_0`` and so on; ``r`` is their sum.
+    Blanks before some rows keep each within a 4 KiB page, so that a kill cannot cut it.
 
     Lists, arrays and dicts are written as JSON, and enums by name. Text is quoted, and a NUL or a
     lone surrogate becomes its backslash escape. Text that a spreadsheet or pandas could misread
@@ -99,7 +100,7 @@ class MonitorCSV(Logger):
             *map(episode.variables.get, self._variable_keys),
             *parts,
         ]
-        self._file.append(_line(row))
+        self._file.append_row(_line(row))
 
     def _fit_reward_columns(self, count: int) -> None:
         """Adds the columns r_0, r_1, ... at the first episode, before any row is written."""

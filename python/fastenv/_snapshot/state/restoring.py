@@ -13,7 +13,7 @@ import numpy as np
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._snapshot import labels
-from fastenv._snapshot.state import adapters, code, outside, sets, sharing, simulators
+from fastenv._snapshot.state import adapters, code, monitors, outside, sets, sharing, simulators
 from fastenv._snapshot.state.graph import Reader
 from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
 from fastenv._snapshot.state.objects import replace_attributes
@@ -63,6 +63,8 @@ def plan_restore(
     for index in sorted(range(len(layers)), key=lambda i: (layers[i].has_own_functions, -i)):
         viewers = record["layers"][index]["viewers"]
         actions.append(functools.partial(_restore_layer, layers[index], contents[index], viewers))
+        if log := record["layers"][index].get("log"):
+            actions.append(functools.partial(monitors.restore, targets[index], log))
     # Last, since such a function may draw numbers, as one that calls reset() does.
     actions += [generator.restore for generator in generators]
     actions += [

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError
-from fastenv._snapshot.state import adapters, code, sets, sharing, simulators
+from fastenv._snapshot.state import adapters, code, monitors, sets, sharing, simulators
 from fastenv._snapshot.state.arrays import Views
 from fastenv._snapshot.state.graph import Writer
 from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
@@ -35,7 +35,7 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
         "generator": generators,
         "batch": [] if batch is None else [batch],
     }
-    writer, outside, met = _write_all(layers, contents, in_place, len(surroundings.env_ids) > 1)
+    writer, outside, met = _write_all(layers, contents, in_place, len(surroundings.envs) > 1)
     everything = [*writer.met.values(), *outside.objects]
     _refuse_addresses(everything, layers[-1])
     kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
@@ -49,6 +49,7 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
                 "own functions": layer.has_own_functions,
                 "names": list(content),
                 "viewers": layer.viewer_names(),
+                "log": monitors.save(layer.target),
             }
             for layer, content in zip(layers, contents, strict=True)
         ],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from fastenv._common.errors import SnapshotError
@@ -19,14 +19,20 @@ class Surroundings(NamedTuple):
     """Where an env runs, and what else is saved or restored with it.
 
     Attributes:
-        env_ids: The envs of its process.
+        envs: Those of its process, by id.
+        notes: What the calls for those envs have found, kept until a build or a new restore.
+        may_share_objects: Whether other envs or the script may change what its factory gave it.
+        factory: What built it.
         streams: Its own state of the global generators, if it has one.
         uses_script_streams: Whether it runs in the main process, on the script's generators.
         script_streams_are_saved: Whether the caller saves and restores those too.
         is_whole: Whether the whole batch is restored, each env from its own state.
     """
 
-    env_ids: Collection[int] = (0,)
+    envs: Mapping[int, Any] = {0: None}
+    notes: dict[Any, Any] | None = None
+    may_share_objects: bool = False
+    factory: Callable[[], Any] | None = None
     streams: GlobalStreams | None = None
     uses_script_streams: bool = False
     script_streams_are_saved: bool = False
@@ -47,7 +53,7 @@ def describe(
     targets = {id(layer.target): layer.target for layer in layers}
     aliases = outside.aliases(met | targets)
     # In a shared process each env would come back with its own copy, and the table with the last.
-    is_shared = len(surroundings.env_ids) > 1
+    is_shared = len(surroundings.envs) > 1
     holds_itself = any(id(each) in targets for each in aliases)
     if aliases and is_shared and (holds_itself or outside.changes_any(layers[0].target, aliases)):
         raise SnapshotError(
@@ -55,7 +61,7 @@ def describe(
             f"shares with the other envs of its process. {_ISOLATE}"
         )
     return {
-        "envs": sorted(surroundings.env_ids) if outside.entries else [],
+        "envs": sorted(surroundings.envs) if outside.entries else [],
         "holds part of a table": bool(aliases),
         "streams": surroundings.streams.get_state() if surroundings.streams else None,
         "draws from the script": bool(draw),
@@ -68,7 +74,7 @@ def check_writes(
     surroundings: Surroundings,
 ) -> None:
     """Refuses to rewind what other envs go on using, or used when the state was saved."""
-    then, now = saved["envs"], sorted(surroundings.env_ids) if writes else []
+    then, now = saved["envs"], sorted(surroundings.envs) if writes else []
     for name, is_changed_by_env, _ in writes:
         is_alone = len(now) == 1 and (len(then) == 1 or not is_changed_by_env)
         if is_alone or (surroundings.is_whole and (then == now or not is_changed_by_env)):
