@@ -1,11 +1,13 @@
 """What the benchmarks share: their length, their way into pytest-benchmark, and the summary."""
 
+import numpy as np
 import pytest
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from fastenv.cli.bench.comparison import Setup, compare
+from figures import spell
 
 _SUMMARY = pytest.StashKey[dict]()
 
@@ -85,27 +87,22 @@ def report(benchmark, request):
     """Puts figures into ``extra_info``, and into the summary as a row of the table ``title``."""
 
     def add(title, row, **figures):
-        benchmark.extra_info.setdefault("rows", {})[row] = figures
+        stored = {name: np.asarray(figure).tolist() for name, figure in figures.items()}
+        benchmark.extra_info.setdefault("rows", {})[row] = stored
         request.config.stash.setdefault(_SUMMARY, {}).setdefault(title, {})[row] = figures
 
     return add
 
 
-def _spell(figure):
-    if isinstance(figure, float):
-        return f"{figure:,.0f}" if abs(figure) >= 100 else f"{figure:.2f}"
-    return str(figure)
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_terminal_summary(terminalreporter, config):
-    console = Console(width=120, markup=False, highlight=False)
+    console = Console(width=200, markup=False, highlight=False)
     for title, rows in config.stash.get(_SUMMARY, {}).items():
         table = Table("", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for name in next(iter(rows.values())):
-            table.add_column(name.replace("_", " "), justify="right", max_width=14)
+            table.add_column(name.replace("_", " "), justify="right")
         for row, figures in rows.items():
-            table.add_row(row, *map(_spell, figures.values()))
+            table.add_row(row, *map(spell, figures.values()))
         with console.capture() as captured:
             console.print(table)
         terminalreporter.section(title, sep="-")

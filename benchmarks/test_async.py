@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import statistics
 import time
 
 import gymnasium as gym
@@ -11,6 +10,7 @@ import pytest
 
 import fastenv
 from fastenv import aio
+from figures import means
 
 COUNT, WAIT_SECONDS, STEPS = 256, 0.01, 20
 
@@ -76,7 +76,7 @@ def test_envs_that_wait(measure, report, short):
         pool.recv(COUNT)
         measure(one_round, rounds=2 if short else 15)
     for name, rounds in seconds.items():
-        step = statistics.median(rounds)
+        step = means(rounds)
         title = "256 async envs that wait 10 ms, in 2 workers"
         report(title, name, steps_per_second=COUNT / step, share_of_ideal=WAIT_SECONDS / step)
 
@@ -105,5 +105,5 @@ def test_ticker(workers, measure, report, short):
     report(
         "The longest gap of a 1 ms ticker on the main process's loop, in ms",
         f"workers={workers}",
-        **{name: 1000 * max(each) for name, each in gaps.items()},
+        **{name: 1000 * means(each) for name, each in gaps.items()},
     )

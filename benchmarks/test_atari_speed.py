@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 from fastenv.cli.bench import batched, contenders
+from figures import rate, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -26,9 +27,8 @@ def test_against_engines(name, game, race, report):
     report(
         "Atari, 16 envs (targets against the faster engine: 1.15x, and 1.1x for atari_sb3)",
         f"{name} {game}",
-        steps_per_second=ours.steps_per_second,
-        spread=ours.spread,
-        vs_unfused=ours.ratio_to(results[unfused.name]),
-        vs_ale=ours.ratio_to(results[batched.ALE]),
-        vs_envpool=ours.ratio_to(results[batched.ENVPOOL.name]),
+        steps_per_second=rate(ours),
+        vs_unfused=ratio(ours, results[unfused.name]),
+        vs_ale=ratio(ours, results[batched.ALE]),
+        vs_envpool=ratio(ours, results[batched.ENVPOOL.name]),
     )

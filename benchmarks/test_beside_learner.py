@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from fastenv.cli.bench import contenders
+from figures import detail, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -82,7 +83,6 @@ def test_beside_learner(name, learner, race, report):
     report(
         "Beside a learner, unfused, against SyncVectorEnv",
         f"{name}, {learner}",
-        step=sync.median_of("step_seconds") / ours.median_of("step_seconds"),
-        whole_loop=ours.ratio_to(sync),
-        spread=ours.spread,
+        step=detail(sync, "step_seconds") / detail(ours, "step_seconds"),
+        whole_loop=ratio(ours, sync),
     )

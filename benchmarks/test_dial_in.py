@@ -18,6 +18,7 @@ from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.results import fastest
 from fastenv.remote import Server, connect
 from fastenv.remote._dial_in.messages import PARL_SEND, ParlReply, ParlRequest
+from figures import rate, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -154,11 +155,10 @@ def test_against_a_call_for_each_step(race, report):
     report(
         "fastenv connect, against a Simulator.Send client for each env (target: 10x)",
         "cartpole64",
-        steps_per_second=results[ours.name].steps_per_second,
-        spread=results[ours.name].spread,
+        steps_per_second=rate(results[ours.name]),
         their_fastest_server=peer.name,
-        vs_fastest=results[ours.name].ratio_to(peer),
-        vs_parl_on_our_server=results[ours.name].ratio_to(results[peers[0].name]),
+        vs_fastest=ratio(results[ours.name], peer),
+        vs_parl_on_our_server=ratio(results[ours.name], results[peers[0].name]),
     )
 
 
@@ -172,8 +172,7 @@ def test_against_local_workers(race, report):
     report(
         "8 clients with a worker each, against 8 local workers (target: 0.5x)",
         "waiting",
-        steps_per_second=results[ours.name].steps_per_second,
-        spread=results[ours.name].spread,
-        vs_local=results[ours.name].ratio_to(results[local.name]),
-        vs_local_with_no_workers=results[in_client.name].ratio_to(results[local.name]),
+        steps_per_second=rate(results[ours.name]),
+        vs_local=ratio(results[ours.name], results[local.name]),
+        vs_local_with_no_workers=ratio(results[in_client.name], results[local.name]),
     )

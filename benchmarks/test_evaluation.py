@@ -1,6 +1,5 @@
 """Env steps a second while evaluating, against SB3's evaluate_policy. Starting is not timed."""
 
-import statistics
 import time
 
 import gymnasium as gym
@@ -10,6 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import fastenv
+from figures import means
 
 NUM_ENVS = 32
 
@@ -44,8 +44,8 @@ def our_rate(episodes, **keywords):
     with fastenv.run_episodes(make_env, episodes=episodes, seed=0, **keywords) as run:
         first, began = next(run), time.perf_counter()
         for last in run:
-            rate = (last.total_steps - first.total_steps) / (time.perf_counter() - began)
-    return rate
+            speed = (last.total_steps - first.total_steps) / (time.perf_counter() - began)
+    return speed
 
 
 @pytest.mark.parametrize("way", ["free policy", "300 us policy", "agent_fn"])
@@ -67,6 +67,6 @@ def test_against_evaluate_policy(way, measure, report, short):
     report(
         "run_episodes on CartPole",
         way,
-        steps_per_second=statistics.median(ours for ours, _ in rates),
-        vs_evaluate_policy=statistics.median(ours / peers for ours, peers in rates),
+        steps_per_second=means([ours for ours, _ in rates]),
+        vs_evaluate_policy=means([ours / peers for ours, peers in rates]),
     )

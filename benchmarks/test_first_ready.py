@@ -10,6 +10,7 @@ import fastenv
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.contenders import Contender
 from fastenv.cli.bench.steppers import SEED, GymnasiumStepper, Stepper
+from figures import rate, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -73,10 +74,9 @@ def test_slow_resets(race, report):
         report(
             "slow_reset, with a process for each env",
             each.name,
-            steps_per_second=each.steps_per_second,
-            spread=each.spread,
+            steps_per_second=rate(each),
             fastest_peer=results.fastest_peer.name,
-            vs_fastest_peer=each.ratio_to(results.fastest_peer),
+            vs_fastest_peer=ratio(each, results.fastest_peer),
         )
 
 
@@ -95,7 +95,7 @@ def test_pool_with_policy(race, report):
         report(
             "cartpole64 with a 300 us policy: Pool, 32 at a time, against lock step that pays it",
             name,
-            pool_steps_per_second=results["Pool"].steps_per_second,
-            lock_step_steps_per_second=results[name].steps_per_second,
-            ratio=results["Pool"].ratio_to(results[name]),
+            pool_steps_per_second=rate(results["Pool"]),
+            lock_step_steps_per_second=rate(results[name]),
+            ratio=ratio(results["Pool"], results[name]),
         )

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -14,6 +13,7 @@ from mpe2 import simple_spread_v4
 
 import fastenv
 from fastenv._backends.placement import allowed_cpus
+from figures import means
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -106,14 +106,13 @@ def test_spread(count, measure, report, short):
         measure(one_round, rounds=1 if short else 320 // count)
 
     def speed_against(name):
-        pairs = zip(rounds[name], rounds["fastenv"], strict=True)
-        return statistics.median(theirs / ours for theirs, ours in pairs)
+        return means(rounds[name]) / means(rounds["fastenv"])
 
-    best = min(peers, key=speed_against)
+    best = min(peers, key=lambda name: sum(rounds[name]))
     report(
         "Games: mpe2's spread",
         f"{count} games",
-        game_steps_per_second=1 / statistics.median(rounds["fastenv"]),
+        game_steps_per_second=1 / means(rounds["fastenv"]),
         vs_plain_loop=speed_against("plain loop"),
         share_of_limit=speed_against("limit"),
         best_supersuit=best,

@@ -1,9 +1,10 @@
 """What `import fastenv` adds to importing Gymnasium, each time in a fresh interpreter."""
 
 import os
-import statistics
 import subprocess
 import sys
+
+from figures import means
 
 SOURCE = """
 import time, gymnasium
@@ -24,5 +25,5 @@ def test_import(measure, report, short):
 
     seconds_to_import()
     measure(seconds_to_import, rounds=2 if short else 20)
-    milliseconds = 1000 * statistics.median(rounds[1:])
+    milliseconds = 1000 * means(rounds[1:])
     report("Importing; the target is under 50 ms", "fastenv", milliseconds=milliseconds)

@@ -1,12 +1,13 @@
 """The time and memory that starting workers costs, each time in a fresh interpreter."""
 
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from figures import means
 
 SCRIPT = Path(__file__).with_name("start_once.py")
 
@@ -31,7 +32,7 @@ def test_startup(measure, report, short):
 
     measure(seconds_to_start, rounds=1 if short else 3)
     theirs, ours = (
-        {key: statistics.median(cost[key] for cost in rounds) for key in rounds[0]}
+        {key: means([cost[key] for cost in rounds]) for key in rounds[0]}
         for rounds in costs.values()
     )
     report(

@@ -6,6 +6,7 @@ import gymnasium as gym
 import pytest
 
 from fastenv.cli.bench import batched, contenders
+from figures import rate, ratio
 from workloads import Workload
 
 pytestmark = pytest.mark.timeout(900)
@@ -23,9 +24,8 @@ def test_mujoco(name, race, report):
     report(
         "Fused MuJoCo, 16 envs",
         f"{name}-v5",
-        steps_per_second=fused.steps_per_second,
-        spread=fused.spread,
-        vs_envpool=fused.ratio_to(results[batched.ENVPOOL.name]),
-        vs_unfused=fused.ratio_to(results[unfused.name]),
-        vs_sync=fused.ratio_to(results[contenders.SYNC.name]),
+        steps_per_second=rate(fused),
+        vs_envpool=ratio(fused, results[batched.ENVPOOL.name]),
+        vs_unfused=ratio(fused, results[unfused.name]),
+        vs_sync=ratio(fused, results[contenders.SYNC.name]),
     )

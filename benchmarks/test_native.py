@@ -6,6 +6,7 @@ import gymnasium as gym
 import pytest
 
 from fastenv.cli.bench import batched
+from figures import rate, ratio
 from workloads import Workload
 
 pytestmark = pytest.mark.timeout(900)
@@ -25,9 +26,8 @@ def test_kernels(env_id, num_envs, race, report):
     report(
         "Native kernels",
         f"{env_id} x {num_envs}",
-        steps_per_second=native.steps_per_second,
-        spread=native.spread,
+        steps_per_second=rate(native),
         fastest_peer=peer.name,
-        its_steps_per_second=peer.steps_per_second,
-        vs_fastest_peer=native.ratio_to(peer),
+        its_steps_per_second=rate(peer),
+        vs_fastest_peer=ratio(native, peer),
     )

@@ -2,11 +2,12 @@
 
 import pytest
 
+from figures import detail, ratio
 from ppo import TASKS, accelerated, learners
 
 pytestmark = pytest.mark.timeout(900)
 
-ROUNDS = {"cartpole": 7, "cheetah": 7, "atari": 6}
+ROUNDS = {"cartpole": 15, "cheetah": 10, "atari": 5}
 
 
 @pytest.mark.parametrize("settings", ["tuned", "defaults"])
@@ -19,16 +20,16 @@ def test_end_to_end(name, settings, race, report, short, request):
     if settings == "tuned":
         contenders.append(accelerated(task, "DummyVecEnv"))
     results = race(task.workload, contenders, rounds=ROUNDS[name])
-    best_rollout = min(each.median_of("rollout_seconds") for each in results.with_role("peer"))
+    rollouts = (detail(each, "rollout_seconds") for each in results.with_role("peer"))
+    best_rollout = min(rollouts, key=sum)
     for result in results.values():
-        rollout = result.median_of("rollout_seconds")
+        rollout = detail(result, "rollout_seconds")
         report(
             f"PPO, {settings}, per iteration. A ratio above 1 is faster than SB3's better class",
             f"{name}: {result.name}",
-            threads=int(result.median_of("torch_threads")),
+            threads=result.details[0]["torch_threads"],
             rollout_ms=1000 * rollout,
-            total_ms=1000 * result.median_of("seconds"),
-            spread=result.spread,
+            total_ms=1000 * detail(result, "seconds"),
             rollout_ratio=best_rollout / rollout,
-            total_ratio=result.ratio_to(results.fastest_peer),
+            total_ratio=ratio(result, results.fastest_peer),
         )

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import fastenv
+from figures import means
 from rigs import clocks, eventually, is_running, start_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:some envs had not closed")
@@ -82,4 +83,4 @@ def test_promptness(event, measure, report, short, tmp_path):
         return times[-1]
 
     measure(once, rounds=1 if short else 3)
-    report("Promptness", event.__name__, longest_seconds=max(times))
+    report("Promptness", event.__name__, seconds=means(times))

@@ -9,6 +9,7 @@ import pytest
 
 import ray_harness
 import ray_races
+from figures import rate, ratio
 from ray_races import ACTOR_EACH, BARE_CALLS, LOCAL, SHARDS
 
 pytestmark = pytest.mark.timeout(900)
@@ -40,9 +41,8 @@ def test_against_an_actor_for_each_env(race_on_ray, report):
     report(
         "Two Ray shards, against an actor for each env (target: 10x)",
         "cartpole64",
-        steps_per_second=results[SHARDS].steps_per_second,
-        spread=results[SHARDS].spread,
-        vs_an_actor_each=results[SHARDS].ratio_to(results[ACTOR_EACH]),
+        steps_per_second=rate(results[SHARDS]),
+        vs_an_actor_each=ratio(results[SHARDS], results[ACTOR_EACH]),
     )
 
 
@@ -60,7 +60,6 @@ def test_against_local_workers(race, rows, race_on_ray, report):
         report(
             "A Ray shard for each waiting env, against as many local workers (target: 0.5x)",
             row,
-            steps_per_second=results[name].steps_per_second,
-            spread=results[name].spread,
-            vs_local=results[name].ratio_to(results[LOCAL]),
+            steps_per_second=rate(results[name]),
+            vs_local=ratio(results[name], results[LOCAL]),
         )

@@ -5,7 +5,6 @@ longest episode of each. Both get the same envs, seeds and chunks, and must give
 """
 
 import runpy
-import statistics
 import time
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 import pytest
 
 import fastenv
+from figures import means
 
 CHUNK, POLICY_SECONDS, NUM_ENVS = 8, 0.02, 8
 
@@ -129,7 +129,7 @@ def test_against_rounds_over_async_vector_env(workload, measure, report, short):
     report(
         "run_episodes with tasks, cameras and chunks",
         "stand-in" if workload is arms else "panda-gym",
-        seconds=statistics.median(each[0] for each in rounds),
-        vs_usual_loop=statistics.median(usual / own for own, _, usual in rounds),
-        rendering_every_step=statistics.median(usual / own for _, own, usual in rounds),
+        seconds=means([each[0] for each in rounds]),
+        vs_usual_loop=means([usual / own for own, _, usual in rounds]),
+        rendering_every_step=means([usual / own for _, own, usual in rounds]),
     )

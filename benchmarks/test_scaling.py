@@ -6,6 +6,7 @@ import pytest
 
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.contenders import Contender
+from figures import detail, rate, ratio
 from probes import MainProcessCost, MaskCalls, Masked
 from workloads import WORKLOADS, Workload
 
@@ -24,10 +25,9 @@ def test_action_masks(race, report):
         report(
             f'env_method("action_masks") on {workload.num_envs} envs, in fastenv\'s null steps',
             caller.name,
-            us_a_call=1e6 * workload.num_envs / caller.steps_per_second,
-            spread=caller.spread,
-            vector_env_steps=results[vector_env.name].ratio_to(caller),
-            sb3_class_steps=results[sb3_vec_env.name].ratio_to(caller),
+            us_a_call=1e6 * workload.num_envs / rate(caller),
+            vector_env_steps=ratio(results[vector_env.name], caller),
+            sb3_class_steps=ratio(results[sb3_vec_env.name], caller),
         )
 
 
@@ -57,10 +57,9 @@ def test_many_envs(name, race, report, short, request):
         report(
             f"Batch sizes. Memory is that of all processes, for each env beyond {sizes[0]}",
             f"{request.node.callspec.id} {size:,}",
-            ns_an_env_step=1e9 / ours.steps_per_second,
-            spread=ours.spread,
+            ns_an_env_step=1e9 / rate(ours),
             cost_vs_smallest=results[f"ours {sizes[0]}"].ratio_to(ours),
-            sync_ns_an_env_step=1e9 / results[f"sync {size}"].steps_per_second,
+            sync_ns_an_env_step=1e9 / rate(results[f"sync {size}"]),
             total_mib=memory[ours.name] / 2**20,
             bytes_an_env=bytes_an_added_env("ours", size),
             sync_bytes_an_env=bytes_an_added_env("sync", size),
@@ -76,6 +75,6 @@ def test_many_workers(race, report, short):
         report(
             "The main process's CPU time per worker per step, with one null env a worker",
             result.name,
-            **{f"{part}_us": 1e6 * result.median_of(part) for part in result.details[0]},
-            wall_us=1e6 / result.steps_per_second,
+            **{f"{part}_us": 1e6 * detail(result, part) for part in result.details[0]},
+            wall_us=1e6 / rate(result),
         )

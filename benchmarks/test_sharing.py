@@ -9,6 +9,7 @@ import ppo
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.limit import SideBySide
 from fastenv.cli.bench.steppers import SB3Stepper
+from figures import rate, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -24,10 +25,9 @@ def learning_task(short):
 def against_fastest_peer(results):
     (ours,) = results.with_role("fastenv")
     return {
-        "steps_per_second": ours.steps_per_second,
-        "spread": ours.spread,
+        "steps_per_second": rate(ours),
         "fastest_peer": results.fastest_peer.name,
-        "vs_fastest_peer": ours.ratio_to(results.fastest_peer),
+        "vs_fastest_peer": ratio(ours, results.fastest_peer),
     }
 
 

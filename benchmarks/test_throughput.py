@@ -6,6 +6,7 @@ import pytest
 
 from fastenv.cli.bench import contenders
 from fastenv.cli.bench.results import fastest
+from figures import rate, ratio
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -32,13 +33,12 @@ def test_against_peers(name, race, report):
     report(
         "Throughput: VectorEnv, unless the column says otherwise",
         name,
-        steps_per_second=vector_env.steps_per_second,
-        spread=vector_env.spread,
+        steps_per_second=rate(vector_env),
         fastest_peer=results.fastest_peer.name,
-        vs_fastest_peer=vector_env.ratio_to(results.fastest_peer),
-        share_of_limit=vector_env.ratio_to(results.limit),
-        sb3_class_vs_sb3=sb3_vec_env.ratio_to(sb3_peer),
-        no_workers_vs_sync=no_workers.ratio_to(results[contenders.SYNC.name]),
+        vs_fastest_peer=ratio(vector_env, results.fastest_peer),
+        share_of_limit=ratio(vector_env, results.limit),
+        sb3_class_vs_sb3=ratio(sb3_vec_env, sb3_peer),
+        no_workers_vs_sync=ratio(no_workers, results[contenders.SYNC.name]),
     )
 
 
@@ -49,8 +49,8 @@ def test_episode_hook(race, report):
     report(
         "With an on_episode_end hook",
         "null",
-        steps_per_second=results["hooked"].steps_per_second,
-        vs_no_hook=results["hooked"].ratio_to(results["plain"]),
+        steps_per_second=rate(results["hooked"]),
+        vs_no_hook=ratio(results["hooked"], results["plain"]),
     )
 
 
@@ -70,6 +70,6 @@ def test_one_cpu(race, report):
     report(
         "Two workers confined to one CPU",
         "cartpole64",
-        steps_per_second=results[confined.name].steps_per_second,
-        vs_sync=results[confined.name].ratio_to(results[contenders.SYNC.name]),
+        steps_per_second=rate(results[confined.name]),
+        vs_sync=ratio(results[confined.name], results[contenders.SYNC.name]),
     )

@@ -1,7 +1,6 @@
 """The manylinux wheel against the local build. `make benchmark-wheel` builds it and runs this."""
 
 import random
-import statistics
 import sys
 import venv
 import zipfile
@@ -12,6 +11,7 @@ import pytest
 
 from fastenv.cli.bench import batched, contenders
 from fastenv.cli.bench.contender_process import ContenderProcess
+from figures import means
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.timeout(900)
@@ -73,5 +73,5 @@ def test_against_the_local_build(case, unpacked, measure, report, short, request
         return 1 / speeds[True][-1]
 
     measure(seconds_per_step, rounds=2 if short else 25)
-    wheel, local = map(statistics.median, speeds.values())
+    wheel, local = map(means, speeds.values())
     report("The wheel; the target is 0.97", case, steps_per_second=wheel, vs_local=wheel / local)
