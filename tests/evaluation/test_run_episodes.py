@@ -161,7 +161,7 @@ def test_a_random_agent_is_the_same_anywhere():
 
 
 def test_episodes_of_many_time_slices_in_one_process(monkeypatch):
-    monkeypatch.setattr("fastenv._evaluation.agent_env._SLICE_SECONDS", 0)
+    monkeypatch.setattr("fastenv._evaluation.players._SLICE_SECONDS", 0)
     play = partial(run_episodes, Gambler, episodes=9, seed=0, workers=0)
     assert scores(play(agent_fn=lambda: idle, num_envs=4)) == scores(play(idle))
 

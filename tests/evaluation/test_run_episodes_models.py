@@ -116,7 +116,7 @@ def test_a_maskable_model_needs_masks():
 
 
 def test_a_model_that_samples_is_exact_as_an_agent(monkeypatch):
-    monkeypatch.setattr("fastenv._evaluation.agent_env._SLICE_SECONDS", 0)
+    monkeypatch.setattr("fastenv._evaluation.players._SLICE_SECONDS", 0)
     model = PPO("MlpPolicy", Echo(), device="cpu")
     play = partial(run_episodes, Echo, agent_fn=lambda: model, episodes=6, seed=0, workers=0)
     sampled = scores(play(deterministic=False))

@@ -63,7 +63,7 @@ def test_minari_loads_it_by_name_and_recovers_the_env(way, tmp_path, monkeypatch
 def test_images_text_and_vector_rewards_are_kept_exactly(
     way, where, env_fn, act, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("fastenv._evaluation.agent_env._SLICE_SECONDS", 0)
+    monkeypatch.setattr("fastenv._evaluation.players._SLICE_SECONDS", 0)
     options = {"num_envs": 3, "record": tmp_path / "a-v0", **played_by(way, act), **where}
     run_episodes(env_fn, episodes=5, seed=0, **options).summary()
     episodes = by_seed(tmp_path / "a-v0")

@@ -17,13 +17,12 @@ from fastenv._common.episode import Episode
 from fastenv._common.errors import WorkerError, add_note, mark
 from fastenv._common.limits import DEFAULT_MAX_RESTARTS, check_env_count
 from fastenv._common.options import Options
-from fastenv._evaluation.episode_env import Spaces, build_later, build_now
+from fastenv._evaluation.episode_runner import Spaces, build_later, build_now
 from fastenv._evaluation.players import Player
 from fastenv._evaluation.repeats import RepeatCheck
-from fastenv._evaluation.report import REPORT_KEY, Report
+from fastenv._evaluation.report import REPORT_KEY, Report, Trajectory
 from fastenv._evaluation.success import Success, SuccessKeyCheck
 from fastenv._evaluation.tasks import EpisodeQueue, Start, describe_episode
-from fastenv._evaluation.trajectory import Trajectory
 
 
 class Played(NamedTuple):
@@ -65,9 +64,10 @@ class EpisodeScheduler:
         self.pool = self._make_pool(options)
 
     def _make_pool(self, options: dict[str, Any]) -> Pool:
-        make_env, tasks, ended = self._player.make_env, self._queue.tasks, self._ended
+        make_runner, tasks, ended = self._player.make_runner, self._queue.tasks, self._ended
         factories: list[Any] = [
-            partial(build_now, make_env, tasks[0], Start(0, start.seed)) for start in self._starts
+            partial(build_now, make_runner, tasks[0], Start(0, start.seed))
+            for start in self._starts
         ]
         if len(tasks) > 1:
             try:
@@ -76,7 +76,7 @@ class EpisodeScheduler:
             except Exception as error:
                 mark(error, str(tasks[0]))
                 raise
-            factories = [partial(build_later, make_env, self.spaces())] * len(factories)
+            factories = [partial(build_later, make_runner, self.spaces())] * len(factories)
             self._building.update(range(len(factories)))
             # Placement cannot judge envs that are yet to be built, so none shares a process.
             if options.get("workers", "auto") == "auto":

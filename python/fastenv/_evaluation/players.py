@@ -20,9 +20,9 @@ from fastenv._api.pool import Pool
 from fastenv._common.batch import Batch
 from fastenv._common.errors import WaitTimeoutError, mark
 from fastenv._common.signatures import has_parameter
-from fastenv._evaluation.agent_env import AgentConfig, AgentEnv
+from fastenv._evaluation.agent_runner import AgentConfig, AgentRunner
 from fastenv._evaluation.chunks import ChunkSpace, ChunkSplitter
-from fastenv._evaluation.episode_env import EpisodeConfig, EpisodeEnv
+from fastenv._evaluation.episode_runner import EpisodeConfig, EpisodeRunner
 from fastenv._evaluation.policy_env import MASK_KEY, PolicyEnv
 from fastenv._evaluation.report import REPORT_KEY
 from fastenv._evaluation.tasks import Start
@@ -32,12 +32,13 @@ Ids = NDArray[np.int64]
 
 # Even the cheapest policy comes with the cost of a round of the scheduler's loop.
 _LEAST_WAIT_SECONDS = 0.001
+_SLICE_SECONDS = 0.2  # How long an agent plays before its worker answers.
 _HALF_BATCHES = 16  # After so many, a whole batch is tried again.
 _OWN_KEYS = {prefix + key for key in (REPORT_KEY, MASK_KEY) for prefix in ("", "_")}
 
 
 class Player(ABC):
-    make_env: Callable[[], EpisodeEnv]
+    make_runner: Callable[[], EpisodeRunner]
 
     def attach(self, pool: Pool, starts: list[Start], steps: Ids) -> None:
         """The scheduler keeps ``starts`` up to date. Both add to ``steps``. Each is by env."""
@@ -56,20 +57,22 @@ class Player(ABC):
 
 class AgentPlayer(Player):
     def __init__(self, config: EpisodeConfig, agent_config: AgentConfig) -> None:
-        self.make_env = partial(AgentEnv, config, agent_config)
+        self.make_runner = partial(AgentRunner, config, agent_config)
+        # The pool times the steps of a slice together, so they must be a small part of its limit.
+        self._slice_seconds = min(_SLICE_SECONDS, (agent_config.env_timeout or math.inf) / 50)
 
     def receive(self, expected: int) -> Batch:
         # In the main process envs take turns, and the first to end should not wait for the rest.
         return self._pool.recv(1 if self._runs_in_waits else None)
 
     def send(self, batch: Batch, rows: Ids) -> None:
-        self._pool.send(np.zeros(len(rows), np.int64), batch.env_ids[rows])
+        self._pool.send(np.full(len(rows), self._slice_seconds), batch.env_ids[rows])
 
 
 class PolicyPlayer(Player):
     def __init__(self, config: EpisodeConfig, policy: Any) -> None:
         sends_masks = isinstance(policy, Model) and policy.takes_masks
-        self.make_env = partial(PolicyEnv, config, {}, sends_masks=sends_masks)
+        self.make_runner = partial(PolicyEnv, config, {}, sends_masks=sends_masks)
         self._policy = policy
         self._task_names = [task.name for task in config.tasks]
         names = "seeds", "steps", "infos", "tasks"

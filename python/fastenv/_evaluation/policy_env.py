@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import gymnasium as gym
+
 from fastenv._evaluation.chunks import ChunkSpace
-from fastenv._evaluation.episode_env import EpisodeConfig, EpisodeEnv, Info, Spaces
+from fastenv._evaluation.episode_runner import EpisodeConfig, EpisodeRunner, Info, Spaces
 from fastenv._evaluation.tasks import Start, Task
 from fastenv._isolation import inspect_env, inspection_key
 from fastenv._worker.deadline import untimed
@@ -14,7 +16,7 @@ from fastenv._worker.deadline import untimed
 MASK_KEY = "fastenv: mask"
 
 
-class PolicyEnv(EpisodeEnv):
+class PolicyEnv(EpisodeRunner, gym.Env[Any, Any]):
     """``step`` plays one action or one chunk. The envs of a run share the cache ``may_draw``."""
 
     def __init__(
@@ -25,8 +27,10 @@ class PolicyEnv(EpisodeEnv):
         self._sends_masks = sends_masks
         self._play = self._play_chunk if config.chunks else self._play_step
 
-    def _pool_spaces(self, spaces: Spaces) -> Spaces:
-        return (spaces[0], ChunkSpace(spaces[1])) if self._config.chunks else spaces
+    def set_spaces(self, spaces: Spaces) -> None:
+        super().set_spaces(spaces)
+        self.observation_space = spaces[0]
+        self.action_space = ChunkSpace(spaces[1]) if self._config.chunks else spaces[1]
 
     def _prepare(self, task: Task) -> None:
         """Swapping streams costs as much as a fast step, so an env that never draws is spared."""
@@ -44,6 +48,9 @@ class PolicyEnv(EpisodeEnv):
     def _begin(self, start: Start) -> tuple[Any, Info]:
         observation, info = super()._begin(start)
         return observation, {**info, MASK_KEY: self._action_mask()} if self._sends_masks else info
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
+        return self.begin(seed, options)
 
     def step(self, action: Any) -> Any:
         return self._streams.run(self._step, action) if self._needs_streams else self._step(action)

@@ -14,7 +14,7 @@ from fastenv._common.episode import Episode
 from fastenv._common.errors import mark
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.packaging import needs_extra
-from fastenv._evaluation.trajectory import Trajectory
+from fastenv._evaluation.report import Trajectory
 from fastenv._spaces.layout import Layout, spell, walk
 
 with needs_extra("record=", "minari", '"minari[hdf5]" pillow'):

@@ -62,7 +62,7 @@ class RepeatCheck:
         self._starts, self._wholes = _Agreement(), _Agreement()
 
     def add(self, fingerprint: Fingerprint, test: Callable[..., bool], *, is_last: bool) -> None:
-        """``test`` calls ``EpisodeEnv.copies_repeat`` on the env that has just finished."""
+        """``test`` calls ``EpisodeRunner.copies_repeat`` on the env that has just finished."""
         starts, wholes = self._starts, self._wholes
         starts.add(fingerprint.ordinal, fingerprint.start)
         wholes.add(fingerprint.ordinal, fingerprint.whole)

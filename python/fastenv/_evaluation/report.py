@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fastenv._evaluation.trajectory import Trajectory
-
 REPORT_KEY = "fastenv: report"
+
+
+@dataclass
+class Trajectory:
+    """Recorded steps. Observations and actions are lists of leaves, which nothing else holds."""
+
+    observations: list[list[Any]] = field(default_factory=list)
+    actions: list[list[Any]] = field(default_factory=list)
+    rewards: list[Any] = field(default_factory=list)
+
+    def extend(self, later: Trajectory) -> None:
+        self.observations += later.observations
+        self.actions += later.actions
+        self.rewards += later.rewards
 
 
 class Fingerprint(NamedTuple):

@@ -13,8 +13,8 @@ from fastenv._agents import as_model
 from fastenv._common.episode import Episode
 from fastenv._common.hooks import listed_hooks, run_hooks
 from fastenv._common.options import Hook, Options, Rule, StartMethod, check_options, whole_number
-from fastenv._evaluation.agent_env import AgentConfig
-from fastenv._evaluation.episode_env import EpisodeConfig
+from fastenv._evaluation.agent_runner import AgentConfig
+from fastenv._evaluation.episode_runner import EpisodeConfig
 from fastenv._evaluation.episode_scheduler import EpisodeScheduler
 from fastenv._evaluation.players import AgentPlayer, Player, PolicyPlayer
 from fastenv._evaluation.progress import progress_bar

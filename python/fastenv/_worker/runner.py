@@ -31,6 +31,7 @@ from fastenv._spaces.layout import Layout, Leaf
 from fastenv._worker import deadline, log_files, shared_spaces, time_limit
 from fastenv._worker.env_streams import EnvStreams, entropy_from
 from fastenv._worker.failure import Failure
+from fastenv._worker.job import JOB, Job
 from fastenv._worker.recipe import HOSTED, Description, Recipe, transformed_space
 from fastenv._worker.setters import is_setter_name
 
@@ -91,12 +92,16 @@ class EnvRunner:
             env: Any = resolved(made)
         files = log_files.open_for_writing() - files if self._scans_files else set()
         self._scans_files = bool(files)
-        env = env if recipe.is_hosted else self._checked_env(env_id, env)
+        env = env if recipe.is_hosted or isinstance(env, Job) else self._checked_env(env_id, env)
         if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
             self.stepper.is_concurrent = True
         self.envs[env_id] = env
         if recipe.is_hosted:
             return HOSTED
+        logs = (*log_files.find_logs(env), *files)
+        if isinstance(env, Job):
+            self.stepper.seat(env_id, env, None, None)
+            return JOB._replace(log_files=logs)
         tell_index(env, env_id)
         self._owners[id(innermost(env))] = env_id
         self._fused[env_id] = fused = FusedEnv(env, is_enabled=recipe.fuse is not False)
@@ -108,7 +113,7 @@ class EnvRunner:
             space = transformed_space(space, recipe.transform_obs)
         is_first = not self._spaces
         spaces = self._to_send(space), self._to_send(env.action_space)
-        metadata, logs = dict(env.metadata or {}), (*log_files.find_logs(env), *files)
+        metadata = dict(env.metadata or {})
         description = Description(*spaces, metadata, env.render_mode, agents_of(env), logs)
         if is_first and recipe.max_row_bytes and Layout(space).row_bytes > recipe.max_row_bytes:
             self.oversize = description

@@ -1,24 +1,25 @@
-"""An env with its agent inside, so that no step needs a round trip."""
+"""An agent beside its env, so that no step needs a round trip."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from gymnasium.spaces import Discrete
-
 from fastenv._agents import Agent, as_model, is_agent
 from fastenv._common.errors import mark
 from fastenv._common.signatures import has_parameter, mismatch
 from fastenv._evaluation.chunks import ChunkSplitter
-from fastenv._evaluation.episode_env import EpisodeConfig, EpisodeEnv, Info, Spaces, agent_seed
+from fastenv._evaluation.episode_runner import (
+    EpisodeConfig,
+    EpisodeRunner,
+    Info,
+    agent_seed,
+)
 from fastenv._evaluation.tasks import Start, Task
 from fastenv._worker.deadline import untimed
-
-_SLICE_SECONDS = 0.2
+from fastenv._worker.job import Job
 
 
 class AgentConfig(NamedTuple):
@@ -27,21 +28,11 @@ class AgentConfig(NamedTuple):
     env_timeout: float | None
 
 
-class AgentEnv(EpisodeEnv):
-    """``step`` ignores its action, and plays until the episode or a time slice ends.
-
-    Time slices let the pool see that the worker is alive, and close it in mid-episode.
-    """
-
+class AgentRunner(EpisodeRunner, Job):
     def __init__(self, config: EpisodeConfig, agent_config: AgentConfig) -> None:
         super().__init__(config)
         self._agent_config = agent_config
-        # The pool times the steps of a slice together, so they must be a small part of its limit.
-        self._slice_seconds = min(_SLICE_SECONDS, (agent_config.env_timeout or math.inf) / 50)
         self._agent_task: Task | None = None
-
-    def _pool_spaces(self, spaces: Spaces) -> Spaces:
-        return Discrete(1), Discrete(1)
 
     def _prepare(self, task: Task) -> None:
         agent_fn, deterministic, _ = self._agent_config
@@ -60,20 +51,20 @@ class AgentEnv(EpisodeEnv):
         self._chunks = ChunkSplitter(self.env.action_space) if self._config.chunks else None
 
     def _begin(self, start: Start) -> tuple[Any, Info]:
-        super()._begin(start)
+        begun = super()._begin(start)
         untimed(self._agent.reset, agent_seed(start.seed))
-        return 0, {}
+        return begun
 
-    def step(self, action: Any) -> Any:
-        terminated, truncated = self._streams.run(self._play_slice)
+    def advance(self, seconds: float) -> tuple[bool, bool, Info]:
+        terminated, truncated = self._streams.run(self._play_for, seconds)
         is_last = terminated or truncated
         info = self._with_report(self._info if is_last else {}, is_last=is_last)
-        return 0, 0.0, terminated, truncated, info
+        return terminated, truncated, info
 
-    def _play_slice(self) -> tuple[bool, bool]:
+    def _play_for(self, seconds: float) -> tuple[bool, bool]:
         agent, chunks = self._agent, self._chunks
         act = partial(untimed, agent.act) if self._agent_config.env_timeout else agent.act
-        deadline = time.monotonic() + self._slice_seconds
+        deadline = time.monotonic() + seconds
         while True:
             mask = self._action_mask() if agent.takes_masks else None
             try:

@@ -1,4 +1,4 @@
-"""The env of an evaluation's pool: it holds the user's env, and keeps each episode's totals."""
+"""What a row of an evaluation's pool has: it holds the user's env, and keeps episodes' totals."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import Space
 
@@ -23,10 +22,9 @@ from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.seeds import derived_seed
 from fastenv._evaluation import repeats
 from fastenv._evaluation.chunks import SKIP_ATTRIBUTE, layer_that_can_skip
-from fastenv._evaluation.report import REPORT_KEY, Fingerprint, Report
+from fastenv._evaluation.report import REPORT_KEY, Fingerprint, Report, Trajectory
 from fastenv._evaluation.success import Success, SuccessReader
 from fastenv._evaluation.tasks import Start, Task
-from fastenv._evaluation.trajectory import Trajectory
 from fastenv._evaluation.video import VideoEncoder
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.checks import are_alike, differences
@@ -41,7 +39,7 @@ _MAX_TRIAL_STEPS = 1000
 _USUAL_TYPES = bool, bool, dict  # Of the last three values of a step, which then need no reading.
 
 # By the identity of the innermost env.
-_holders: weakref.WeakValueDictionary[int, EpisodeEnv] = weakref.WeakValueDictionary()
+_holders: weakref.WeakValueDictionary[int, EpisodeRunner] = weakref.WeakValueDictionary()
 
 
 class EpisodeConfig(NamedTuple):
@@ -58,24 +56,24 @@ class EpisodeConfig(NamedTuple):
     observation_space: Space[Any] | None
 
 
-def build_now(make: Callable[[], EpisodeEnv], task: Task, start: Start) -> Any:
+def build_now(make: Callable[[], EpisodeRunner], task: Task, start: Start) -> Any:
     """A pool's factory. It is async if the user's is, so that a worker overlaps its envs."""
 
-    def hold(made: Any) -> EpisodeEnv:
-        env = make()
-        env.hold(made, start)
-        return env
+    def hold(made: Any) -> EpisodeRunner:
+        runner = make()
+        runner.hold(made, start)
+        return runner
 
     if task.takes_seed:  # With the streams that it gets for every later episode.
         return then(hold, GlobalStreams(start.seed).run(_call_factory, task, start.seed))
     return then(hold, task.env_fn())
 
 
-def build_later(make: Callable[[], EpisodeEnv], spaces: Spaces) -> EpisodeEnv:
-    """A pool's factory for an env that builds each task's env in a reset, while others play."""
-    env = make()
-    env.set_spaces(spaces)
-    return env
+def build_later(make: Callable[[], EpisodeRunner], spaces: Spaces) -> EpisodeRunner:
+    """A pool's factory for a runner that builds each task's env in a reset, while others play."""
+    runner = make()
+    runner.set_spaces(spaces)
+    return runner
 
 
 def _call_factory(task: Task, seed: int) -> Any:
@@ -87,11 +85,8 @@ def agent_seed(seed: int) -> int:
     return derived_seed(seed, 0, 0)
 
 
-class EpisodeEnv(gym.Env[Any, Any]):
-    """A subclass says where actions come from. Results go in a ``Report``, never in the reward.
-
-    ``reset`` takes the episode's seed, and the options ``task`` (an index) and ``options``.
-    """
+class EpisodeRunner:
+    """A subclass says where actions come from. Results go in a ``Report``, never in the reward."""
 
     def __init__(self, config: EpisodeConfig) -> None:
         self.env: Any = None
@@ -106,12 +101,8 @@ class EpisodeEnv(gym.Env[Any, Any]):
 
     def set_spaces(self, spaces: Spaces) -> None:
         self._spaces = spaces
-        self.observation_space, self.action_space = self._pool_spaces(spaces)
         if self._config.records:
             self._observation_leaves, self._action_leaves = (Layout(s).leaves for s in spaces)
-
-    def _pool_spaces(self, spaces: Spaces) -> Spaces:
-        raise NotImplementedError
 
     def played_spaces(self) -> Spaces:
         """Those of the observations that a policy sees, and of single actions."""
@@ -203,8 +194,8 @@ class EpisodeEnv(gym.Env[Any, Any]):
 
     # Playing
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Info]:
-        assert seed is not None
+    def begin(self, seed: int, options: Any) -> tuple[Any, Info]:
+        """``options`` is None, or has the other fields of a ``Start``."""
         start = Start(0, seed) if options is None else Start(seed=seed, **options)
         result: tuple[Any, Info] = self._streams.run(self._begin, start)
         return result
