@@ -58,7 +58,7 @@ def test_many_envs(name, race, report, short, request):
             f"Batch sizes. Memory is that of all processes, for each env beyond {sizes[0]}",
             f"{request.node.callspec.id} {size:,}",
             ns_an_env_step=1e9 / rate(ours),
-            cost_vs_smallest=results[f"ours {sizes[0]}"].ratio_to(ours),
+            cost_vs_smallest=ratio(results[f"ours {sizes[0]}"], ours),
             sync_ns_an_env_step=1e9 / rate(results[f"sync {size}"]),
             total_mib=memory[ours.name] / 2**20,
             bytes_an_env=bytes_an_added_env("ours", size),

@@ -39,6 +39,7 @@ from torch import nn
 
 from compare import assert_same
 from fastenv.sb3 import VecEnv, accelerate, load_run, save_run
+from rigs import run_script
 from trainees import (
     ACTIONS,
     IMAGE,
@@ -183,6 +184,13 @@ def test_a_torch_that_samples_in_another_way(monkeypatch, left_to_sb3):
     monkeypatch.setattr(torch.distributions.Normal, "rsample", lambda self: self.sample() * 2)
     assert_trains_alike(build)
     assert left_to_sb3() == ["sampling"]
+
+
+@pytest.mark.slow
+def test_a_policy_on_another_device(tmp_path):
+    output = run_script(tmp_path, "import second_device")
+    assert output.count("trained alike") == len(ACTIONS) + 2
+    assert "does not accelerate" not in output
 
 
 def test_a_model_is_freed():
@@ -342,6 +350,12 @@ PATCHES = {
     "Normal": lambda _, patch: patch(distributions, "Normal", double_first(distributions.Normal)),
     "log_prob": lambda _, patch: patch(distributions.Normal, "log_prob", lambda _, value: -value),
     "sum": lambda _, patch: patch(distributions, "sum_independent_dims", lambda x: x.mean(1)),
+    "linear": lambda _, patch: patch(nn.functional, "linear", double_first(nn.functional.linear)),
+    "tanh": lambda _, patch: patch(torch, "tanh", lambda x: x.sin() + torch.rand(1)),
+    "relu": lambda model, patch: (
+        model.policy.mlp_extractor.value_net.append(nn.ReLU()),
+        patch(nn.functional, "relu", lambda x, inplace: x + torch.rand(1)),
+    ),
     "rewards": lambda model, patch: patch(
         model.env, "normalize_reward", lambda _: model.env.returns.astype(np.float32)
     ),

@@ -5,6 +5,7 @@ Each layer is the torch operation that SB3 would run, on the same operands and d
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -152,6 +153,7 @@ def _leaves(checks: Checks, *networks: Any) -> list[nn.Module]:
             checks.watch_sizes(network._modules)
             layers += _leaves(checks, *network._modules.values())
         elif kind in (nn.Linear, nn.Identity) or is_activation:
+            _require_torch_functions(network, checks)
             layers.append(network)
         else:
             raise Unrecognised(f"it has a {kind.__name__} layer")
@@ -164,6 +166,18 @@ def _function(layer: nn.Module, checks: Checks) -> Layer:
         linear, weight, bias = nn.functional.linear, layer.weight, layer.bias
         return lambda tensor: linear(tensor, weight, bias)
     return torch.tanh if type(layer) is nn.Tanh else layer.forward
+
+
+def _require_torch_functions(layer: nn.Module, checks: Checks) -> None:
+    """A patched one could draw random numbers, which the critic would then do out of turn."""
+    for name in type(layer).forward.__code__.co_names:
+        for module in torch, nn.functional:
+            if inspect.isroutine(function := vars(module).get(name)):
+                checks.watch(module, name)
+                if not getattr(function, "__globals__", vars(torch))["__name__"].startswith(
+                    "torch"
+                ):
+                    raise Unrecognised(f"{module.__name__}.{name} has been patched")
 
 
 def _run(layers: list[Layer], tensor: Tensor) -> Tensor:
