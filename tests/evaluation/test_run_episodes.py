@@ -20,7 +20,7 @@ import pytest
 
 import fastenv
 from fastenv import games, run_episodes
-from fastenv._evaluation.summary import student_quantile
+from fastenv._common.intervals import student_quantile
 from placements import in_main_and_workers
 from rigs import Clock, eventually, is_running, logged
 from rollout_envs import (

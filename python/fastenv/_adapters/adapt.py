@@ -129,7 +129,7 @@ def _as_one_row(game: Any) -> Env:
 
 
 def _is_modern(env: Any) -> bool:
-    """Judged without running it. The stepping loop mends what ``reset`` and ``step`` return."""
+    """Judged without running it. The stepping loop converts what ``reset`` and ``step`` return."""
     return (
         isinstance(env, gym.Env)
         and not is_async(env)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gymnasium.error import ClosedEnvironmentError
 
@@ -93,6 +94,16 @@ def mark(error: BaseException, where: str) -> None:
         error.args = (f"{message} [{where}]".lstrip(),)
     else:
         add_note(error, f"[{where}]")
+
+
+@contextlib.contextmanager
+def marking(where: str) -> Iterator[None]:
+    """Marks what the block raises. It costs a microsecond, so code in a step calls ``mark``."""
+    try:
+        yield
+    except Exception as error:
+        mark(error, where)
+        raise
 
 
 def text_of(error: BaseException) -> str:

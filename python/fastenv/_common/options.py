@@ -101,6 +101,8 @@ def _is_list(value: object) -> bool:
 
 
 SECONDS = Rule(_is_seconds, "a number of seconds")
+TIMEOUT = Rule(lambda value: _is_seconds(value) and value > 0, "seconds, above 0")
+FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
 _START_METHOD = one_of("forkserver", "spawn", "fork")
 _RULES = {
     "workers": Rule(
@@ -109,25 +111,25 @@ _RULES = {
     ),
     "worker_env": Rule(
         lambda value: callable(value) or isinstance(value, Mapping) or _is_list(value),
-        "a dict of environment variables, a list with one a worker, or a function of the worker",
+        "a dict of environment variables, a list with one per worker, or a function of the worker",
     ),
     "spare_fns": Rule(
         lambda value: _is_list(value) and all(map(callable, value)),
         "a list of factories, one for each in env_fns",
     ),
     "cluster": Rule(lambda value: isinstance(value, Cluster), "a fastenv.remote.Ray(...)"),
-    "fuse": Rule(lambda value: isinstance(value, bool), "True or False"),
+    "fuse": FLAG,
     "on_episode_end": Rule(
         lambda value: all(map(callable, value if _is_list(value) else [value])),
         "a function of an Episode, or a list of them",
     ),
-    "record_episodes": Rule(lambda value: isinstance(value, bool), "True or False"),
+    "record_episodes": FLAG,
     "max_episode_steps": whole_number(1),
     "reset_schedule": Rule(callable, "a function of (env_id, episode)"),
     "transform_obs": Rule(callable, "a function of an observation"),
     "transform_reward": Rule(callable, "a function of a reward"),
     "observation_space": Rule(lambda value: isinstance(value, Space), "a Gymnasium space"),
-    "env_timeout": Rule(lambda value: _is_seconds(value) and value > 0, "seconds, above 0"),
+    "env_timeout": TIMEOUT,
     "on_failure": one_of("raise", "restart"),
     "max_restarts": whole_number(1),
     "restart_backoff": SECONDS,

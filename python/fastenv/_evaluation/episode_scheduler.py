@@ -14,7 +14,7 @@ from fastenv._api.pool import Pool
 from fastenv._backends.placement import place_workers
 from fastenv._common.batch import Batch
 from fastenv._common.episode import Episode
-from fastenv._common.errors import WorkerError, add_note, mark
+from fastenv._common.errors import WorkerError, add_note, marking
 from fastenv._common.limits import DEFAULT_MAX_RESTARTS, check_env_count
 from fastenv._common.options import Options
 from fastenv._evaluation.episode_runner import Spaces, build_later, build_now
@@ -70,12 +70,8 @@ class EpisodeScheduler:
             for start in self._starts
         ]
         if len(tasks) > 1:
-            try:
-                with Pool(factories[:1], **options) as first:
-                    self._task_spaces = first.call_on(0, "played_spaces")[0]
-            except Exception as error:
-                mark(error, str(tasks[0]))
-                raise
+            with marking(str(tasks[0])), Pool(factories[:1], **options) as first:
+                self._task_spaces = first.call_on(0, "played_spaces")[0]
             factories = [partial(build_later, make_runner, self.spaces())] * len(factories)
             self._building.update(range(len(factories)))
             # Placement cannot judge envs that are yet to be built, so none shares a process.

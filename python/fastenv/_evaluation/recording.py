@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastenv._common.episode import Episode
-from fastenv._common.errors import mark
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.packaging import needs_extra
 from fastenv._evaluation.report import Trajectory
@@ -27,11 +25,10 @@ with needs_extra("record=", "minari", '"minari[hdf5]" pillow'):
 
 
 class Recorder:
-    """Records the episodes that ``keep`` accepts. Nothing is written before ``create``."""
+    """Nothing is written before ``create``."""
 
-    def __init__(self, folder: str | os.PathLike[str], keep: Callable[[Episode], Any] | None):
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = Path(os.path.abspath(folder))
-        self._keep = keep
         self._writer: DatasetWriter | None = None
         try:
             parse_dataset_id(self._folder.name)
@@ -60,12 +57,6 @@ class Recorder:
         self._writer = DatasetWriter(self._folder / "data", played, metadata)
 
     def add(self, episode: Episode, trajectory: Trajectory) -> None:
-        try:
-            if self._keep is not None and not self._keep(episode):
-                return
-        except Exception as error:
-            mark(error, f"record_if, for the episode with seed {episode.seed}")
-            raise
         is_last = np.arange(1, episode.length + 1) == episode.length
         columns = {
             "observations": _stacked(self._layouts[0], trajectory.observations),

@@ -6,13 +6,20 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastenv._agents import as_model
 from fastenv._common.episode import Episode
+from fastenv._common.errors import marking
 from fastenv._common.hooks import listed_hooks, run_hooks
-from fastenv._common.options import Hook, Options, Rule, StartMethod, check_options, whole_number
+from fastenv._common.options import (
+    FLAG,
+    Options,
+    Rule,
+    StartMethod,
+    check_options,
+    whole_number,
+)
 from fastenv._evaluation.agent_runner import AgentConfig
 from fastenv._evaluation.episode_runner import EpisodeConfig
 from fastenv._evaluation.episode_scheduler import EpisodeScheduler
@@ -21,13 +28,11 @@ from fastenv._evaluation.progress import progress_bar
 from fastenv._evaluation.report import InvalidResultsError
 from fastenv._evaluation.success import Success
 from fastenv._evaluation.summary import Score, Summary, summarize
-from fastenv._evaluation.tasks import EpisodeQueue, checked_seeds, checked_tasks
+from fastenv._evaluation.tasks import EpisodeQueue, checked_seeds, checked_tasks, describe_episode
 from fastenv._evaluation.video import VideoFolder
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
-
-    from fastenv._evaluation.recording import Recorder
 
 ResetOptions = Mapping[str, Any] | None
 
@@ -43,7 +48,6 @@ _APPLIED_TO_EACH_STEP = (
     "transform_reward",
     "observation_space",
 )
-_FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
 _FOLDER = Rule(lambda value: isinstance(value, (str, os.PathLike)), "the path of a folder")
 _SUCCESS = Rule(
     lambda value: isinstance(value, str) or callable(value),
@@ -188,9 +192,9 @@ def run_episodes(
     tasks = checked_tasks(env_fn)
     queue = EpisodeQueue(tasks, checked_seeds(seed, episodes, reset_options), reset_options)
     whole_number(1).check("num_envs", num_envs)
-    _FLAG.require("deterministic", deterministic)
-    _FLAG.require("chunks", chunks)
-    _FLAG.require("progress", progress)
+    FLAG.require("deterministic", deterministic)
+    FLAG.require("chunks", chunks)
+    FLAG.require("progress", progress)
     _SUCCESS.check("success", success)
     _check_output("record", record, "record_if", record_if)
     _check_output("videos", videos, "video_if", video_if)
@@ -207,19 +211,36 @@ def run_episodes(
     if record is not None:
         from fastenv._evaluation.recording import Recorder
 
-        recorder = Recorder(record, record_if)
-    return Run(
-        _episodes(
-            partial(EpisodeScheduler, queue, player, success, num_envs, pool_options),
-            partial(progress_bar, queue.total, is_wanted=progress),
-            hooks,
-            recorder,
-            None if videos is None else VideoFolder(videos, video_if, queue),
-            # With any of these, what is played is not what the env's spec would make.
-            keeps_spec=all(value is None for value in per_step.values()),
-        ),
-        [task.name for task in tasks],
-    )
+        recorder = Recorder(record)
+    folder = None if videos is None else VideoFolder(videos, queue)
+
+    def play() -> Generator[Episode, None, None]:
+        scheduler = EpisodeScheduler(queue, player, success, num_envs, pool_options)
+        bar = progress_bar(queue.total, is_wanted=progress)
+        with scheduler.pool, bar as advance, contextlib.ExitStack() as outputs:
+            if folder is not None:
+                folder.create()
+            if recorder is not None:
+                outputs.callback(recorder.close)
+                # With any of these, what is played is not what the env's spec would make.
+                keeps_spec = all(value is None for value in per_step.values())
+                recorder.create(scheduler.spaces(), scheduler.env_spec() if keeps_spec else None)
+            for number, (episode, trajectory, video) in enumerate(scheduler.play(), 1):
+                episode.number = number
+                if recorder and trajectory and _is_kept(episode, "record_if", record_if):
+                    recorder.add(episode, trajectory)
+                if folder and video and _is_kept(episode, "video_if", video_if):
+                    folder.add(episode, video)
+                advance()
+                run_hooks(hooks, [episode])
+                yield episode
+
+    return Run(play(), [task.name for task in tasks])
+
+
+def _is_kept(episode: Episode, name: str, keep: Callable[[Episode], Any] | None) -> bool:
+    with marking(f"{name}, for {describe_episode(episode.task, episode.seed)}"):
+        return keep is None or bool(keep(episode))
 
 
 def _check_output(name: str, folder: Any, filter_name: str, keep: Any) -> None:
@@ -254,30 +275,3 @@ def _player(
         wanted = "an SB3 model, or a function of a batch of observations"
         Rule(callable, wanted).require("policy", policy)
     return PolicyPlayer(config, model or policy)
-
-
-def _episodes(
-    start: Callable[[], EpisodeScheduler],
-    bar: Callable[[], Any],
-    hooks: list[Hook],
-    recorder: Recorder | None,
-    videos: VideoFolder | None,
-    *,
-    keeps_spec: bool,
-) -> Generator[Episode, None, None]:
-    scheduler = start()
-    with scheduler.pool, bar() as advance, contextlib.ExitStack() as outputs:
-        if videos is not None:
-            videos.create()
-        if recorder is not None:
-            outputs.callback(recorder.close)
-            recorder.create(scheduler.spaces(), scheduler.env_spec() if keeps_spec else None)
-        for number, (episode, trajectory, video) in enumerate(scheduler.play(), 1):
-            episode.number = number
-            if recorder is not None and trajectory is not None:
-                recorder.add(episode, trajectory)
-            if videos is not None and video is not None:
-                videos.add(episode, video)
-            advance()
-            run_hooks(hooks, [episode])
-            yield episode

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_NORMAL_QUANTILE = 1.959963984540054  # 95% of a normal distribution lies within it.
+from fastenv._common.intervals import student_quantile, wilson_interval
 
 
 class Score(NamedTuple):
@@ -121,25 +121,6 @@ def _summarize(scores: list[Score], tasks: dict[str, Summary]) -> Summary:
         max=returns.max(axis=0).tolist(),
         mean_length=sum(lengths) / count,
         success_rate=rate,
-        success_interval=None if rate is None else _wilson_interval(rate, count),
+        success_interval=None if rate is None else wilson_interval(sum(successes), count),
         tasks=tasks,
     )
-
-
-def _wilson_interval(rate: float, count: int) -> tuple[float, float]:
-    """Unlike the normal approximation, it keeps a width at rates of 0 and 1."""
-    weight = _NORMAL_QUANTILE**2 / count
-    centre = (rate + weight / 2) / (1 + weight)
-    margin = math.sqrt(weight * (rate * (1 - rate) + weight / 4)) / (1 + weight)
-    return (0.0 if rate == 0 else centre - margin), (1.0 if rate == 1 else centre + margin)
-
-
-def student_quantile(degrees: int) -> float:
-    """The t that 95% of Student's distribution lies within, to about seven digits.
-
-    With t = sqrt(degrees) tan(angle), the angle's density goes as cos(angle) ** (degrees - 1).
-    """
-    angles = np.linspace(0, min(math.pi / 2, 10 / math.sqrt(degrees)), 20_001)
-    density = np.cos(angles) ** (degrees - 1)
-    areas = np.cumsum(density) - (density + density[0]) / 2
-    return math.sqrt(degrees) * math.tan(np.interp(0.95 * areas[-1], areas, angles))

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastenv._common.errors import mark
+from fastenv._common.errors import marking
 from fastenv._common.options import Rule, whole_number
 from fastenv._common.seeds import check_seed
+from fastenv._common.signatures import has_parameter
 
 _DEFAULT_EPISODES = 100
 _FACTORY = Rule(callable, 'a function such as `lambda: gymnasium.make("CartPole-v1")`')
@@ -48,13 +49,10 @@ def checked_tasks(env_fn: Any) -> list[Task]:
 
 def _takes_seed(env_fn: Callable[..., Any]) -> bool:
     """A default other than None, as ``functools.partial`` sets, is a seed that the user chose."""
-    try:
-        parameter = inspect.signature(env_fn).parameters.get("seed")
-    except (TypeError, ValueError):  # A compiled function may not tell.
+    if not has_parameter(env_fn, "seed"):
         return False
-    return parameter is not None and (
-        parameter.default is None or parameter.default is parameter.empty
-    )
+    default = inspect.signature(env_fn).parameters["seed"].default
+    return default is None or default is inspect.Parameter.empty
 
 
 def checked_seeds(seed: Any, episodes: int | None, reset_options: Any) -> Sequence[int]:
@@ -129,11 +127,8 @@ class EpisodeQueue:
         given = self._reset_options
         if not callable(given):
             return given[index] if isinstance(given, (list, tuple)) else given
-        try:
+        with marking(f"reset_options, for episode {index} of {self.tasks[task]}"):
             return given(self.tasks[task].name, index)
-        except Exception as error:
-            mark(error, f"reset_options, for episode {index} of {self.tasks[task]}")
-            raise
 
 
 def describe_episode(task: str | None, seed: int | None) -> str:

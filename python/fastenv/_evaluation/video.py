@@ -7,7 +7,6 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,10 +14,9 @@ from urllib.parse import quote
 import numpy as np
 
 from fastenv._common.episode import Episode
-from fastenv._common.errors import mark
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.packaging import needs_extra
-from fastenv._evaluation.tasks import EpisodeQueue, describe_episode
+from fastenv._evaluation.tasks import EpisodeQueue
 
 _DEFAULT_FPS = 30
 _MAX_NAME_LENGTH = 200
@@ -89,14 +87,9 @@ class VideoEncoder:
 
 
 class VideoFolder:
-    def __init__(
-        self,
-        folder: str | os.PathLike[str],
-        keep: Callable[[Episode], Any] | None,
-        queue: EpisodeQueue,
-    ) -> None:
+    def __init__(self, folder: str | os.PathLike[str], queue: EpisodeQueue) -> None:
         _ffmpeg()
-        self._folder, self._keep = Path(os.path.abspath(folder)), keep
+        self._folder = Path(os.path.abspath(folder))
         existing = set(os.listdir(self._folder)) if self._folder.exists() else set()
         for task in queue.tasks if existing else ():
             for seed in queue.seeds:
@@ -110,12 +103,6 @@ class VideoFolder:
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, episode: Episode, video: bytes) -> None:
-        try:
-            if self._keep is not None and not self._keep(episode):
-                return
-        except Exception as error:
-            mark(error, f"video_if, for {describe_episode(episode.task, episode.seed)}")
-            raise
         path = self._folder / _file_name(episode.task, episode.seed)
         with interrupts_deferred(), path.open("xb") as file:
             file.write(video)

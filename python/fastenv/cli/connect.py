@@ -16,33 +16,19 @@ import fastenv.remote
 from fastenv._common.limits import MAX_ENVS
 from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.errors import TRACEBACK_HINT, CommandError, describe
-from fastenv.cli.flags import parsed, worker_options
+from fastenv.cli.flags import EnvKeywords, EnvName, parsed, worker_options
 
 
 def connect(
     address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The server's address.")],
-    env: Annotated[
-        str,
-        typer.Argument(
-            metavar="ENV",
-            help="An id, module:id, module:factory or file.py:factory.",
-        ),
-    ],
+    env: EnvName,
     num_envs: Annotated[
         int, typer.Option("--num-envs", "-n", min=1, max=MAX_ENVS, metavar="N", help="How many.")
     ] = 1,
     workers: Annotated[
         str, typer.Option("--workers", "-w", metavar="N", help="Processes: auto, 0 or a number.")
     ] = "auto",
-    env_kwarg: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--env-kwarg",
-            "-k",
-            metavar="NAME=VALUE",
-            help="A keyword for the env: Python or JSON, or else text. Repeatable.",
-        ),
-    ] = None,
+    env_kwarg: EnvKeywords = None,
     wrapper: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="A function or class of an env. Repeatable."),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -12,6 +12,19 @@ from fastenv._common.options import Options
 
 Given = TypeVar("Given")
 Parsed = TypeVar("Parsed")
+
+EnvName = Annotated[
+    str, typer.Argument(metavar="ENV", help="An id, module:id, module:factory or file.py:factory.")
+]
+EnvKeywords = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env-kwarg",
+        "-k",
+        metavar="NAME=VALUE",
+        help="A keyword for the env: Python or JSON, or else text. Repeatable.",
+    ),
+]
 
 
 def parsed(option: str, parse: Callable[[Given], Parsed], given: Given) -> Parsed:

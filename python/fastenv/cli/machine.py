@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -41,15 +43,9 @@ def hardware() -> dict[str, Any]:
 
 
 def _cpu_name() -> str:
-    for line in _text_of(Path("/proc/cpuinfo")).splitlines():
-        key, _, value = line.partition(":")
-        if key.strip() == "model name":
-            return value.strip()
+    with contextlib.suppress(OSError, ValueError):
+        if found := re.search(
+            r"^model name\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE
+        ):
+            return found[1].strip()
     return platform.processor() or platform.machine()
-
-
-def _text_of(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except (OSError, ValueError):
-        return ""

@@ -16,7 +16,7 @@ from gymnasium import Space, spaces
 from fastenv._adapters.pettingzoo import padding
 from fastenv._adapters.pettingzoo.protocol import AWAITS_REWARD, game_name, layers_of_game, mask_in
 from fastenv._agents import Agent, is_agent
-from fastenv._common.errors import mark, summary_of
+from fastenv._common.errors import mark, marking, summary_of
 from fastenv.games._copying import deep_copy, reseed, sharing
 from fastenv.games._frozen import Frozen, FrozenInSeat, frozen, is_model
 
@@ -90,7 +90,7 @@ class Player:
 
     def begin(self, game: Any) -> None:
         """Builds or copies the agent, and resets it. It comes before the game's reset."""
-        try:
+        with marking(f"starting {self.where}"):
             if isinstance(self._agent, Frozen):
                 observation_space = game.observation_space(self.seat)
                 self._agent = FrozenInSeat(self._agent, observation_space, self._action_space)
@@ -102,9 +102,6 @@ class Player:
                     game.prepare_agent(self.seat, agent, is_new=True)
                 self._agent = Agent(agent, self._action_space)
                 self._agent.reset(self._seed)
-        except Exception as error:
-            mark(error, f"starting {self.where}")
-            raise
 
     def move(self, game: Any, observation: Any, info: Mapping[str, Any]) -> Any:
         mask = mask_in(observation, info)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import os
 import statistics
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from rich.text import Text
 
 from fastenv._adapters.pettingzoo.protocol import game_name
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._common.intervals import wilson_interval
 from fastenv._common.packaging import needs_extra
 from fastenv.games._match import (
     LOSS,
@@ -32,8 +32,6 @@ from fastenv.games._match import (
 )
 
 Interval = tuple[float, float]
-
-_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 @dataclass(frozen=True)
@@ -194,21 +192,14 @@ def _standing(entries: list[tuple[Match, Sequence[Any]]]) -> Standing:
         win_rate=wins / games,
         tie_rate=ties / games,
         loss_rate=losses / games,
-        win_interval=_wilson(wins, games),
-        tie_interval=_wilson(ties, games),
-        loss_interval=_wilson(losses, games),
+        win_interval=wilson_interval(wins, games),
+        tie_interval=wilson_interval(ties, games),
+        loss_interval=wilson_interval(losses, games),
         mean_return=statistics.fmean(match.returns[seat] for match, seat in seats),
         mean_length=statistics.fmean(match.length for match, _ in entries),
         eliminations=tuple(eliminations),
         seconds_per_move=sum(match.seconds[seat] for match, seat in seats) / max(moves, 1),
     )
-
-
-def _wilson(count: int, total: int) -> Interval:
-    centre = count + _Z**2 / 2
-    spread = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4)
-    low, high = ((centre + sign * spread) / (total + _Z**2) for sign in (-1, 1))
-    return 0.0 if count == 0 else low, 1.0 if count == total else high
 
 
 def _cells(standing: Standing) -> list[str]:

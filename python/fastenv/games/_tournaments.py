@@ -14,7 +14,7 @@ import numpy as np
 from fastenv._adapters.pettingzoo.protocol import game_name, seats_of
 from fastenv._api.hosted import HostedObjects
 from fastenv._backends.placement import place_workers
-from fastenv._common.errors import mark
+from fastenv._common.errors import marking
 from fastenv._common.global_streams import GlobalStreams
 from fastenv._common.options import Cluster, Options, StartMethod, check_options, whole_number
 from fastenv._common.seeds import check_seed
@@ -161,11 +161,8 @@ def _play_share(
 ) -> list[tuple[Match, list[Demonstration]]]:
     played = []
     for setup in setups:
-        try:
+        with marking(f"game {setup.number} of the tournament"):
             played.append(play(config, setup))
-        except Exception as error:
-            mark(error, f"game {setup.number} of the tournament")
-            raise
     return played
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from fastenv._common import packaging as _packaging
 
@@ -14,29 +14,21 @@ if TYPE_CHECKING:
 
 __all__ = ["Ray", "Server", "connect"]
 
-
-class _Extra(NamedTuple):
-    name: str
-    modules: tuple[str, ...]
-    packages: str
-
-
-_GRPC = _Extra("grpc", ("grpc", "google.protobuf"), "grpcio protobuf")
+_GRPC = "grpc", "grpcio protobuf"  # The extra, and its packages.
 _HOMES = {
-    "Ray": ("fastenv._backends.ray.cluster", _Extra("ray", ("ray",), "ray")),
-    "Server": ("fastenv.remote._dial_in.server", _GRPC),
-    "connect": ("fastenv.remote._dial_in.client", _GRPC),
+    "Ray": ("fastenv._backends.ray.cluster", "ray", "ray"),
+    "Server": ("fastenv.remote._dial_in.server", *_GRPC),
+    "connect": ("fastenv.remote._dial_in.client", *_GRPC),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home, extra = _HOMES[name]
-    with _packaging.needs_extra(f"fastenv.remote.{name}", extra.name, extra.packages):
-        for module in extra.modules:
-            importlib.import_module(module)
-    value = getattr(importlib.import_module(home), name)
+    home, extra, packages = _HOMES[name]
+    with _packaging.needs_extra(f"fastenv.remote.{name}", extra, packages):
+        importlib.import_module(extra)
+        value = getattr(importlib.import_module(home), name)
     _packaging.publish(__name__, [value])
     return value
 

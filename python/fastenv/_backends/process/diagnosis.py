@@ -41,8 +41,9 @@ def _last_call(worker: Worker, call_name: str) -> tuple[int | None, str | None]:
     return (None, None) if activity is Activity.IDLE else (env_id, describe(activity, call_name))
 
 
-def _with_stack(lines: list[str], stack: str) -> str:
-    return " ".join(lines) + (f"\n\n{stack}" if stack else "")
+def _message(lines: list[str], call: str | None, stack: str) -> str:
+    hints = [] if call == "construction" else [_RESTART_HINT]
+    return " ".join(lines + hints) + (f"\n\n{stack}" if stack else "")
 
 
 def death_of(worker: Worker, env_ids: Sequence[int], call_name: str) -> WorkerError:
@@ -59,10 +60,9 @@ def death_of(worker: Worker, env_ids: Sequence[int], call_name: str) -> WorkerEr
         how += f" while env {env_id} was in {call}"
     elif exitcode is not None:  # Or else its last report may be old.
         how += " between calls"
-    if call != "construction":
-        hints.append(_RESTART_HINT)
+    lines = [f"the worker of {name_envs(env_ids)} ({worker.name}) {how}.", *hints]
     return WorkerError(
-        _with_stack([f"the worker of {name_envs(env_ids)} ({worker.name}) {how}.", *hints], stack),
+        _message(lines, call, stack),
         env_ids=env_ids,
         pid=worker.pid,
         exitcode=exitcode,
@@ -83,10 +83,8 @@ def stall_of(
         f"{who} {what} within env_timeout={seconds:g} s, so its process ({worker.name}) was "
         "ended. Raise env_timeout if the env is merely slow."
     ]
-    if call != "construction":
-        lines.append(_RESTART_HINT)
     return EnvTimeoutError(
-        _with_stack(lines, stack),
+        _message(lines, call, stack),
         env_ids=env_ids,
         pid=worker.pid,
         exitcode=exitcode,

@@ -24,7 +24,7 @@ from fastenv.cli.bench.naming import NamedEnv, parse_keywords
 from fastenv.cli.bench.report import make_report, print_report
 from fastenv.cli.bench.results import ResultSet
 from fastenv.cli.errors import TRACEBACK_HINT, CommandError
-from fastenv.cli.flags import parsed, worker_options
+from fastenv.cli.flags import EnvKeywords, EnvName, parsed, worker_options
 
 _LONGEST_WAIT = 86_400
 _SPLIT = "split"
@@ -32,13 +32,7 @@ _UNFUSED = "fastenv unfused"
 
 
 def bench(
-    env: Annotated[
-        str,
-        typer.Argument(
-            metavar="ENV",
-            help="An id, module:id, module:factory or file.py:factory.",
-        ),
-    ],
+    env: EnvName,
     num_envs: Annotated[
         int, typer.Option("--num-envs", "-n", min=1, max=MAX_ENVS, metavar="N", help="Batch size.")
     ] = 16,
@@ -48,15 +42,7 @@ def bench(
             "--workers", "-w", metavar="N", help="fastenv's processes: auto, 0 or a number."
         ),
     ] = "auto",
-    env_kwarg: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--env-kwarg",
-            "-k",
-            metavar="NAME=VALUE",
-            help="A keyword for the env: Python or JSON, or else text. Repeatable.",
-        ),
-    ] = None,
+    env_kwarg: EnvKeywords = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Turns for each stepper.")] = 20,
     seconds: Annotated[
         float, typer.Option(metavar="S", help="Least length of a turn.")

@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from fastenv._adapters.adapt import as_gymnasium_env
 from fastenv._backends.placement import usable_cpus
+from fastenv._common.signatures import has_env_methods
 from fastenv._fusion.plan import FusedEnv
 from fastenv.cli.bench import batched
 from fastenv.cli.bench.comparison import Setup
@@ -66,7 +67,7 @@ class _OneEnv:
                 f"the env cannot be built ({describe(error)}); check its code and its --env-kwarg "
                 f"values ({TRACEBACK_HINT})"
             ) from error
-        if isinstance(env, type) or not all(hasattr(env, name) for name in ("reset", "step")):
+        if isinstance(env, type) or not has_env_methods(env):
             raise CommandError(f"the factory returned {env!r:.60}; make it return one env")
 
     def look(self, skipped: list[str]) -> Inspection:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastenv._evaluation.summary import student_quantile
+from fastenv._common.intervals import student_quantile
 from fastenv.cli.bench.contenders import Role
 from fastenv.cli.bench.steppers import Sample
 

@@ -37,19 +37,6 @@ class Timed(Protocol):
     def close(self) -> None: ...
 
 
-class Counted(Timed, Protocol):
-    """A ``Timed`` that can also run for a number of calls, so as to play whole episodes."""
-
-    def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
-        """Returns the calls of ``step`` that an episode takes, and the number of envs.
-
-        Timing begins half an episode from where the first ones end. Then a whole number of
-        episodes holds its share of resets, even if their lengths vary a little.
-        """
-
-    def run_calls(self, calls: int) -> Sample: ...
-
-
 @runtime_checkable
 class Itemised(Protocol):
     """A ``Timed`` that measures more than a rate."""
@@ -114,6 +101,11 @@ class Stepper(abc.ABC):
         return self.count_steps(calls) / seconds
 
     def skip_to_mid_episode(self, length: float) -> tuple[float, int]:
+        """Returns the calls of ``step`` that an episode takes, and the number of envs.
+
+        Timing begins half an episode from where the first ones end. Then a whole number of
+        episodes holds its share of resets, even if their lengths vary a little.
+        """
         period = length + self.calls_per_reset
         self.run_calls(max(round((period / 2 - self._calls_made) % period), 1))
         return period, getattr(self.envs, "num_envs", 1)

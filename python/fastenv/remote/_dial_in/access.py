@@ -15,9 +15,6 @@ from typing import Any, NamedTuple
 
 import grpc
 
-from fastenv._common.options import SECONDS, Rule
-
-TIMEOUT = Rule(lambda value: SECONDS.accepts(value) and value > 0, "seconds, above 0")
 TOKEN_VARIABLE = "FASTENV_TOKEN"
 _LONGEST_TOKEN = 1024
 _LONGEST_TOKEN_FILE = 2**16

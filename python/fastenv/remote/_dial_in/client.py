@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gymnasium.vector import AutoresetMode
 
 from fastenv._api.pool import Pool
-from fastenv._common.options import SECONDS, Options, StartMethod, whole_number
+from fastenv._common.options import SECONDS, TIMEOUT, Options, StartMethod, whole_number
 from fastenv._common.seeds import hashed
 from fastenv.remote._dial_in import access
 from fastenv.remote._dial_in.dialer import Dialer, LinkLost, logger
@@ -74,7 +74,7 @@ def connect(
     check_identity(identity)
     whole_number(0).require("seed", seed)
     SECONDS.check("retry_for", retry_for)
-    access.TIMEOUT.require("link_timeout", link_timeout)
+    TIMEOUT.require("link_timeout", link_timeout)
     if not isinstance(wrappers, Sequence) or not all(map(callable, wrappers)):
         raise TypeError(
             f"wrappers={wrappers!r:.80} is not valid: give a list of functions of an env"

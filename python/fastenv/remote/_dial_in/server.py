@@ -20,7 +20,7 @@ from fastenv._common.env_ids import distinct_ids
 from fastenv._common.errors import WaitTimeoutError
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.limits import check_env_count
-from fastenv._common.options import SECONDS, Hook, check_options, whole_number
+from fastenv._common.options import SECONDS, TIMEOUT, Hook, check_options, whole_number
 from fastenv._common.seeds import seeds_for
 from fastenv.remote._dial_in import access, messages
 from fastenv.remote._dial_in.accounts import Accounts
@@ -97,8 +97,8 @@ class Server:
         limits = Limits(max_clients, max_envs, max_envs_per_client, max_message_bytes)
         limits = _checked_limits(limits, observations)
         self.max_envs = limits.max_envs
-        access.TIMEOUT.require("link_timeout", link_timeout)
-        access.TIMEOUT.require("parl_timeout", parl_timeout)
+        TIMEOUT.require("link_timeout", link_timeout)
+        TIMEOUT.require("parl_timeout", parl_timeout)
         check_options({"on_episode_end": on_episode_end}, None)
         place, token = access.Address.parse(address), access.find_token(token, token_file)
         own_user_only = token is None and allow_anonymous is not True

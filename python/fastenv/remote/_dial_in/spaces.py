@@ -1,4 +1,4 @@
-"""A space as named leaves, and a batch of its values as one column a leaf."""
+"""A space as named leaves, and a batch of its values as one column per leaf."""
 
 from __future__ import annotations
 
@@ -140,7 +140,7 @@ def _numbers(column: Any, shape: tuple[int, ...], name: str) -> Array:
         if is_real and array.shape == shape:
             return array
         found = f"has shape {array.shape}" if is_real else f"holds {array.dtype}"
-    raise ValueError(f"the batch of {name} {found}; give numbers of shape {shape}, a row an env")
+    raise ValueError(f"the batch of {name} {found}; give numbers of shape {shape}, one row per env")
 
 
 def _describe(part: Any) -> Any:

@@ -32,13 +32,12 @@ class _Handler(NamedTuple):
     def of(cls, handler: logging.Handler) -> _Handler:
         formatter: Any = handler.formatter or logging.Formatter()
         styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
+        is_plain = type(formatter) is logging.Formatter
         return cls(
             handler.level,
-            getattr(formatter, "_fmt", None) if type(formatter) is logging.Formatter else None,
+            getattr(formatter, "_fmt", None) if is_plain else None,
             getattr(formatter, "datefmt", None),
-            styles.get(type(formatter._style), "%")
-            if type(formatter) is logging.Formatter
-            else "%",
+            styles.get(type(formatter._style), "%") if is_plain else "%",
             getattr(handler, "baseFilename", None),
             getattr(handler, "stream", None) is sys.stdout,
         )
@@ -56,7 +55,7 @@ class _Handler(NamedTuple):
 @dataclass
 class Settings:
     loggers: dict[str, tuple[int, bool, list[_Handler]]]
-    logging_floor: int
+    logging_disabled_at: int
     warning_filters: list[tuple[Any, ...]]
     numpy_errors: dict[str, Any]
     recursion_limit: int
@@ -75,7 +74,7 @@ class Settings:
                 if isinstance(logger, logging.Logger)
                 and ((handlers := _handlers_of(logger)) or logger.level or not logger.propagate)
             },
-            logging_floor=logging.root.manager.disable,
+            logging_disabled_at=logging.root.manager.disable,
             warning_filters=[
                 (action, message, (category.__module__, category.__name__), *rest)
                 for action, message, category, *rest in warnings.filters
@@ -96,7 +95,7 @@ class Settings:
             logger.setLevel(level)
             logger.propagate = propagates
             logger.handlers[:] = [each.build() for each in handlers] or [*logger.handlers]
-        logging.disable(self.logging_floor)
+        logging.disable(self.logging_disabled_at)
         warnings.resetwarnings()
         for action, message, (module, name), *rest in self.warning_filters:
             if isinstance(category := getattr(sys.modules.get(module), name, None), type):
