@@ -352,13 +352,13 @@ def test_a_well_behaved_env_is_left_alone():
     assert not env.get_wrapper_attr("has_reset")
 
 
-def test_a_wrapper_that_already_mends_its_env_is_left_alone():
-    class Mending(gym.Wrapper):
+def test_a_wrapper_that_already_converts_its_env_is_left_alone():
+    class Converting(gym.Wrapper):
         def reset(self, *, seed=None, options=None):
             return self.env.reset()
 
     inner = Seedless()
-    assert as_gymnasium_env(Mending(inner)).env is inner
+    assert as_gymnasium_env(Converting(inner)).env is inner
 
 
 class Async(OldStyle):

@@ -175,7 +175,7 @@ def test_private_generators_stay_private_across_awaits():
         assert envs.call("draw") == tuple((each.random(), each.random()) for each in streams)
 
 
-def test_an_adapted_env_blocks_even_inside_the_callers_own_loop():
+def test_an_adapted_env_blocks_even_inside_the_users_own_loop():
     async def main():
         env = fastenv.adapt(AsyncClock())
         env.reset(seed=0)

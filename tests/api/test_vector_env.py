@@ -53,7 +53,7 @@ def test_leaving_the_block_closes_each_env_once_even_on_an_error():
     assert [env.closes for env in inner] == [1, 1, 1]
 
 
-def test_the_peers_keywords_are_accepted_and_results_stay_the_callers():
+def test_the_peers_keywords_are_accepted_and_results_stay_the_users():
     keywords = {"copy": False, "shared_memory": False, "daemon": False, "context": "fork"}
     with VectorEnv(tallies(), workers=2, worker=None, **keywords) as envs:
         first, _ = envs.reset()
@@ -118,7 +118,7 @@ def test_an_env_that_reuses_its_values_still_gives_the_last_steps(where):
 
 
 @in_main_and_workers
-def test_a_masked_reset_keeps_the_others_rows_and_the_callers_dict(where):
+def test_a_masked_reset_keeps_the_others_rows_and_the_users_dict(where):
     mask = np.array([False, True, False])
     options = {"reset_mask": mask, "level": 2}
     with VectorEnv(tallies(), **where) as envs:

@@ -1,4 +1,4 @@
-"""Every failure is named, and none leaves the caller waiting."""
+"""Every failure is named, and none leaves the main process waiting."""
 
 import asyncio
 import multiprocessing

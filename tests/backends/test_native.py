@@ -207,7 +207,7 @@ def test_a_saved_snapshot_continues_exactly_in_another_batch(env_id, tmp_path):
         assert_same(rollout(other, 30), rollout(envs, 30))
 
 
-def test_large_results_belong_to_the_caller():
+def test_large_results_belong_to_the_user():
     with native("CartPole-v1", 2100) as envs, native("CartPole-v1", 2100) as other:
         envs.reset(seed=0)
         other.reset(seed=0)

@@ -175,7 +175,7 @@ def test_each_chosen_episode_gets_one_whole_video(way, where, tmp_path):
 def test_a_lost_or_dropped_episode_leaves_no_video_or_encoder(how, where, tmp_path):
     def env_fn():
         env = Filmed()
-        env.trouble = (how, tmp_path / "once"), 5, 3
+        env.fault = (how, tmp_path / "once"), 5, 3
         return env
 
     options = {"videos": tmp_path / "videos", "on_failure": "restart", "num_envs": 1, **where}

@@ -88,7 +88,7 @@ def test_a_task_sees_nothing_that_another_left_in_the_process():
 @pytest.mark.parametrize("how", ["raise", "kill"])
 def test_a_restart_builds_the_task_that_was_lost(way, how, tmp_path):
     tasks, log = tasks_of(3), tmp_path / "log"
-    tasks["x3"] = partial(paying, 3, env_id=3, trouble=((how, tmp_path / "once"), 4, 2), log=log)
+    tasks["x3"] = partial(paying, 3, env_id=3, fault=((how, tmp_path / "once"), 4, 2), log=log)
     options = {"on_failure": "restart", "num_envs": 1, **played_by(way, idle)}
     run = run_episodes(tasks, episodes=3, seed=3, **options)
     assert by_task(run) == plain_loops(tasks_of(3), range(3, 6))
@@ -173,7 +173,7 @@ class Touching(Uneven):
 )
 def test_success_at_any_step_counts(way, success):
     class Steady(Touching):
-        def make_trouble(self):
+        def fail_if_due(self):
             self.gain = 1.0
 
     run = run_episodes(Steady, episodes=7, success=success, workers=0, **played_by(way, idle))

@@ -137,7 +137,7 @@ def test_monitor_refuses_a_step_after_the_end_and_writes_its_file(tmp_path):
 
 
 @pytest.mark.parametrize("stack", [gymnasium_stack, cleanrl_stack])
-def test_the_caller_may_overwrite_observations(stack):
+def test_the_user_may_overwrite_observations(stack):
     assert_fused(Twins(lambda: stack(bare())).play(10, spoils=True).fused.report(), stack)
 
 

@@ -1,4 +1,4 @@
-"""from_lists, on a game with Pommerman's habits."""
+"""from_lists, on a game with Pommerman's quirks."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ from toy_games import blast
 TEAMS = [[0, 2], [1, 3]]
 
 
-def test_the_stand_in_has_pommermans_habits():
+def test_the_stand_in_has_pommermans_quirks():
     env = Blast()
     for unloadable in (env, Wanderer()):
         pytest.raises(RecursionError, pickle.loads, pickle.dumps(unloadable))

@@ -159,11 +159,11 @@ def test_rows_that_were_split_share_a_message_again(tmp_path):
         fastenv.Pool([partial(Gated, gate) for gate in gates], workers=2) as pool,
         contextlib.closing(local_envs.LocalEnvs(pool, 0)) as envs,
     ):
-        events, patience = envs.events(queue.SimpleQueue()), envs._linger
+        events, linger = envs.events(queue.SimpleQueue()), envs._linger
         envs._linger = SECONDS
         envs.begin([0, 1])
         assert len(next(events).env_ids) == 2
-        envs._linger = patience
+        envs._linger = linger
         gates[0].touch()
         envs.step([0, 1], np.array([1, 2]))
         assert next(events).env_ids.tolist() == [0]

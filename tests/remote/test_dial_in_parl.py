@@ -53,7 +53,7 @@ def legacy_client(address, ident, env):
 
 
 @contextlib.contextmanager
-def caller(server):
+def connection(server):
     messages, stubs = parl_protocol()
     with open_channel(server.address) as channel:
 
@@ -88,7 +88,7 @@ def test_legacy_clients_drive_a_server_beside_a_stream():
 
 
 def test_a_client_in_its_step_still_hears_of_the_shutdown():
-    with serve(parl=True) as server, caller(server) as call:
+    with serve(parl=True) as server, connection(server) as call:
         first = call(info=FIRST)
         server.send([1], server.recv(1, SECONDS).env_ids)
         assert (first.result().action, first.result().extra) == ([1], "{}")
@@ -100,11 +100,11 @@ def test_a_client_in_its_step_still_hears_of_the_shutdown():
 
 @pytest.mark.parametrize("how", ["cancels", "falls silent", "starts again", "reconnects"])
 def test_a_lost_clients_episode_is_a_failure_and_is_never_continued(how):
-    auditor, patience = Auditor(), 0.5 if how == "falls silent" else SECONDS
+    auditor, timeout = Auditor(), 0.5 if how == "falls silent" else SECONDS
     with (
-        serve(parl=True, parl_timeout=patience) as server,
-        caller(server) as call,
-        caller(server) as other_connection,
+        serve(parl=True, parl_timeout=timeout) as server,
+        connection(server) as call,
+        connection(server) as other_connection,
     ):
         first = call(info=FIRST)
         batch = server.recv(1, SECONDS)
@@ -125,7 +125,7 @@ def test_a_lost_clients_episode_is_a_failure_and_is_never_continued(how):
 
 
 def test_a_held_reply_has_no_deadline():
-    with serve(parl=True, parl_timeout=0.05) as server, caller(server) as call:
+    with serve(parl=True, parl_timeout=0.05) as server, connection(server) as call:
         first = call(info=FIRST)
         batch = server.recv(1, SECONDS)
         pytest.raises(TimeoutError, server.recv, None, 0.3)
@@ -135,7 +135,7 @@ def test_a_held_reply_has_no_deadline():
 
 @pytest.mark.slow
 def test_a_learner_that_holds_the_gil_loses_no_client():
-    with serve(parl=True, parl_timeout=1) as server, caller(server) as call:
+    with serve(parl=True, parl_timeout=1) as server, connection(server) as call:
         first = call(info=FIRST)
         server.send([4], server.recv(1, SECONDS).env_ids)
         first.result()
@@ -154,7 +154,11 @@ def test_a_bad_request_is_named():
         ({"done": True}, "last_obs"),
         ({"done": True, "info": '{"last_obs": "abc"}'}, "not a list of numbers"),
     ]
-    with serve(parl=True) as server, caller(server) as call, Puppet(server.address) as bystander:
+    with (
+        serve(parl=True) as server,
+        connection(server) as call,
+        Puppet(server.address) as bystander,
+    ):
         bystander.join()
         for fields, text in cases:
             refused = call(**fields)
@@ -163,7 +167,7 @@ def test_a_bad_request_is_named():
     bytes_space = spaces.Box(0, 255, (3,), np.uint8)
     with (
         fastenv.remote.Server(0, bytes_space, bytes_space, parl=True) as server,
-        caller(server) as call,
+        connection(server) as call,
     ):
         assert "uint8 cannot hold" in call([1, 2, 300], FIRST).details()
 

@@ -1,4 +1,4 @@
-"""A small grid game with the habits of Pommerman, which is not on PyPI."""
+"""A small grid game with the quirks of Pommerman, which is not on PyPI."""
 
 import enum
 import json

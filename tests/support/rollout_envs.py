@@ -44,27 +44,27 @@ def plain_loop(env_fn, act, seeds):
 
 
 class Uneven(Clock):
-    """Lasts 1 to 7 steps. `trouble` is (how, seed, step), and step 0 is the reset."""
+    """Lasts 1 to 7 steps. `fault` is (how, seed, step), and step 0 is the reset."""
 
-    def __init__(self, trouble=None, **keywords):
+    def __init__(self, fault=None, **keywords):
         super().__init__(**keywords)
-        self.trouble = trouble
+        self.fault = fault
 
     def reset(self, *, seed=None, options=None):
         self.seed, self.length = seed, 1 + seed % 7
         result = super().reset(seed=seed)
         self.gain = self.np_random.random()
-        self.make_trouble()
+        self.fail_if_due()
         return result
 
     def step(self, action):
         result = super().step(action)
-        self.make_trouble()
+        self.fail_if_due()
         return result
 
-    def make_trouble(self):
-        if self.trouble and self.trouble[1:] == (self.seed, self.t):
-            misbehave(self.trouble[0])
+    def fail_if_due(self):
+        if self.fault and self.fault[1:] == (self.seed, self.t):
+            misbehave(self.fault[0])
 
 
 class Gambler(Uneven):

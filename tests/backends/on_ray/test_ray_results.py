@@ -69,7 +69,7 @@ def test_spares_and_recycling_need_no_more_resources():
     assert_same(play(ON_ONE_ACTOR | whole_node), play(LOCAL))
 
 
-def test_an_asyncio_face_over_async_envs_whose_twins_are_in_another_actor():
+def test_an_asyncio_batch_over_async_envs_whose_twins_are_in_another_actor():
     async def play(where):
         options = {"spare_fns": async_clocks(3), "workers": 1, **where}
         async with fastenv.aio.VectorEnv(async_clocks(3), **options) as envs:
