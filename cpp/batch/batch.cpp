@@ -17,14 +17,15 @@ Batch::Batch(std::size_t rows, Rules batch_rules)
       was_reset(rows),
       values(rows) {}
 
-void Batch::assign_game_rows(std::vector<std::uint32_t> first_rows) {
+void Batch::assign_rows(std::vector<std::uint32_t> first_rows, bool are_blocks) {
   const bool rise =
       std::ranges::adjacent_find(first_rows, std::greater_equal()) == first_rows.end();
   if (first_rows.size() < 2 || first_rows.front() != 0 || !rise) {
-    throw std::invalid_argument("every game needs at least one row");
+    throw std::invalid_argument("every env needs at least one row");
   }
   *this = Batch(first_rows.back(), rules);
   games_.emplace(first_rows.size() - 1);
+  block_values.resize(are_blocks ? first_rows.size() - 1 : 0);
   first_rows_ = std::move(first_rows);
 }
 
@@ -44,6 +45,9 @@ void Batch::clear() {
   if (has_values) {
     std::ranges::fill(values, RowValues());
     has_values = false;
+  }
+  if (std::exchange(has_block_values, false)) {
+    std::ranges::fill(block_values, RowValues());
   }
   ended.clear();
   ended_rewards.clear();
@@ -70,6 +74,9 @@ void Batch::absorb(Bytes reply, double now) {
     seen |= record.flags;
     if ((record.flags & flag::kGame) != 0) {
       apply_to_game(record, now);
+      if (has_blocks()) {
+        apply_to_block(again, now);
+      }
     } else {
       apply(record, now);
     }
@@ -83,7 +90,7 @@ void Batch::absorb(Bytes reply, double now) {
 [[gnu::noinline]] void Batch::note_error(Reader record) { errors.push_back(Record::read(record)); }
 
 void Batch::absorb_steps(double now) {
-  ledger.step_unfinished(rewards.values());
+  ledger.step_unfinished(0, rewards.values());
   // Copies, since a store of a byte could change any member, and the loop would not be vectorised.
   const Rules limits = rules;
   const std::span<const std::int64_t> lengths = ledger.lengths;
@@ -142,6 +149,50 @@ void Batch::apply_to_game(const Record& record, double now) {
   if ((record.flags & flag::kReset) != 0) {
     games_->restart(record.row, now);
   }
+}
+
+[[gnu::noinline]] void Batch::apply_to_block(Reader unread, double now) {
+  const Record record = Record::read(unread);
+  const std::size_t first = first_row(record.row);
+  const std::size_t count = rows_of(record.row);
+  if ((record.flags & flag::kStepped) != 0) {
+    Reader step(record.reward);
+    if (const int type = step.get<std::uint8_t>(); (record.flags & flag::kTerminated) == 0) {
+      reward_types.insert(type);
+    }
+    const auto read_into = [&](auto column) {
+      const auto own = column.subspan(first, count);
+      std::memcpy(own.data(), step.take(own.size_bytes()).data(), own.size_bytes());
+      return own;
+    };
+    ledger.step_unfinished(first, read_into(rewards.scalars()));
+    const auto is_terminated = read_into(std::span(terminated));
+    const auto is_truncated = read_into(std::span(truncated));
+    // For a finished row this step was a reset, unless it is flagged again.
+    const auto is_finished = std::span(ledger.finished).subspan(first, count);
+    for_each_flagged(is_finished, is_finished, [&](std::size_t index) {
+      if (is_terminated[index] == 0 && is_truncated[index] == 0) {
+        absorb_reset(first + index, now);
+      }
+    });
+    for_each_flagged(is_terminated, is_truncated, [&](std::size_t index) {
+      if (is_finished[index] == 0) {
+        end_episode(static_cast<std::uint32_t>(first + index), now);
+      }
+      if (rules.autoreset == Autoreset::kSameStep) {
+        absorb_reset(first + index, now);
+      }
+    });
+    block_values[record.row].step_info = record.step_info;
+  }
+  if ((record.flags & flag::kReset) != 0) {
+    Reader rest(record.result);
+    rest.take(2 * sizeof(std::uint32_t));
+    const std::span mask(reinterpret_cast<const std::uint8_t*>(rest.take(count).data()), count);
+    for_each_flagged(mask, mask, [&](std::size_t index) { absorb_reset(first + index, now); });
+    block_values[record.row].reset_info = record.reset_info;
+  }
+  has_block_values = has_block_values || !record.step_info.empty() || !record.reset_info.empty();
 }
 
 void Batch::end_episode(std::uint32_t row, double now) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "batch/ledger.hpp"
@@ -94,10 +95,12 @@ class Batch {
  public:
   Batch(std::size_t rows, Rules batch_rules);
 
-  // Makes every env a game. Env i owns the rows from `first_rows[i]` up to the next entry.
-  void assign_game_rows(std::vector<std::uint32_t> first_rows);
+  // Env i owns the rows from `first_rows[i]` up to the next entry. Every env is then a game, or
+  // every env a block: a game that resets its own rows, and so is only over if it is aborted.
+  void assign_rows(std::vector<std::uint32_t> first_rows, bool are_blocks);
 
   [[nodiscard]] bool has_games() const { return games_.has_value(); }
+  [[nodiscard]] bool has_blocks() const { return !block_values.empty(); }
   [[nodiscard]] std::size_t first_row(std::size_t env) const {
     return games_ ? first_rows_[env] : env;
   }
@@ -156,6 +159,9 @@ class Batch {
   std::vector<std::uint8_t> was_reset;
   std::vector<RowValues> values;
   bool has_values = false;  // Whether any row has one.
+  std::vector<RowValues> block_values;
+  bool has_block_values = false;
+  std::set<int> reward_types;  // NumPy's numbers for those that blocks have ever given.
   std::vector<EndedEpisode> ended;
   std::vector<double> ended_rewards;
   std::vector<Record> errors;  // Records with a failure or warnings.
@@ -163,6 +169,7 @@ class Batch {
  private:
   void apply(const Record& record, double now);
   void apply_to_game(const Record& record, double now);
+  void apply_to_block(Reader unread, double now);
   void note_error(Reader record);
   void end_episode(std::uint32_t row, double now);
 

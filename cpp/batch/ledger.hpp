@@ -23,11 +23,11 @@ struct Ledger {
     ++total_steps;
   }
 
-  // As step(), for every row that is not finished. The others have a reward of zero.
-  void step_unfinished(std::span<const double> rewards) {
-    const std::span<double> totals = returns.scalars();
-    const std::span<std::int64_t> steps = lengths;
-    const std::span<const std::uint8_t> is_finished = finished;
+  // As step(), for the unfinished rows from `first` on. The others are reset or earn nothing.
+  void step_unfinished(std::size_t first, std::span<const double> rewards) {
+    const std::span<double> totals = returns.scalars().subspan(first, rewards.size());
+    const std::span<std::int64_t> steps = std::span(lengths).subspan(first);
+    const std::span<const std::uint8_t> is_finished = std::span(finished).subspan(first);
     std::uint32_t skipped = 0;
     for (std::size_t row = 0; row < totals.size(); ++row) {
       totals[row] += rewards[row];

@@ -128,7 +128,7 @@ void bind_stepper(py::module_& module) {
       .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
       .def("seat", &Stepper::seat)
       .def("call_before_turns", &Stepper::call_before_turns)
-      .def("seat_games", &Stepper::seat_games)
+      .def("assign_rows", &Stepper::assign_rows)
       .def("attach", &Stepper::attach)
       .def("last_leaves", &Stepper::last_leaves)
       .def_readwrite("is_concurrent", &Stepper::is_concurrent);

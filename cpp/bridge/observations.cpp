@@ -20,6 +20,29 @@ void copy_to_both(std::byte* first, std::byte* second, const std::byte* source, 
   }
 }
 
+void copy_in_c_order(std::byte* target, int type, Shape shape, py::handle value) {
+  PyArrayObject* array = as_array(value);
+  const bool is_alike = PyArray_TYPE(array) == type && PyArray_ISNOTSWAPPED(array) &&
+                        same_shape(shape_of(value), shape);
+  if (is_alike && PyArray_IS_C_CONTIGUOUS(array)) {
+    copy_bytes(target, data_of(value), static_cast<std::size_t>(PyArray_NBYTES(array)));
+  } else if (is_alike && type == NPY_FLOAT && shape.size() == 2 && PyArray_IS_F_CONTIGUOUS(array)) {
+    // The usual `state.T`, for which NumPy would make a call for each short row.
+    const auto rows = static_cast<std::size_t>(shape[0]);
+    const auto width = static_cast<std::size_t>(shape[1]);
+    const std::byte* source = data_of(value);
+    for (std::size_t column = 0; column < width; ++column) {
+      for (std::size_t row = 0; row < rows; ++row, source += sizeof(float)) {
+        std::memcpy(target + (((row * width) + column) * sizeof(float)), source, sizeof(float));
+      }
+    }
+  } else {
+    const py::object view = owned(
+        PyArray_SimpleNewFromData(static_cast<int>(shape.size()), shape.data(), type, target));
+    checked(PyArray_CopyInto(as_array(view), array));
+  }
+}
+
 }  // namespace
 
 Observations::Observations(const py::list& leaves, std::size_t rows, int descriptor) : rows_(rows) {
@@ -92,9 +115,7 @@ bool Observations::Leaf::try_store(py::handle value, std::byte* target) const {
     if (own_type != type && !only_rounds) {
       return false;  // The cast could lose value.
     }
-    const py::object row = owned(PyArray_SimpleNewFromData(static_cast<int>(row_shape.size()),
-                                                           row_shape.data(), type, target));
-    checked(PyArray_CopyInto(as_array(row), array));
+    copy_in_c_order(target, type, row_shape, value);
     return true;
   }
   if (!row_shape.empty()) {
@@ -145,13 +166,30 @@ void Observations::store(std::uint32_t slot, std::size_t row, py::handle observa
   }
 }
 
-void Observations::repeat(std::uint32_t slot, std::size_t row) const {
+void Observations::store_block(std::size_t first, std::size_t rows, py::handle observations,
+                               py::handle runner) const {
+  if (first + rows > rows_) {
+    throw MalformedMessage();
+  }
+  for (const Leaf& leaf : leaves_) {
+    std::vector<npy_intp> shape = leaf.batch_shape;
+    shape.at(0) = static_cast<npy_intp>(rows);
+    py::object value = leaf.find(observations, runner);
+    if (!PyArray_CheckExact(value.ptr()) || PyArray_TYPE(as_array(value)) != leaf.type ||
+        !same_shape(shape_of(value), shape)) {
+      value = runner.attr("fit_leaf")(leaf.description.attr("for_rows")(rows), value);
+    }
+    copy_in_c_order(place(0, leaf, first), leaf.type, shape, value);
+  }
+}
+
+void Observations::repeat(std::uint32_t slot, std::size_t first, std::size_t rows) const {
   if (slot == 0) {
     return;
   }
   for (const Leaf& leaf : leaves_) {
     if (leaf.is_large) {
-      std::memcpy(place(slot, leaf, row), place(0, leaf, row), leaf.row_bytes);
+      std::memcpy(place(slot, leaf, first), place(0, leaf, first), rows * leaf.row_bytes);
     }
   }
 }

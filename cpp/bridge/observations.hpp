@@ -35,8 +35,12 @@ class Observations {
   // Writes one row's array leaves. `runner` checks and casts what does not fit as it is.
   void store(std::uint32_t slot, std::size_t row, py::handle observation, py::handle runner) const;
 
-  // Shows a row's last array leaves in a batch's slot.
-  void repeat(std::uint32_t slot, std::size_t row) const;
+  // Likewise for a block's rows, whose leaves are all arrays. It writes only slot 0.
+  void store_block(std::size_t first, std::size_t rows, py::handle observations,
+                   py::handle runner) const;
+
+  // Shows some rows' last array leaves in a batch's slot.
+  void repeat(std::uint32_t slot, std::size_t first, std::size_t rows = 1) const;
 
   // Some rows' last array leaves as bytes, leaf after leaf, for a main process on another machine.
   void pack(std::span<const std::uint32_t> rows, Writer& packed) const;

@@ -10,6 +10,12 @@
 //
 // A plain env's row is its own id. A game owns several rows, so its values are lists with an entry
 // for each, and what concerns the whole game is in records that name the env and have kGame.
+//
+// A block owns several rows too, and has only such a record. Its actions and infos are whole
+// columns, and the value of its kAbort is the step to report. Two of its fields differ:
+//
+//   kStepped = reward_type:u8 reward:f64* terminated:u8* truncated:u8*
+//   kResult  = first_row:u32 rows:u32 [was_reset:u8*]
 #pragma once
 
 #include <cstdint>

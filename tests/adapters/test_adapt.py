@@ -372,7 +372,7 @@ class Async(OldStyle):
         (lambda: None, "the factory returned None, which is not an env"),
         (lambda: "CartPole-v1", "returned 'CartPole-v1', which is not an env.*gymnasium.make"),
         (lambda: OldStyle, r"the class OldStyle, which is not an env.*OldStyle\(\)"),
-        (lambda: gym.make_vec("CartPole-v1", 2), "a batch of them"),
+        (lambda: DummyVecEnv([lambda: gym.make("CartPole-v1")]), "a batch of them"),
         (Bare, r"adapt\(env, observation_space=\.\.\.\)"),
         (lambda: CarlaProtocol({"port": 1}), r"observation_space=.*env\.state_space"),
         (OsimProtocol, "'stage'.*reset_kwargs="),

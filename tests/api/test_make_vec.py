@@ -84,10 +84,9 @@ def test_a_batch_is_made_again_from_its_spec(first, second):
     assert_same(rollout(second(envs.spec)), rollout(envs))
 
 
-def test_the_spec_of_an_envs_own_vector_implementation_is_refused():
-    spec = gym.make_vec("CartPole-v1", 3).spec
-    with pytest.raises(ValueError, match=r"vector_entry_point.*gymnasium\.make_vec"):
-        fastenv.make_vec(spec)
+def test_the_spec_of_an_envs_own_vector_implementation_makes_it_again():
+    own = gym.make_vec("CartPole-v1", 3, max_episode_steps=7)
+    assert_same(rollout(fastenv.make_vec(own.spec)), rollout(own))
 
 
 def test_a_spec_keeps_the_options():

@@ -113,6 +113,7 @@ void bind_lock_step_driver(py::module_& module) {
       .def("reset", &LockStepDriver::reset)
       .def("amend", &LockStepDriver::amend)
       .def("copy_leaves", &LockStepDriver::copy_leaves)
+      .def("block_infos", &LockStepDriver::block_infos)
       .def("collect_gymnasium", &LockStepDriver::collect_gymnasium)
       .def("collect_sb3", &LockStepDriver::collect_sb3)
       .def("open_batch",
@@ -149,7 +150,7 @@ void bind_driver(py::module_& module) {
       .def("connect", &Driver::connect)
       .def("disconnect", &Driver::disconnect)
       .def("assign", &Driver::assign)
-      .def("assign_game_rows", &Driver::assign_game_rows)
+      .def("assign_rows", &Driver::assign_rows)
       .def("attach", &Driver::attach)
       .def("close", &Driver::close)
       .def("call", &Driver::call)

@@ -32,8 +32,9 @@ py::object reward_array(const Rewards& rewards, int type) {
   const auto width = static_cast<npy_intp>(rewards.width());
   const std::array<npy_intp, 2> extents = {std::ssize(rewards.values()) / width, width};
   const Shape shape(extents.data(), width == 1 ? 1 : 2);
-  if (type == NPY_DOUBLE) {
-    return copied_array(type, shape, rewards.values().data());
+  if (type != NPY_FLOAT) {
+    const py::object doubles = copied_array(NPY_DOUBLE, shape, rewards.values().data());
+    return type == NPY_DOUBLE ? doubles : owned(PyArray_Cast(as_array(doubles), type));
   }
   py::object array = new_array(NPY_FLOAT, shape);
   std::ranges::transform(rewards.values(), reinterpret_cast<float*>(data_of(array)),
@@ -91,6 +92,18 @@ inline void Driver::ActionRows::write(Writer& request, std::size_t position) con
   }
 }
 
+void Driver::ActionRows::write_block(Writer& request, std::size_t env_id,
+                                     const Batch& batch) const {
+  if (!dense_) {
+    write_any(request, env_id);
+    return;
+  }
+  std::vector<npy_intp> shape(shape_of(dense_).begin(), shape_of(dense_).end());
+  shape.at(0) = static_cast<npy_intp>(batch.rows_of(env_id));
+  Numbers::write(request, Tag::kArray, PyArray_TYPE(as_array(dense_)), shape,
+                 data_of(dense_) + (batch.first_row(env_id) * row_bytes_));
+}
+
 Driver::Driver(std::size_t rows, Rules rules, std::size_t max_busy, std::shared_ptr<Codec> codec,
                py::object merge_infos)
     : batch_(rows, rules),
@@ -114,12 +127,12 @@ void Driver::assign(std::size_t env_id, std::size_t shard) {
   shard_of_.at(env_id) = shard;
 }
 
-void Driver::assign_game_rows(std::vector<std::uint32_t> first_rows) {
+void Driver::assign_rows(std::vector<std::uint32_t> first_rows, bool are_blocks) {
   const Guard guard(*this);
   if (observations_ || first_rows.size() != shard_of_.size() + 1) {
-    throw std::logic_error("games get their rows once, with a first row for each");
+    throw std::logic_error("envs get their rows once, with a first row for each");
   }
-  batch_.assign_game_rows(std::move(first_rows));
+  batch_.assign_rows(std::move(first_rows), are_blocks);
 }
 
 void Driver::attach(std::shared_ptr<Observations> observations, py::object assemble,
@@ -163,6 +176,10 @@ void Driver::write_step(Writer& request, std::size_t env_id, const ActionRows& a
   }
   if (!batch_.has_games()) {
     actions.write(request, position);
+    return;
+  }
+  if (batch_.has_blocks()) {
+    actions.write_block(request, env_id, batch_);
     return;
   }
   const std::size_t rows = batch_.rows_of(env_id);

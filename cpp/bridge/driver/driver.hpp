@@ -43,8 +43,8 @@ class Driver {
   void connect(std::size_t index, std::shared_ptr<Shard> shard);
   void disconnect(std::size_t shard);
   void assign(std::size_t env_id, std::size_t shard);
-  // As Batch::assign_game_rows. It must precede attach().
-  void assign_game_rows(std::vector<std::uint32_t> first_rows);
+  // As the Batch's. It must precede attach().
+  void assign_rows(std::vector<std::uint32_t> first_rows, bool are_blocks);
   // `assemble` makes an observation of its leaves; None if there is one leaf and it is the whole.
   // `action_shape` is that of one action, if actions are plain arrays.
   void attach(std::shared_ptr<Observations> observations, py::object assemble,
@@ -112,6 +112,8 @@ class Driver {
    public:
     ActionRows(py::handle actions, Codec& codec);
     void write(Writer& request, std::size_t position) const;
+    // A list has an entry for each block.
+    void write_block(Writer& request, std::size_t env_id, const Batch& batch) const;
 
    private:
     void write_any(Writer& request, std::size_t position) const;

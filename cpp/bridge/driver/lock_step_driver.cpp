@@ -54,7 +54,8 @@ bool LockStepDriver::try_step(py::handle actions, bool waits_next) {
 }
 
 void LockStepDriver::step(py::handle actions, const py::dict& commands) {
-  const bool is_list = PyList_Check(actions.ptr()) && py::len(actions) == batch_.rows();
+  const std::size_t entries = batch_.has_blocks() ? shard_of_.size() : batch_.rows();
+  const bool is_list = PyList_Check(actions.ptr()) && py::len(actions) == entries;
   if (pending() != Pending::kNothing || (!is_list && !fits_actions(actions, batch_.rows()))) {
     throw std::logic_error("a step needs an idle batch and one action a row");
   }
@@ -173,6 +174,19 @@ py::list LockStepDriver::copy_leaves() {
   return load_leaves(0);
 }
 
+py::list LockStepDriver::block_infos() {
+  py::list all;
+  if (batch_.has_block_values) {
+    const Guard guard(*this);
+    for (const RowValues& values : batch_.block_values) {
+      const py::object infos = decode_info(*codec_, values.step_info);
+      checked(PyDict_Update(infos.ptr(), decode_info(*codec_, values.reset_info).ptr()));
+      all.append(infos);
+    }
+  }
+  return all;
+}
+
 py::tuple LockStepDriver::collect_gymnasium() {
   const Guard guard(*this);
   const py::object observations = assembled(load_leaves(slot_));
@@ -180,7 +194,8 @@ py::tuple LockStepDriver::collect_gymnasium() {
   if (std::exchange(open_batch_, Pending::kNothing) == Pending::kReset) {
     return py::make_tuple(observations, infos);
   }
-  return py::make_tuple(observations, reward_array(batch_.rewards, NPY_DOUBLE),
+  const int type = batch_.reward_types.size() == 1 ? *batch_.reward_types.begin() : NPY_DOUBLE;
+  return py::make_tuple(observations, reward_array(batch_.rewards, type),
                         copied_vector(NPY_BOOL, batch_.terminated),
                         copied_vector(NPY_BOOL, batch_.truncated), infos);
 }

@@ -21,7 +21,7 @@ class LockStepDriver final : public Driver {
   // Starts a step if nothing is pending and fits_actions() holds.
   // `waits_next` says that `wait` follows at once, which saves a read of the clock.
   bool try_step(py::handle actions, bool waits_next);
-  // `actions` is such an array, or a list. An env's command replaces its step.
+  // `actions` is such an array, or a list by row or by block. A command replaces an env's step.
   void step(py::handle actions, const py::dict& commands);
   // Envs with no command keep their observation.
   void reset(const py::dict& commands);
@@ -38,6 +38,8 @@ class LockStepDriver final : public Driver {
   [[nodiscard]] Pending open_batch() const { return open_batch_; }
 
   py::list copy_leaves();
+  // A copy of each block's own infos, which the two below leave out. Empty if none has any.
+  py::list block_infos();
   // Each ends the batch, and returns what that API's step or reset does.
   py::tuple collect_gymnasium();
   py::object collect_sb3(const py::object& reset_infos);

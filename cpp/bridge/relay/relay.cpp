@@ -41,6 +41,13 @@ void find_rows(Bytes reply, std::vector<std::uint32_t>& rows) {
   while (!reader.done()) {
     if (const Record record = Record::read(reader); (record.flags & flag::kGame) == 0) {
       rows.push_back(record.row);
+    } else if (!record.result.empty()) {
+      Reader block(record.result);
+      const auto first = block.get<std::uint32_t>();
+      const auto count = block.get<std::uint32_t>();
+      for (std::uint32_t index = 0; index < count; ++index) {
+        rows.push_back(first + index);
+      }
     }
   }
   std::ranges::sort(rows);

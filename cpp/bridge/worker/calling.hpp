@@ -27,6 +27,10 @@ inline bool is_result(py::handle result, Py_ssize_t size) {
          PyDict_Check(PyTuple_GET_ITEM(result.ptr(), size - 1));
 }
 
+inline py::handle item(py::handle tuple, Py_ssize_t index) {
+  return PyTuple_GET_ITEM(tuple.ptr(), index);
+}
+
 inline py::object at(py::handle sequence, std::uint32_t index) { return sequence[py::int_(index)]; }
 
 }  // namespace fastenv

@@ -30,8 +30,6 @@ py::object checked_result(py::object result, Py_ssize_t size) {
   return result;
 }
 
-py::handle item(py::handle tuple, Py_ssize_t index) { return PyTuple_GET_ITEM(tuple.ptr(), index); }
-
 [[gnu::noinline]] bool is_odd_flag_true(py::handle flag, const char* name, py::handle runner) {
   if (PyArray_IsScalar(flag.ptr(), Bool)) {
     return PyArrayScalar_VAL(flag.ptr(), Bool) != 0;
@@ -180,10 +178,12 @@ inline double Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& 
   py::object value;
   take_turn(turn, [&] {
     value = codec_->decode_action(after_value);
-    if (has_games()) {
-      obey_as_game(turn, order, modifiers, value);
-    } else {
+    if (first_rows_.empty()) {
       obey(turn, order, modifiers, value);
+    } else if (has_blocks_) {
+      obey_as_block(turn, order, value);
+    } else {
+      obey_as_game(turn, order, modifiers, value);
     }
   });
   if (value) {
@@ -228,7 +228,9 @@ void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
   py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
                                          : call_function(runner_.attr("reset_with"),
                                                          py::make_tuple(turn.env_id, keywords));
-  if (has_games()) {
+  if (has_blocks_) {
+    write_block_reset(turn, result);
+  } else if (has_games()) {
     write_game_reset(turn, seat, result);
   } else {
     write_reset(turn, seat, std::move(result));
@@ -356,10 +358,7 @@ inline void Stepper::write_reward(Turn& turn, py::handle reward) {
   }
 }
 
-inline void Stepper::write_info(Turn& turn, std::uint16_t bit, py::handle info) {
-  if (PyDict_GET_SIZE(info.ptr()) == 0) {
-    return;
-  }
+void Stepper::encode_info(Turn& turn, std::uint16_t bit, py::handle info) {
   try {
     turn.field(bit, [&] { codec_->encode_dict(*turn.reply, info); });
   } catch (py::error_already_set& error) {

@@ -29,11 +29,14 @@ class Stepper {
   // `hook`, unless None, runs at the start of each of the env's turns, calls included.
   void call_before_turns(std::uint32_t env_id, py::object hook);
   void attach(std::shared_ptr<Observations> observations);
-  // Makes every env a game, as in Batch::seat_games. A game's `step(actions, is_last)` and `reset`
-  // return a list with an entry for each row: five values for a seat that acted, (observation,
-  // info) for one that begins an episode, (observation,) for one that is empty as the game begins,
-  // and None for one that stays empty.
-  void seat_games(std::vector<std::uint32_t> first_rows) { first_rows_ = std::move(first_rows); }
+  // As Batch::assign_rows. A block is a fastenv._worker.block.Block. A game's `step(actions,
+  // is_last)` and `reset` return a list with an entry for each row: five values for a seat that
+  // acted, (observation, info) for one that begins an episode, (observation,) for one that is empty
+  // as the game begins, and None for one that stays empty.
+  void assign_rows(std::vector<std::uint32_t> first_rows, bool are_blocks) {
+    first_rows_ = std::move(first_rows);
+    has_blocks_ = are_blocks;
+  }
 
   // The leaves of the observation that the env last showed, in one of its rows.
   py::list last_leaves(std::uint32_t env_id, std::uint32_t seat_index);
@@ -72,6 +75,9 @@ class Stepper {
   [[nodiscard]] std::uint32_t first_row(std::uint32_t env_id) const {
     return has_games() ? first_rows_.at(env_id) : env_id;
   }
+  [[nodiscard]] std::uint32_t rows_of(std::uint32_t env_id) const {
+    return first_row(env_id + 1) - first_row(env_id);
+  }
   void announce(std::uint32_t env_id, Activity activity);
 
   template <typename Work>
@@ -86,6 +92,10 @@ class Stepper {
   void for_each_row(Turn& turn, py::handle entries, const Write& write);
   bool write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries);
   void write_game_reset(Turn& turn, Seat& seat, py::handle entries);
+  void obey_as_block(Turn& turn, Command order, const py::object& value);
+  void write_block_step(Turn& turn, py::handle block, py::object result);
+  void write_block_reset(Turn& turn, py::handle result);
+  void show_block(Turn& turn, py::handle shown, py::handle reset_mask);
   void reset(Turn& turn, Seat& seat, py::handle keywords);
   void reset_at_once(Turn& turn, Seat& seat, unsigned modifiers);
 
@@ -100,7 +110,12 @@ class Stepper {
   static Codec::Frozen& last_objects(Seat& seat, std::uint32_t index);
   [[nodiscard]] const Observations& observations() const;
   void write_reward(Turn& turn, py::handle reward);
-  void write_info(Turn& turn, std::uint16_t bit, py::handle info);
+  void write_info(Turn& turn, std::uint16_t bit, py::handle info) {
+    if (PyDict_GET_SIZE(info.ptr()) != 0) {
+      encode_info(turn, bit, info);
+    }
+  }
+  void encode_info(Turn& turn, std::uint16_t bit, py::handle info);
 
   void call(Reader& request, Writer& reply);
 
@@ -114,6 +129,7 @@ class Stepper {
   std::vector<Seat> seats_;
   std::vector<py::object> turn_hooks_;  // Empty until an env has one.
   std::vector<std::uint32_t> first_rows_;
+  bool has_blocks_ = false;
   Writer reply_;
   Progress now_;
   std::atomic<Progress>* progress_ = nullptr;

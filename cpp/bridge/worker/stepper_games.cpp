@@ -11,7 +11,7 @@ namespace fastenv {
 template <typename Write>
 void Stepper::for_each_row(Turn& turn, py::handle entries, const Write& write) {
   const std::uint32_t first = first_row(turn.env_id);
-  const std::uint32_t count = first_row(turn.env_id + 1) - first;
+  const std::uint32_t count = rows_of(turn.env_id);
   if (!entries.is_none() && py::len(entries) != count) {
     throw std::logic_error("a game must give one entry for each of its rows");
   }

@@ -25,7 +25,9 @@ def make_vec(
         id: An id, ``module:id``, or a spec, such as that of another batch.
         num_envs: How many envs.
         vectorization_mode: None for a worker per CPU, "sync" for no workers, "async" for a
-            worker per env, or "native" for the C++ kernel of a classic control env.
+            worker per env, "native" for the C++ kernel of a classic control env, or
+            "vector_entry_point" for the id's own batched env. That runs in this process or, with
+            ``workers`` in ``vector_kwargs``, is split into one for each worker.
         vector_kwargs: Keywords for ``fastenv.VectorEnv``, fastenv's options among them.
         wrappers: Applied to each env, in order.
         kwargs: Keywords for ``gymnasium.make``.

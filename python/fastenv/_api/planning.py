@@ -12,8 +12,9 @@ from gymnasium.envs import registration
 from gymnasium.envs.registration import EnvSpec, VectorizeMode
 
 from fastenv._backends.native.catalogue import native_factory
+from fastenv._backends.placement import even_sizes, usable_cpus
 from fastenv._common.limits import check_env_count
-from fastenv._common.options import whole_number
+from fastenv._common.options import check_options, whole_number
 
 Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 
@@ -21,7 +22,7 @@ Wrap = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 class BatchPlan(NamedTuple):
     """What a batch's constructor gets, and the spec that makes the same batch again."""
 
-    env_fns: list[Callable[[], gym.Env[Any, Any]]]
+    env_fns: list[Callable[[], Any]]
     keywords: dict[str, Any]
     spec: EnvSpec
 
@@ -50,6 +51,13 @@ def plan_batch(
     factory: Callable[[], gym.Env[Any, Any]] = partial(_make_env, spec, kwargs, wrappers)
     if mode == "native":
         factory = native_factory(factory, spec, kwargs, wrappers)
+    env_fns: list[Callable[[], Any]] = [factory] * num_envs
+    keywords = _with_workers(vector_kwargs, mode, num_envs)
+    if mode == "vector_entry_point":
+        workers = check_options({"workers": keywords["workers"]}, None)["workers"]
+        blocks = usable_cpus() if workers == "auto" else workers or 1
+        make = partial(gym.make_vec, spec, vectorization_mode=mode, wrappers=wrappers, **kwargs)
+        env_fns = [partial(make, size) for size in even_sizes(num_envs, int(blocks))]
 
     batch_kwargs = {
         "num_envs": num_envs if num_envs != 1 else None,
@@ -59,16 +67,18 @@ def plan_batch(
     }
     batch_spec = copy.copy(spec)
     batch_spec.kwargs = kwargs | {name: value for name, value in batch_kwargs.items() if value}
-    return BatchPlan([factory] * num_envs, _with_workers(vector_kwargs, mode, num_envs), batch_spec)
+    return BatchPlan(env_fns, keywords, batch_spec)
 
 
 def _with_workers(vector_kwargs: dict[str, Any], mode: str | None, count: int) -> dict[str, Any]:
     if mode in (None, "native"):
         return vector_kwargs
+    if mode == "vector_entry_point":  # The split may change its rows, so it is never implicit.
+        return vector_kwargs | {"workers": vector_kwargs.get("workers") or 0}
     if mode not in ("sync", "async"):
         raise ValueError(
-            f'vectorization_mode={mode!r} is not valid: give None, "sync", "async" or '
-            '"native". For an env\'s own vector implementation, use gymnasium.make_vec'
+            f'vectorization_mode={mode!r} is not valid: give None, "sync", "async", '
+            '"vector_entry_point" or "native"'
         )
     workers = 0 if mode == "sync" else count
     if vector_kwargs.get("workers", workers) not in (workers, None):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -21,6 +22,7 @@ from fastenv._api.gymnasium_base import (
 )
 from fastenv._common.options import Options, StartMethod, check_options, whole_number
 from fastenv._core import Autoreset
+from fastenv._engine import blocks
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
 from fastenv._engine.episodes import add_episode_infos
 from fastenv._engine.lock_step_engine import LockStepEngine
@@ -42,7 +44,8 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
     one thread at a time.
 
     Args:
-        env_fns: One factory per env. Each is called in the process that steps its env.
+        env_fns: One factory per env, or per batched env. Each is called in the process that
+            steps its env.
         copy, shared_memory, daemon: Accepted, and without effect. Results are always your
             own, and envs may always start processes.
         context: How workers start: "fork", "forkserver" or "spawn". See docs/reference.md.
@@ -99,8 +102,11 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
         self._engine = engine = LockStepEngine(env_fns, checked, method, config)
         with engine.closing_on_error():
             self._describe(given_spaces[0] if given_spaces else None)
+        self._collect_reset: Callable[[], Any] = engine.driver.collect_gymnasium
+        if engine.rows.has_blocks:
+            self._collect_reset = partial(blocks.collect_gymnasium, engine.driver, engine.rows)
         records = engine.episodes.are_recorded
-        self._collect = self._collect_with_episodes if records else engine.driver.collect_gymnasium
+        self._collect = self._collect_with_episodes if records else self._collect_reset
 
     def _describe(self, batched_space: gym.Space[Any] | None) -> None:
         engine = self._engine
@@ -166,7 +172,7 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
             return self._engine.finish(STEP, self._collect, timeout)  # type: ignore[no-any-return]
 
     def _collect_with_episodes(self) -> Any:
-        result = self._engine.driver.collect_gymnasium()
+        result = self._collect_reset()
         if ended := self._engine.episodes.take_recorded():
             add_episode_infos(result[-1], ended, self.num_envs, self._engine.config.autoreset)
         return result
@@ -175,7 +181,7 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
     def finished(self) -> NDArray[np.bool_]:
         """The rows of the envs, or whole games, that have ended and not been reset since."""
         engine = self._engine
-        finished = engine.driver.env_ledger.finished()
+        finished = engine.reset_ledger.finished()
         return finished[engine.rows.env_ids] if engine.rows.has_games else finished
 
     @property
@@ -210,17 +216,19 @@ class VectorEnv(GymnasiumBase, LockStepBase, gym.vector.VectorEnv[Any, Any, Any]
             return self._finish_reset(timeout)
 
     def _finish_reset(self, timeout: float | None) -> tuple[Any, Infos]:
-        collect = self._engine.driver.collect_gymnasium
-        return self._engine.finish(RESET, collect, timeout)  # type: ignore[no-any-return]
+        return self._engine.finish(RESET, self._collect_reset, timeout)  # type: ignore[no-any-return]
 
     def _reset_keywords(self, seed: Seed, options: Infos | None) -> dict[int, Infos]:
-        rows = self._engine.rows
-        seeds = seeds_by_env(seed, range(self.num_envs), rows)
-        env_ids: Iterable[int] = seeds
+        rows, mask = self._engine.rows, None
         if isinstance(options, Mapping) and "reset_mask" in options:
             options = dict(options)
-            masked = _masked(options.pop("reset_mask"), self.num_envs)
-            env_ids = rows.whole_owners(masked, "reset_mask")
+            mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+        if rows.has_blocks:
+            return blocks.reset_keywords(rows, seed, options, mask)
+        seeds = seeds_by_env(seed, range(self.num_envs), rows)
+        env_ids: Iterable[int] = seeds
+        if mask is not None:
+            env_ids = rows.whole_owners(np.flatnonzero(mask).tolist(), "reset_mask")
         return {env_id: {"seed": seeds[env_id], "options": options} for env_id in env_ids}
 
     # Split calls
@@ -269,10 +277,10 @@ def _given_spaces(mode: ObservationMode) -> tuple[gym.Space[Any], gym.Space[Any]
     )
 
 
-def _masked(mask: Any, count: int) -> list[int]:
+def _checked_mask(mask: Any, count: int) -> NDArray[np.bool_]:
     advice = f"give a NumPy array of {count} bools, at least one of them True"
     if not isinstance(mask, np.ndarray) or mask.dtype != np.bool_:
         raise TypeError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
     if mask.shape != (count,) or not mask.any():
         raise ValueError(f'options["reset_mask"] is {mask!r:.80}; {advice}')
-    return [int(env_id) for env_id in np.flatnonzero(mask)]
+    return np.array(mask)

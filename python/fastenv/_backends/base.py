@@ -147,11 +147,12 @@ class Backend(ABC):
         allows_lossy_casts: bool,
     ) -> None:
         assemble = None if layout.is_one_array else partial(layout.batch, mapping=mapping)
-        first_rows = self.rows.firsts if self.rows.has_games else None
+        first_rows = self.rows.firsts if self.rows.are_grouped else None
         if first_rows is not None:
-            self.driver.assign_game_rows(first_rows)
+            self.driver.assign_rows(first_rows, self.rows.has_blocks)
         self.driver.attach(self._share_observations(layout), assemble, action_shape)
         self._attachment = (layout.leaves, self.rows.count, allows_lossy_casts, first_rows)
+        self._attachment += (self.rows.has_blocks,)
         self.call(self.for_every_copy(self.attach_call(range(self.count))))
 
     def attach_call(self, env_ids: Sequence[int]) -> Call:

@@ -69,8 +69,7 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
     count = min(int(workers), num_envs)
     if count == 0:
         return []
-    sizes = [num_envs // count + (index < num_envs % count) for index in range(count)]
-    bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+    bounds = list(itertools.pairwise(itertools.accumulate(even_sizes(num_envs, count), initial=0)))
     # With a worker for every CPU, two jobs load all CPUs alike. With fewer, the kernel knows best
     # which are free.
     cpus = allowed_cpus()
@@ -88,6 +87,11 @@ def place_workers(num_envs: int, options: Options) -> list[Place]:
         for twin in range(twins)
         for index, bound in enumerate(bounds)
     ]
+
+
+def even_sizes(total: int, parts: int) -> list[int]:
+    """None is empty, so there may be fewer parts."""
+    return [total // parts + (index < total % parts) for index in range(min(parts, total))]
 
 
 def chosen_workers(options: Options) -> int | str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 from gymnasium import Space
+from gymnasium.vector import AutoresetMode
 
 from fastenv._backends.base import Backend, Feature, Rules
 from fastenv._backends.inline import InlineBackend
@@ -15,7 +16,9 @@ from fastenv._backends.placement import WORKERS_VARIABLE, chosen_workers, place_
 from fastenv._common.limits import max_batch_bytes
 from fastenv._common.options import Options
 from fastenv._core import Driver, PoolDriver
-from fastenv._worker.recipe import Recipe
+from fastenv._spaces.layout import is_array_space, walk
+from fastenv._worker.block import BlockTraits
+from fastenv._worker.recipe import Description, Recipe
 
 # Any other option needs PYTHON_ENVS, so that a native kernel cannot silently ignore a new one.
 _OPTIONS_FOR_ALL = (
@@ -33,6 +36,11 @@ _OPTIONS_FOR_WORKERS = (
     "env_timeout",
     "recycle_after_episodes",
     "recycle_above_bytes",
+)
+# Blocks step and reset their own rows, so any other option is refused for them.
+_OPTIONS_FOR_BLOCKS = (
+    *("workers", "worker_env", "cluster", "fuse", "on_episode_end", "record_episodes"),
+    *("env_timeout", "on_failure", "max_restarts", "restart_backoff"),
 )
 
 # A feature, and the option and value that need it. With no option, the value says what does.
@@ -63,6 +71,7 @@ def make_backend(
         options.get("fuse"),
         is_hosted=rules.driver_class is Driver,
         max_row_bytes=max_batch_bytes() // count,
+        autoreset=rules.autoreset.name,
     )
     factories = [*env_fns, *(options.get("spare_fns") or ())]
     recipes = [recipe._replace(factory=each) for each in factories]
@@ -132,3 +141,64 @@ def _refuse_without_workers(name: str | None, options: Options) -> None:
             f"{name}= acts on worker processes, and {WORKERS_VARIABLE}=0 leaves none; "
             "leave that option out, or unset the variable"
         )
+
+
+def check_blocks(
+    descriptions: Sequence[Description], rules: Rules, options: Options, *, skips_finished: bool
+) -> None:
+    """Refuses what batched envs cannot do. Only a built env shows that it is one."""
+    blocks = [each.block for each in descriptions if each.block is not None]
+    if not blocks:
+        return
+    if len(blocks) < len(descriptions):
+        refuse_for_blocks("share a batch with single envs", "give each kind a batch of its own")
+    if rules.driver_class is PoolDriver:
+        refuse_for_blocks("be in a Pool", "use fastenv.VectorEnv")
+    refused = [name for name in options if name not in _OPTIONS_FOR_BLOCKS]
+    for name in refused + ["skip_finished"] * skips_finished:
+        refuse_for_blocks(f"take the option {name}=", "do that in the env or in a vector wrapper")
+    for space in descriptions[0][:2]:
+        for _, part in walk(space):
+            if not is_array_space(part):
+                refuse_for_blocks(f"have the space {part}", "use arrays, or dicts or tuples of them")
+    seeded: dict[int, int] = {}  # From a row's seed to its block.
+    for env_id, block in enumerate(blocks):
+        _check_block(block, rules.autoreset.name, restarts=options.get("on_failure") == "restart")
+        if shared := seeded.keys() & block.fixed_seeds:
+            raise ValueError(
+                f"envs {seeded[min(shared)]} and {env_id} both have a row with the seed "
+                f"{min(shared)}, and would play the same episodes. EnvPool gives row i `seed + i` "
+                "and ignores the seed of a reset; create each with seed=<its first row's number>"
+            )
+        seeded |= dict.fromkeys(block.fixed_seeds, env_id)
+
+
+def _check_block(block: BlockTraits, autoreset: str, *, restarts: bool) -> None:
+    if block.autoreset is None:
+        raise ValueError(
+            f"the batched env {block.name} does not say when it resets a row; set its "
+            'metadata = {"autoreset_mode": ...} to a gymnasium.vector.AutoresetMode'
+        )
+    if block.is_partial:
+        refuse_for_blocks(
+            "return other rows than one for each of its envs",
+            f"create {block.name} with one player, and without batch_size=",
+        )
+    if restarts and block.fixed_seeds:
+        refuse_for_blocks(
+            'take on_failure="restart" if its seeds are fixed',
+            f"a new {block.name} would repeat the old one's episodes, so leave that option out",
+        )
+    # A row that has not been reset in its last step can be reset by mask, but cannot skip a step.
+    by_mask = block.autoreset != "SAME_STEP" and autoreset != "NEXT_STEP"
+    if block.autoreset != autoreset and (block.ignores_masks or not by_mask):
+        own, asked = AutoresetMode[block.autoreset].value, AutoresetMode[autoreset].value
+        refuse_for_blocks(
+            f"change its autoreset mode from {own} to {asked}"
+            + (f', as {block.name} ignores options["reset_mask"]' if by_mask else ""),
+            f'use fastenv.VectorEnv(..., autoreset_mode="{own}"), or give the env the other mode',
+        )
+
+
+def refuse_for_blocks(what: str, advice: str) -> NoReturn:
+    raise ValueError(f"a batched env cannot {what}; {advice}, or give one factory for each env")

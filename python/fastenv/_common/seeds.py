@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,6 +38,20 @@ def seeds_for(seed: Any, env_ids: Sequence[int]) -> list[int | None]:
             f"got {len(seeds)} seeds for {len(env_ids)} envs; give one each, or one int"
         )
     return seeds
+
+
+def block_seeds(seed: Any, firsts: Sequence[int]) -> list[int | None]:
+    """Each batched env takes one int: that of its first row, from which most count upwards."""
+    if not isinstance(seed, Iterable) or getattr(seed, "ndim", 1) == 0:
+        return seeds_for(seed, firsts[:-1])
+    seeds = seeds_for(seed, range(firsts[-1]))
+    for first, end in itertools.pairwise(firsts):
+        if seeds[first:end] != seeds_for(seeds[first], range(end - first)):
+            raise ValueError(
+                "a batched env takes one seed, so its rows cannot each have their own; give one "
+                f"int, or seeds that rise by 1 from row {first} to row {end - 1}"
+            )
+    return [seeds[first] for first in firsts[:-1]]
 
 
 def derived_seed(base: int, env_id: int, number: int) -> int:

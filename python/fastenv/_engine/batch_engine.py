@@ -44,7 +44,7 @@ class BatchEngine(Engine):
         backend = make_backend(self.env_fns, rules, options, start_method, config.observation_space)
         super().__init__(backend, options)
         with self.closing_on_error():
-            built = build_envs(backend, config)
+            built = build_envs(backend, config, rules, options)
             self.descriptions = built.descriptions[: self.count]
             self.observation_space, self.layout, self._actions = built[1:]
             self.action_space = self.descriptions[0].action_space

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from fastenv._common.interrupts import interrupts_deferred
 from fastenv._common.options import Options
 from fastenv._common.pickling import copy_if_possible
 from fastenv._common.seeds import check_seed
-from fastenv._engine.record import Records
+from fastenv._engine import blocks
+from fastenv._engine.record import Keywords, Records
 from fastenv._spaces.infos import add_column
 
 
@@ -37,7 +39,7 @@ class Episodes:
         self.recorded: dict[int, Episode] = {}  # Each row's latest.
         self.began_at = time.monotonic()
         self.is_scheduled = self._schedule is not None
-        if self._hooks or self.are_recorded or self._restarts:
+        if self._hooks or self.are_recorded or (self._restarts and not rows.has_blocks):
             driver.watch_episodes()
 
     @property
@@ -54,10 +56,13 @@ class Episodes:
         if variables or self._variables is not None:
             self.variables[row] = variables
 
-    def clear_variables(self, env_ids: Iterable[int]) -> None:
+    def clear_variables(self, resets: Mapping[int, Keywords]) -> None:
         if self._variables is not None:
-            for row in self._rows.of_all(env_ids):
-                self._variables[row] = {}
+            for env_id, keywords in resets.items():
+                mask = keywords.get("mask") if self._rows.has_blocks else None
+                rows = self._rows.of(env_id)
+                for row in rows if mask is None else itertools.compress(rows, mask):
+                    self._variables[row] = {}
 
     def announce(self) -> None:
         """Gives the hooks each episode that has ended since the last call, in the order of rows."""
@@ -73,6 +78,9 @@ class Episodes:
         ended = []
         variables, total_steps = self._variables, self._ledger.total_steps
         taken = self._driver.take_episodes()
+        if taken and self._rows.has_blocks and (own_infos := self._driver.block_infos()):
+            infos = blocks.last_infos(own_infos, self._rows, [each[0] for each in taken])
+            taken = [(*each[:-1], info) for each, info in zip(taken, infos, strict=True)]
         number = self._ledger.total_episodes - len(taken)
         for row, reward, length, terminated, truncated, seconds, info in taken:
             number += 1
@@ -81,7 +89,7 @@ class Episodes:
             if self._restarts:
                 record = self._records[env_id]
                 failure = info.get(FAILURE_KEY) if truncated and record.failure else None
-                if failure is None:
+                if failure is None and not self._rows.has_blocks:  # Some row is always ending.
                     record.failures_in_a_row = 0
             own: dict[str, Any] = {}
             if variables is not None:
@@ -138,7 +146,7 @@ def add_episode_infos(
 ) -> None:
     """Adds the episodes at these positions, in the form of ``RecordEpisodeStatistics``."""
     rows = list(ended)
-    is_same_step = autoreset is _core.Autoreset.SAME_STEP
+    is_same_step = autoreset is _core.Autoreset.SAME_STEP and "final_info" in infos
     for target in (infos, infos["final_info"]) if is_same_step else (infos,):
         columns: dict[str, Any] = {}
         for key, name in (("r", "reward"), ("l", "length"), ("t", "seconds")):

@@ -36,5 +36,9 @@ class LastObservations:
         """A game's is a list, with one for each row."""
         if env_id in self.restored:
             return self.restored[env_id]
-        shown = [self._layout.row(self._leaves, row) for row in self._rows.of(env_id)]
-        return shown if self._rows.has_games else shown[0]
+        if self._rows.has_blocks:
+            return self._layout.row(self._leaves, self._rows.slice_of(env_id))
+        return self.by_row(env_id) if self._rows.has_games else self.by_row(env_id)[0]
+
+    def by_row(self, env_id: int) -> list[Any]:
+        return [self._layout.row(self._leaves, row) for row in self._rows.of(env_id)]

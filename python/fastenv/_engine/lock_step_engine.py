@@ -35,6 +35,8 @@ class LockStepEngine(BatchEngine):
         config: ApiConfig,
     ) -> None:
         super().__init__(env_fns, options, start_method, config)
+        # It has an entry for each thing that is reset as one: an env, a game, or a block's row.
+        self.reset_ledger = self.ledger if self.rows.has_blocks else self.driver.env_ledger
         self._reset_reason: str | None = "it has not been reset yet"
         self._steps_directly = False  # Whether no step can need more than the driver.
         is_disabled = config.autoreset is Autoreset.DISABLED
@@ -52,11 +54,12 @@ class LockStepEngine(BatchEngine):
         self.ensure_idle("step")
         self.require_reset_done("step")
         if not self.driver.fits_actions(actions, self.rows.count):
-            actions = self._actions.split(actions)
+            split = self._actions.split_blocks if self.rows.has_blocks else None
+            actions = split(actions, self.rows.firsts) if split else self._actions.split(actions)
         needs_resets = (
             self.config.autoreset is Autoreset.DISABLED and not self.config.skips_finished
         )
-        if needs_resets and (finished := self.driver.env_ledger.finished_rows()):
+        if needs_resets and (finished := self.reset_ledger.finished_rows()):
             raise ResetNeeded(
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
                 'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
@@ -69,14 +72,15 @@ class LockStepEngine(BatchEngine):
     def _is_next_step_plain(self) -> bool:
         if self._reset_reason or self.records.not_running or self.rebuilder.to_build:
             return False
-        return not (self._checks_finished and self.driver.env_ledger.finished_rows())
+        return not (self._checks_finished and self.reset_ledger.finished_rows())
 
     def start_reset(
         self, keywords: Mapping[int, Keywords], abandon_by: Abandon, *, abandons: bool = False
     ) -> None:
         """Resets the envs in ``keywords``. With ``abandons``, whatever is pending is discarded."""
         self.ensure_idle("reset", Abandon.NONE if abandons else Abandon.RESET)
-        if len(keywords) < self.count:
+        has_masks = self.rows.has_blocks and any("mask" in own for own in keywords.values())
+        if len(keywords) < self.count or has_masks:
             self.require_reset_done("reset only some envs")
         self.episodes.clear_variables(keywords)
         self._start_reset(keywords, {}, abandon_by)

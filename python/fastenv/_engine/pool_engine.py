@@ -114,8 +114,8 @@ class PoolEngine(BatchEngine):
     def _send_queued_resets(self, env_ids: list[int]) -> None:
         with interrupts_deferred():  # Or a reset that the user has asked for could be lost.
             self._stop(env_ids, "its last reset did not start")
-            self.episodes.clear_variables(env_ids)
             keywords = {env_id: self.records[env_id].queued_reset or {} for env_id in env_ids}
+            self.episodes.clear_variables(keywords)
             for env_id in env_ids:
                 self.records[env_id].queued_reset = None
             commands = self.scheduler.plan(Event.UNFILLED, (), keywords)

@@ -6,10 +6,13 @@ import enum
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from fastenv._backends.base import Backend
 from fastenv._common.episode import FAILURE_KEY
 from fastenv._common.interrupts import interrupts_deferred
 from fastenv._core import Autoreset, Command
+from fastenv._engine import blocks
 from fastenv._engine.last_observations import LastObservations
 from fastenv._engine.record import EnvRecord, Keywords, Phase, Records
 from fastenv._engine.resets import ResetPlanner
@@ -100,14 +103,20 @@ class Scheduler:
             return
         with interrupts_deferred():  # Or the records could disagree with what was sent.
             send(*arguments, commands)
-            for env_id, (command, _) in commands.items():
+            for env_id, (command, value) in commands.items():
                 if command is Command.RESET:
                     records[env_id].restart_seed = None
-                    records.set_phase(
-                        env_id, Phase.RESET_SENT if self._may_retry else Phase.RUNNING
-                    )
+                    records.set_phase(env_id, self._phase_after_reset(env_id, value or {}))
                 elif command is Command.ABORT:
                     records.set_phase(env_id, Phase.ABORTED)
+
+    def _phase_after_reset(self, env_id: int, keywords: Keywords) -> Phase:
+        """A new block of which only some rows are reset has yet to end the others' episodes."""
+        if self._rows.has_blocks and "others" in keywords:
+            is_idle = self._driver.ledger.finished()[self._rows.slice_of(env_id)] | keywords["mask"]
+            if not np.all(is_idle if self._autoreset is Autoreset.DISABLED else keywords["mask"]):
+                return Phase.REBUILT
+        return Phase.RESET_SENT if self._may_retry else Phase.RUNNING
 
     def _actions(
         self, event: Event, env_ids: Collection[int], left_out: Collection[int]
@@ -133,10 +142,15 @@ class Scheduler:
     def _reset(self, env_id: int, keywords: Keywords) -> tuple[Command, Any]:
         if self._may_retry:
             self._records[env_id].sent_reset = keywords
+            if "mask" in keywords and self._rows.has_blocks and self._records[env_id].is_rebuilt:
+                keywords = {**keywords, "others": self._last_observations.of(env_id)}
         return Command.RESET, self._resets.with_restart_seed(env_id, keywords) or None
 
     def _abort(self, env_id: int) -> tuple[Command, Any]:
         failure = {FAILURE_KEY: self._records[env_id].failure}
+        if self._rows.has_blocks:
+            step = blocks.aborted_step(self._last_observations, env_id, failure, self._autoreset)
+            return Command.ABORT, step
         info: Any = failure
         if self._rows.has_games:  # A seat that is out has no episode to end.
             is_out = self._driver.ledger.finished()

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from gymnasium import Space
 
-from fastenv._backends.base import Backend, Call
+from fastenv._backends.base import Backend, Call, Rules
 from fastenv._backends.rows import checked_rows
+from fastenv._backends.selection import check_blocks
 from fastenv._common.limits import check_batch_bytes, check_env_count
+from fastenv._common.options import Options
 from fastenv._core import Autoreset
 from fastenv._spaces.actions import Actions
 from fastenv._spaces.checks import Strictness, check_spaces
@@ -73,9 +75,11 @@ def start_and_build(backend: Backend) -> list[Description]:
     return backend.build_all()
 
 
-def build_envs(backend: Backend, config: ApiConfig) -> Built:
+def build_envs(backend: Backend, config: ApiConfig, rules: Rules, options: Options) -> Built:
     descriptions = _with_spaces(backend, start_and_build(backend))
-    backend.rows = checked_rows([description.agents for description in descriptions], backend.count)
+    check_blocks(descriptions, rules, options, skips_finished=config.skips_finished)
+    agents = [description.agents for description in descriptions]
+    backend.rows = checked_rows(agents, backend.count, has_blocks=descriptions[0].block is not None)
     observation_spaces = [description.observation_space for description in descriptions]
     action_spaces = [description.action_space for description in descriptions]
     space = observation_spaces[0] if config.observation_space is None else config.observation_space

@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from fastenv._backends.base import Call
+from fastenv._backends.selection import refuse_for_blocks
 from fastenv._common.errors import SnapshotError, name_envs, summary_of
 from fastenv._core import Autoreset, Ledger
 from fastenv._engine.engine import BLOCKING, RESET
@@ -30,7 +31,7 @@ def take(
     engine: LockStepEngine, env_ids: Sequence[int], with_script_streams: bool = False
 ) -> Snapshot:
     """``with_script_streams``: the caller saves the main process's global generators too."""
-    _refuse_spares(engine)
+    _refuse_unsupported(engine)
     engine.ensure_idle("snapshot")
     engine.require_reset_done("take a snapshot")
     if not env_ids:
@@ -58,7 +59,9 @@ def take(
     )
 
 
-def _refuse_spares(engine: LockStepEngine) -> None:
+def _refuse_unsupported(engine: LockStepEngine) -> None:
+    if engine.rows.has_blocks:
+        refuse_for_blocks("be in a snapshot", "save its arrays with a method of its own")
     if engine.resets.spares is not None:
         raise SnapshotError(
             "a snapshot cannot hold the twins that are resetting; leave out spare_fns= to use one"
@@ -136,7 +139,7 @@ def restore(
 ) -> Any:
     contents = contents_of(snapshot)
     is_whole = env_ids is None and len(set(snapshot.env_ids)) == contents["num_envs"]
-    _refuse_spares(engine)
+    _refuse_unsupported(engine)
     engine.ensure_idle("restore")
     targets = _targets(engine, contents, env_ids, is_whole=is_whole)
     rows = {

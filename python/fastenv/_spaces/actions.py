@@ -1,7 +1,10 @@
-"""A batch of actions as a checked list with one action per env. Nothing is ever cast."""
+"""A batch of actions as a checked list with an entry per row or block. Nothing is ever cast."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector.utils import batch_space, iterate
 
-from fastenv._spaces.layout import Path, children_of, is_array_space, spell, walk
+from fastenv._spaces.layout import Layout, Path, children_of, is_array_space, spell, walk
 
 
 class Actions:
@@ -26,6 +29,7 @@ class Actions:
             path: batch_space(part, count) for path, part in walk(space) if _batches_itself(part)
         }
         self._key_orders = {} if by_row else dict(_key_orders(space, batch_space(space, 1), ()))
+        self._layout = Layout(space)
         self.array_shape = tuple(space.shape or ()) if is_array_space(space) else None
 
     def split(self, actions: Any, env_ids: Sequence[int] | None = None) -> list[Any]:
@@ -34,8 +38,16 @@ class Actions:
         for path, shape in self._shapes:
             for env_id, action in zip(env_ids or range(self._count), rows, strict=True):
                 if shape or path or type(action) is not int:
-                    _check_shape(env_id, action, path, shape)
+                    _check_shape(f"env {env_id}", action, path, shape)
         return rows
+
+    def split_blocks(self, actions: Any, firsts: Sequence[int]) -> list[Any]:
+        """``firsts`` has each block's first row, and then the number of rows."""
+        columns = []
+        for path, shape in self._shapes:
+            _check_shape("the batch", actions, path, (self._count, *shape))
+            columns.append(np.asarray(functools.reduce(operator.getitem, path, actions)))
+        return [self._layout.row(columns, slice(*rows)) for rows in itertools.pairwise(firsts)]
 
     def _rows(self, space: Space[Any], actions: Any, path: Path) -> list[Any]:
         children = children_of(space)
@@ -88,7 +100,7 @@ def _batches_itself(space: Space[Any]) -> bool:
     return not is_array_space(space) and batch_space.dispatch(type(space)) not in standard
 
 
-def _check_shape(env_id: int, action: Any, path: Path, shape: tuple[int, ...]) -> None:
+def _check_shape(owner: str, action: Any, path: Path, shape: tuple[int, ...]) -> None:
     try:
         for key in path:
             action = action[key]
@@ -99,6 +111,6 @@ def _check_shape(env_id: int, action: Any, path: Path, shape: tuple[int, ...]) -
         found = "is ragged"
     if found:
         raise ValueError(
-            f"{spell('action', path)} for env {env_id} {found}, but the action space needs "
+            f"{spell('action', path)} for {owner} {found}, but the action space needs "
             f"shape {shape}; reshape the actions, or correct action_space"
         )

@@ -1,10 +1,11 @@
-"""Gymnasium's info columns, where envs' values differ. C++ builds the uniform ones."""
+"""Gymnasium's info columns: from envs' values that differ, from blocks' columns, and as rows."""
 
 from __future__ import annotations
 
 import contextlib
 import warnings
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +30,7 @@ def merge_column(
     return _object_column(rows, values, count)
 
 
-def add_column(infos: dict[Any, Any], key: Any, rows: list[int], column: Any, count: int) -> None:
+def add_column(infos: dict[Any, Any], key: Any, rows: Any, column: Any, count: int) -> None:
     mask = np.zeros(count, np.bool_)
     mask[rows] = True
     for name, value in ((key, column), (f"_{key}", mask)):
@@ -110,8 +111,112 @@ def _is_same(kept: Any, own: Any) -> bool:
     return bool(kept == own or (kept != kept and own != own))
 
 
-def _object_column(rows: list[int], values: list[Any], count: int) -> NDArray[np.object_]:
+def _object_column(rows: Iterable[int], values: Iterable[Any], count: int) -> NDArray[np.object_]:
     column = np.full(count, None, object)
     for row, value in zip(rows, values, strict=True):
         column[row] = value
     return column
+
+
+def add_final(
+    infos: dict[Any, Any], rows: Any, observations: list[Any], last: dict[Any, Any], count: int
+) -> None:
+    """What same-step autoreset adds for the rows that have ended."""
+    add_column(infos, "final_obs", rows, _object_column(rows, observations, count), count)
+    add_column(infos, "final_info", rows, last, count)
+
+
+class Part(NamedTuple):
+    """Some rows of a block's infos, and where they go."""
+
+    infos: dict[Any, Any]
+    size: int  # The block's rows.
+    source: slice | NDArray[np.intp]
+    target: slice | NDArray[np.intp]
+
+
+def join_infos(parts: Sequence[Part], count: int) -> dict[Any, Any]:
+    """New columns of ``count`` rows. One gets a mask if a part has one, or if it has gaps."""
+    by_key: dict[Any, list[tuple[Part, Any, Any]]] = {}
+    for part in parts:
+        for key, column, mask in _columns(part.infos, part.size):
+            if mask is None or isinstance(part.source, slice) or mask[part.source].any():
+                by_key.setdefault(key, []).append((part, column, mask))
+    joined: dict[Any, Any] = {}
+    for key, pieces in by_key.items():
+        if all(isinstance(column, dict) for _, column, _ in pieces):
+            joined[key] = join_infos([each._replace(infos=own) for each, own, _ in pieces], count)
+        else:
+            joined[key] = _joined_column([piece[:2] for piece in pieces], count)
+        present = np.zeros(count, np.bool_)
+        for part, _, mask in pieces:
+            present[part.target] = True if mask is None else mask[part.source]
+        if any(mask is not None for *_, mask in pieces) or not present.all():
+            joined[f"_{key}"] = present
+    return joined
+
+
+def _joined_column(pieces: list[tuple[Part, Any]], count: int) -> NDArray[Any]:
+    forms = {
+        (own.shape[1:], "number" if own.dtype.kind in "biufc" else own.dtype.kind)
+        if isinstance(own, np.ndarray)
+        else None
+        for _, own in pieces
+    }
+    columns = [own for _, own in pieces]
+    if len(forms) > 1:
+        columns = [_objects(_cells(own, part.size, slice(None))) for part, own in pieces]
+    shape, dtype = (count, *columns[0].shape[1:]), np.result_type(*{own.dtype for own in columns})
+    joined = np.empty(shape, dtype) if dtype.kind == "O" else np.zeros(shape, dtype)
+    for (part, _), column in zip(pieces, columns, strict=True):
+        joined[part.target] = column[part.source]
+    return joined
+
+
+def split_infos(infos: dict[Any, Any], size: int, rows: Any) -> list[dict[Any, Any]]:
+    """A dict for each of these rows of a block."""
+    split: list[dict[Any, Any]] = [{} for _ in np.arange(size)[rows]]
+    for key, column, mask in _columns(infos, size):
+        present = range(len(split)) if mask is None else np.flatnonzero(mask[rows]).tolist()
+        cells = _cells(column, size, rows if mask is None else np.arange(size)[rows][present])
+        for position, cell in zip(present, cells, strict=True):
+            split[position][key] = cell
+    return split
+
+
+def _cells(column: Any, size: int, rows: Any) -> Any:
+    return split_infos(column, size, rows) if isinstance(column, dict) else column[rows]
+
+
+def _columns(infos: dict[Any, Any], size: int) -> Iterable[tuple[Any, Any, Any]]:
+    """Each key, with a dict or an array of ``size`` rows, and with its mask or None."""
+    masks = {f"_{key}": infos.get(f"_{key}") for key in infos}
+    masks = {name: mask for name, mask in masks.items() if _is_mask(mask) and len(mask) == size}
+    for key, value in infos.items():
+        if key not in masks:
+            yield key, _as_column(value, size), masks.get(f"_{key}")
+
+
+def _as_column(value: Any, size: int) -> Any:
+    """A value that has no entry for each row is the whole block's, and so every row's."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple) and value and all(map(_has_rows, value, [size] * len(value))):
+        return _objects(list(zip(*value, strict=True)))  # A batch of a Tuple space.
+    if isinstance(value, (list, tuple)):
+        return _objects(value if len(value) == size else [value] * size)
+    if _has_rows(value, size):
+        return np.asarray(value)
+    return np.full(size, value) if _is_number(value) else _objects([value] * size)
+
+
+def _has_rows(value: Any, size: int) -> bool:
+    return getattr(value, "shape", ())[:1] == (size,)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float, np.number, np.bool_))
+
+
+def _objects(values: Any) -> NDArray[np.object_]:
+    return np.fromiter(values, object, len(values))

@@ -63,6 +63,10 @@ class Leaf:
     def name(self) -> str:
         return spell("observation", self.path)
 
+    def for_rows(self, rows: int) -> Leaf:
+        """The same part of a block's observations."""
+        return Leaf(self.path, self.dtype, (rows, *self.shape))
+
     def find(self, observation: Any) -> Any:
         for depth, key in enumerate(self.path):
             try:
@@ -144,8 +148,8 @@ class Layout:
     def observation(self, leaves: list[Any]) -> Any:
         return self._nest(iter(leaves), dict)
 
-    def row(self, columns: list[Any], row: int) -> Any:
-        """One env's observation, from the same."""
+    def row(self, columns: list[Any], row: int | slice) -> Any:
+        """One row's observation or a block's, from the same."""
         return self.observation([column[row] for column in columns])
 
 

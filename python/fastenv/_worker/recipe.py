@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from fastenv._common.errors import add_note
+from fastenv._worker.block import BlockTraits
 
 Transform = Callable[[Any], Any]
 
@@ -28,6 +29,7 @@ class Recipe(NamedTuple):
     fuse: bool | None = None
     is_hosted: bool = False  # Whether the factory's object is only called, and is no env.
     max_row_bytes: int | None = None  # With larger observations, the batch will be refused.
+    autoreset: str = "NEXT_STEP"  # The batch's, for a block.
 
 
 class Description(NamedTuple):
@@ -37,6 +39,7 @@ class Description(NamedTuple):
     render_mode: str | None
     agents: tuple[Any, ...] = (None,)  # Whose each of its rows is.
     log_files: tuple[str, ...] = ()
+    block: BlockTraits | None = None
 
 
 HOSTED = Description(Space(), Space(), {}, None)

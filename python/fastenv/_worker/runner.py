@@ -29,6 +29,7 @@ from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
 from fastenv._spaces.layout import Layout, Leaf
 from fastenv._worker import deadline, log_files, shared_spaces, time_limit
+from fastenv._worker.block import Block, is_block
 from fastenv._worker.env_streams import EnvStreams, entropy_from
 from fastenv._worker.failure import Failure
 from fastenv._worker.job import JOB, Job
@@ -71,7 +72,7 @@ class EnvRunner:
         self._spaces: dict[bytes, gym.Space[Any]] = {}
         # Once set, the batch is going to be refused, so no more envs are built.
         self.oversize: Description | None = None
-        self._first_rows: list[int] | None = None  # Only games have them.
+        self._first_rows: list[int] | None = None  # Only games and blocks have them.
         self._allows_lossy_casts = False
         self._leaves_warned_of: set[Leaf] = set()
         self.stepper = _core.Stepper(self, codec, env_ids.start, len(env_ids))
@@ -92,7 +93,8 @@ class EnvRunner:
             env: Any = resolved(made)
         files = log_files.open_for_writing() - files if self._scans_files else set()
         self._scans_files = bool(files)
-        env = env if recipe.is_hosted or isinstance(env, Job) else self._checked_env(env_id, env)
+        if not (recipe.is_hosted or isinstance(env, Job)):
+            env = self._checked_env(env_id, env, recipe.autoreset)
         if isinstance(made, Coroutine) or any(map(is_async, layers_of(env))):
             self.stepper.is_concurrent = True
         self.envs[env_id] = env
@@ -113,8 +115,8 @@ class EnvRunner:
             space = transformed_space(space, recipe.transform_obs)
         is_first = not self._spaces
         spaces = self._to_send(space), self._to_send(env.action_space)
-        metadata = dict(env.metadata or {})
-        description = Description(*spaces, metadata, env.render_mode, agents_of(env), logs)
+        metadata, traits = dict(env.metadata or {}), env.traits if isinstance(env, Block) else None
+        description = Description(*spaces, metadata, env.render_mode, _agents(env), logs, traits)
         if is_first and recipe.max_row_bytes and Layout(space).row_bytes > recipe.max_row_bytes:
             self.oversize = description
         return description
@@ -181,9 +183,10 @@ class EnvRunner:
         rows: int,
         allows_lossy_casts: bool,
         first_rows: list[int] | None,
+        are_blocks: bool,
     ) -> None:
         if first_rows is not None and self._first_rows is None:
-            self.stepper.seat_games(first_rows)
+            self.stepper.assign_rows(first_rows, are_blocks)
             self._first_rows = first_rows
         self._allows_lossy_casts = allows_lossy_casts
         if self._slots_file >= 0:
@@ -221,8 +224,8 @@ class EnvRunner:
 
     def set_outer(self, env_id: int, name: str, value: Any) -> None:
         env = self.envs[env_id]
-        # A GameEnv is no wrapper of the user's, and would hide the value.
-        assign = env.set_wrapper_attr if isinstance(env, GameEnv) else partial(setattr, env)
+        is_ours = isinstance(env, (GameEnv, Block))  # Such a layer would hide the value.
+        assign = env.set_wrapper_attr if is_ours else partial(setattr, env)
         self._set(env_id, partial(assign, name, value))
 
     def set_inner(self, env_id: int, name: str, value: Any) -> None:
@@ -414,15 +417,19 @@ class EnvRunner:
         for text in self.pending_warnings:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
-    def _checked_env(self, env_id: int, made: Any) -> gym.Env[Any, Any]:
-        env = ParallelAdapter(made) if has_several_rows(made) else as_gymnasium_env(made)
+    def _checked_env(self, env_id: int, made: Any, autoreset: str) -> gym.Env[Any, Any]:
+        env: gym.Env[Any, Any]
+        if is_block(made):
+            env = Block(made, autoreset)
+        else:
+            env = ParallelAdapter(made) if has_several_rows(made) else as_gymnasium_env(made)
         if isinstance(env, GameEnv) and not self._in_worker:
             env.separate_streams()
         firsts = self._first_rows
-        if firsts and len(agents_of(env)) != (count := firsts[env_id + 1] - firsts[env_id]):
+        if firsts and len(_agents(env)) != (count := firsts[env_id + 1] - firsts[env_id]):
             raise ValueError(
-                f"the factory first returned a game with {count} seats, and now {env}, which has "
-                "another number; have it return the same game each time"
+                f"the factory first returned an env with {count} rows, and now {env}, which has "
+                "another number; have it return the same env each time"
             )
         if (owner := self._owners.get(id(innermost(env)))) is not None:
             raise ValueError(
@@ -434,6 +441,10 @@ class EnvRunner:
 
 def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
     return any(isinstance(wrapper, wrapper_class) for wrapper in wrappers_of(env))
+
+
+def _agents(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
+    return (None,) * env.rows if isinstance(env, Block) else agents_of(env)
 
 
 def _seed_action_spaces(env: Any, seed: int) -> None:

@@ -22,6 +22,7 @@ from fastenv._backends.base import Call
 from fastenv._common.options import Options, StartMethod, check_options
 from fastenv._common.seeds import DrawnSeed, check_seed
 from fastenv._core import Autoreset
+from fastenv._engine import blocks
 from fastenv._engine.engine import BLOCKING, RESET, SPLIT, STEP
 from fastenv._engine.lock_step_engine import LockStepEngine
 from fastenv._engine.setup import ApiConfig
@@ -50,7 +51,8 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
     at a time.
 
     Args:
-        env_fns: One factory per env. Each is called in the process that steps its env.
+        env_fns: One factory per env, or per batched env. Each is called in the process that
+            steps its env.
         start_method: How workers start: "fork", "forkserver" or "spawn". See docs/reference.md.
         options: See ``fastenv.Options``.
     """
@@ -67,12 +69,15 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
             super().__init__(engine.rows.count, engine.observation_space, engine.action_space)
         self.metadata = engine.descriptions[0].metadata
         self._seeds_were_drawn = False
-        self._has_seats = len(set(engine.rows.env_ids)) < engine.rows.count
+        self._has_seats = engine.rows.has_games
 
     def seed(self, seed: int | None = None) -> Sequence[int | None]:
         self._seeds_were_drawn = seed is None
         seeds = super().seed(check_seed(seed))
-        self._seeds = [seeds[env_id] for env_id in self._engine.rows.env_ids]
+        if self._has_seats:
+            self._seeds = [seeds[env_id] for env_id in self._engine.rows.env_ids]
+        elif self._engine.rows.has_blocks and seed is None:  # ALE's seeds have 31 bits.
+            super().seed((seeds[0] or 0) % 2**30)
         return self._seeds
 
     def reset(self) -> base_vec_env.VecEnvObs:
@@ -82,9 +87,11 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
                 "call it again with one each, or with one dict for all"
             )
         keywords: dict[int, dict[str, Any]] = {}
-        by_row = list(zip(self._seeds, self._options, strict=True))
-        for env_id, row in enumerate(self._engine.rows.firsts[:-1]):
-            seed, options = by_row[row]
+        rows = self._engine.rows
+        if rows.has_blocks:  # It refuses options that differ within a block.
+            rows.by_env(Call("", self._chosen(None), list(zip(self._options)), "set_options"))
+        for env_id, row in enumerate(rows.firsts[:-1]):
+            seed, options = self._seeds[row], self._options[row]
             is_drawn = self._seeds_were_drawn and seed is not None
             keywords[env_id] = {"seed": DrawnSeed(seed or 0) if is_drawn else check_seed(seed)}
             if options:
@@ -115,7 +122,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
 
     def _collect(self) -> Any:
         engine = self._engine
-        result = engine.driver.collect_sb3(self.reset_infos)
+        result = self._collect_rows(self.reset_infos)
         if engine.episodes.recorded:
             # As Monitor gives it: "t" counts from the creation of the envs.
             seconds = round(time.monotonic() - engine.episodes.began_at, 6)
@@ -125,6 +132,12 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
                 summary = {"r": reward, "l": episode.length, "t": seconds}
                 result[-1][episode.env_id]["episode"] = summary
         return result
+
+    def _collect_rows(self, reset_infos: list[dict[str, Any]]) -> Any:
+        driver, rows = self._engine.driver, self._engine.rows
+        if rows.has_blocks:
+            return blocks.collect_sb3(driver, rows, reset_infos)
+        return driver.collect_sb3(reset_infos)
 
     def close(self, timeout: float | None = None) -> None:
         """Closes each env once, and waits for as long as that takes.
@@ -175,7 +188,7 @@ class VecEnv(LockStepBase, base_vec_env.VecEnv):
         def collect() -> list[Any]:
             leaves = engine.driver.copy_leaves()
             infos: list[dict[str, Any]] = [{}] * self.num_envs
-            engine.driver.collect_sb3(infos)
+            self._collect_rows(infos)
             return [(engine.layout.row(leaves, env_id), infos[env_id]) for env_id in env_ids]
 
         games = engine.rows.whole_owners(env_ids, "a reset")
