@@ -15,6 +15,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from gymnasium.wrappers import TimeLimit
 from numpy.testing import assert_array_equal, assert_equal
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 import fastenv
 from fastenv._adapters.adapt import as_gymnasium_env

@@ -66,3 +66,8 @@ def test_autoscaling(tmp_path):
     lines = run("autoscaling.py", "--minutes 200", tmp_path).splitlines()
     fixed, reactive = (float(line.split()[-1]) for line in lines)
     assert reactive < fixed / 2
+
+
+def test_ppo_learns_on_the_numba_env(tmp_path):
+    # About a fifth arrive by chance.
+    assert float(run("numba_env.py", "--steps 50000", tmp_path).split()[-1]) > 0.8

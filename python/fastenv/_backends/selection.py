@@ -160,7 +160,9 @@ def check_blocks(
     for space in descriptions[0][:2]:
         for _, part in walk(space):
             if not is_array_space(part):
-                refuse_for_blocks(f"have the space {part}", "use arrays, or dicts or tuples of them")
+                refuse_for_blocks(
+                    f"have the space {part}", "use arrays, or dicts or tuples of them"
+                )
     seeded: dict[int, int] = {}  # From a row's seed to its block.
     for env_id, block in enumerate(blocks):
         _check_block(block, rules.autoreset.name, restarts=options.get("on_failure") == "restart")
