@@ -89,8 +89,11 @@ def collect_sb3(driver: _core.LockStepDriver, rows: Rows, reset_infos: list[Info
     return result
 
 
-def last_infos(by_block: list[Infos], rows: Rows, ended: list[int]) -> list[Infos]:
+def last_infos(driver: _core.Driver, rows: Rows, ended: list[int]) -> list[Infos]:
     """The info of the step that ended each of these rows, which are in order."""
+    assert isinstance(driver, _core.LockStepDriver)
+    if not (by_block := driver.block_infos()):
+        return [{} for _ in ended]
     found, ends = [], np.array(ended)
     for env_id, infos in enumerate(by_block):
         own = rows.of(env_id)
@@ -101,7 +104,7 @@ def last_infos(by_block: list[Infos], rows: Rows, ended: list[int]) -> list[Info
 
 def _last_info(info: Infos) -> Infos:
     """A block that gives no ``final_info``, as ALE's, has only the one info for that step."""
-    return info["final_info"] if "final_info" in info else _without(info, _FINAL_OBS)  # type: ignore[no-any-return]
+    return info["final_info"] if "final_info" in info else _without(info, _FINAL_OBS)
 
 
 def _without(infos: Infos, keys: tuple[str, ...]) -> Infos:

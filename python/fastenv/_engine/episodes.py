@@ -78,8 +78,8 @@ class Episodes:
         ended = []
         variables, total_steps = self._variables, self._ledger.total_steps
         taken = self._driver.take_episodes()
-        if taken and self._rows.has_blocks and (own_infos := self._driver.block_infos()):
-            infos = blocks.last_infos(own_infos, self._rows, [each[0] for each in taken])
+        if taken and self._rows.has_blocks:
+            infos = blocks.last_infos(self._driver, self._rows, [each[0] for each in taken])
             taken = [(*each[:-1], info) for each, info in zip(taken, infos, strict=True)]
         number = self._ledger.total_episodes - len(taken)
         for row, reward, length, terminated, truncated, seconds, info in taken:

@@ -190,7 +190,7 @@ def _cells(column: Any, size: int, rows: Any) -> Any:
 
 def _columns(infos: dict[Any, Any], size: int) -> Iterable[tuple[Any, Any, Any]]:
     """Each key, with a dict or an array of ``size`` rows, and with its mask or None."""
-    masks = {f"_{key}": infos.get(f"_{key}") for key in infos}
+    masks: dict[str, Any] = {f"_{key}": infos.get(f"_{key}") for key in infos}
     masks = {name: mask for name, mask in masks.items() if _is_mask(mask) and len(mask) == size}
     for key, value in infos.items():
         if key not in masks:

@@ -120,7 +120,7 @@ class Block(gym.Env[Any, Any]):
             observations, fresh = self._reset_rows(ended, last, None, {})
             parts = Part(own, self.rows, others, others), Part(fresh, self.rows, rows, rows)
             infos = join_infos(parts, self.rows)
-            finals = [self._layout.row(last, row) for row in rows]
+            finals = [self._layout.row(last, row) for row in rows.tolist()]
             last_infos = join_infos([Part(own, self.rows, rows, rows)], self.rows)
             add_final(infos, rows, finals, last_infos, self.rows)
         return observations, rewards, terminated, truncated, infos
@@ -212,11 +212,12 @@ def _traits(env: Any, inner: Any) -> BlockTraits:
     metadata = getattr(env, "metadata", None) or {}
     # ALE writes its mode into the metadata that all VectorEnvs inherit, and Gymnasium 1.1 into
     # that of the env's class. So an env's attribute counts first, and the inherited dict never.
-    mode = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
+    mode: Any = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
     if mode is None or metadata is getattr(inner, "metadata", None):
         mode = getattr(inner, "autoreset_mode", mode)
     names = {value: each.name for each in AutoresetMode for value in (each, each.value)}
-    rows, seeds = env.num_envs, ()
+    rows = env.num_envs
+    seeds: Sequence[int] = ()
     is_partial = type(inner).__module__.startswith("ale_py.") and inner.batch_size != rows
     if _is_envpool(inner):
         config = inner.config
