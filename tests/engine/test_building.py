@@ -75,9 +75,9 @@ class Counter:
 def test_a_hosted_object_needs_no_spaces_and_is_called_and_closed(tmp_path, workers):
     factories = [partial(Counter, total, tmp_path) for total in (10, 20)]
     with HostedObjects(factories, {"workers": workers}, "fork") as hosts:
-        assert hosts.call("add", 1) == [11, 21]
+        assert hosts.call_each("add", [(1,), (1,)]) == [11, 21]
         with pytest.raises(ZeroDivisionError, match="env 1, in add"):
             hosts.call_each("add", [(1,), (0,)])
-        assert hosts.call("total") == [12, 21]
-        assert len({os.getpid(), *hosts.call("pid")}) == 1 + workers
+        assert hosts.call_each("add", [(2,), (2,)]) == [12, 21]
+        assert len({os.getpid(), *hosts.call_each("pid", [(), ()])}) == 1 + workers
     assert sorted(path.name for path in tmp_path.iterdir()) == ["12", "21"]

@@ -38,13 +38,11 @@ class HostedObjects:
         with self._engine.closing_on_error():
             start_and_build(backend)
 
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of every object, or reads an attribute that is not callable."""
-        return self._run("get_or_invoke", (name, args, kwargs), name)
-
     def call_each(self, name: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """As ``call``, with a tuple of arguments for each object."""
-        return self._run("invoke", [(name, args, {}) for args in arguments], name)
+        """Calls a method of every object, with a tuple of arguments for each."""
+        requests: list[tuple[Any, ...]] = [(name, args, {}) for args in arguments]
+        with self._engine.exclusive("call"):
+            return self._engine.call(Call("invoke", range(self._engine.count), requests, name))
 
     def submit(self, method: str, arguments: tuple[Any, ...], name: str) -> None:
         """Starts an ``EnvRunner`` method on every object. ``name`` is for error messages."""
@@ -55,10 +53,6 @@ class HostedObjects:
         """Waits for what ``submit`` started, and returns one result per object."""
         with self._engine.exclusive("wait"):
             return self._engine.finish_call()
-
-    def _run(self, method: str, arguments: Any, name: str) -> list[Any]:
-        with self._engine.exclusive("call"):
-            return self._engine.call(Call(method, range(self._engine.count), arguments, name))
 
     def close(self, timeout: float | None = None) -> None:
         self._engine.close(timeout)

@@ -25,7 +25,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
-from fastenv.cli.bench.steppers import Itemised, Sample, Timed
+from fastenv.cli.bench.steppers import Sample, Timed
 from fastenv.cli.errors import CommandError, describe, one_line
 
 _BOOTSTRAP = """\
@@ -141,7 +141,7 @@ def _timed_turn(seconds: float, timed: Timed) -> Sample:
     start_at = time.perf_counter() + seconds * _LEAD_IN_SHARE
     rate = float(timed.steps_per_second(start_at, start_at + seconds))
     taken = max(time.perf_counter() - start_at, seconds)
-    return Sample(rate, taken, timed.details() if isinstance(timed, Itemised) else {})
+    return Sample(rate, taken, getattr(timed, "details", dict)())
 
 
 def _data_bytes(pid: int) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,9 +40,6 @@ class Result:
 
     def fail(self, error: str) -> None:
         self.error, self.rounds, self.seconds, self.details = error, [], [], []
-
-    def median_of(self, detail: str) -> float:
-        return statistics.median(each[detail] for each in self.details)
 
     @property
     def steps_per_second(self) -> float | None:

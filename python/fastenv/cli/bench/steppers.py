@@ -7,7 +7,7 @@ import copy
 import itertools
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
     steps_per_second: float
     seconds: float
-    details: Mapping[str, float] = {}
+    details: Mapping[str, float] = {}  # From the stepper's `details()`, if it has that.
 
 
 class Timed(Protocol):
@@ -35,14 +35,6 @@ class Timed(Protocol):
         """Steps untimed until ``start_at``, then timed until ``stop_at``, on ``perf_counter``."""
 
     def close(self) -> None: ...
-
-
-@runtime_checkable
-class Itemised(Protocol):
-    """A ``Timed`` that measures more than a rate."""
-
-    def details(self) -> dict[str, float]:
-        """The other figures of the last turn."""
 
 
 def sample_actions(space: Any, num_envs: int) -> list[list[Any]]:
