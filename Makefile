@@ -52,7 +52,7 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 
 .PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge test-shipping test-wheels \
   wheels-to-test lint format benchmarks benchmark-wheel wheels bundle install test-tools \
-  shipping-tools clean
+  shipping-tools test-trainers clean
 
 # The race goes ahead without EnvPool where it has no wheel.
 bench: install
@@ -65,6 +65,12 @@ test: test-python test-cpp test-bridge
 test-python: $(VENV)/.test-tools install
 	scripts/need.sh ip iproute2
 	$(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
+
+# In a network namespace, so that neither Ray nor any trainer can reach another host.
+test-trainers: $(VENV)/trainers/.installed $(VENV)/rllib/.installed
+	scripts/need.sh ip iproute2
+	FASTENV_VENVS=$(abspath $(VENV)) OMP_NUM_THREADS=1 $(VENV)/trainers/bin/python \
+	  tests/support/ray_harness.py -m pytest tests/trainers
 
 quick: $(VENV)/.test-tools install
 	$(PY) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(TESTS:%=tests/*/test_%.py)
@@ -155,6 +161,14 @@ $(VENV)/.test-tools: $(VENV)/.build-tools requirements/test.txt requirements/env
 	  $(PIP) --no-deps --upgrade --target $(VENV)/old/gym-$$version gym==$$version gym-notices; \
 	done
 	$(PIP) --no-deps --upgrade --target $(VENV)/old/oldest -r requirements/oldest.txt
+	touch $@
+
+# These see the packages of $(VENV), and hold only what they add or need in another version.
+$(VENV)/%/.installed: requirements/%.txt $(VENV)/.test-tools | install
+	$(PY) -m venv --clear --without-pip $(@D)
+	$(PY) -c 'import site; print("import site; site.addsitedir(%r)" % site.getsitepackages()[0])' \
+	  > $$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/tests.pth
+	$(@D)/bin/python $(INSTALL) --no-warn-conflicts -r $<
 	touch $@
 
 $(TOOLS)/.python: requirements/wheels.txt

@@ -16,8 +16,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     # The tests' networks are small, and idle maths threads spin on CPUs that other tests need.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-# `make test-shipping` first builds what the former need, and test_ray.py runs the latter.
-collect_ignore = ["project/shipping", "backends/on_ray"]
+# Run by `make test-shipping`, by test_ray.py and by `make test-trainers`, which prepare for them.
+collect_ignore = ["project/shipping", "backends/on_ray", "trainers"]
 
 _LIBRARY_MARKS = ("from multiprocessing.", "-packages/ray/", "ray::")
 

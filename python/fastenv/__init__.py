@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fastenv import games as games
     from fastenv import loggers
     from fastenv import sb3 as sb3
+    from fastenv import tianshou as tianshou
     from fastenv._evaluation import run_episodes
 else:
 
@@ -31,7 +32,7 @@ else:
         """These wait until they are used, as each is slow to import or needs an extra."""
         if name == "run_episodes":
             return importlib.import_module("fastenv._evaluation").run_episodes
-        if name in ("aio", "games", "loggers", "sb3"):
+        if name in ("aio", "games", "loggers", "sb3", "tianshou"):
             return importlib.import_module(f"fastenv.{name}")
         raise AttributeError(f"module 'fastenv' has no attribute {name!r}")
 

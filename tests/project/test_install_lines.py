@@ -1,10 +1,12 @@
 """What users are told to install, and what importing fastenv costs them."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
 
+import fastenv
 from rigs import run_script
 
 ROOT = Path(__file__).parents[2]
@@ -46,6 +48,12 @@ def test_no_install_line_fetches_fastenv_by_name():
         assert files, pattern
         for file in files:
             assert not FETCHES_BY_NAME.search(file.read_text()), file
+
+
+def test_the_missing_tianshou_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tianshou", None)
+    with pytest.raises(ImportError, match=r"needs the tianshou extra .* pip install tianshou"):
+        fastenv.tianshou  # noqa: B018
 
 
 def test_importing_fastenv_loads_no_extra(tmp_path):

@@ -1,6 +1,7 @@
 """The public surface is the one on record, so that it cannot change by accident.
 
-After an addition, `python tests/project/test_public_names.py` rewrites the record.
+After an addition, `python tests/project/test_public_names.py` rewrites the record. That of
+`fastenv.tianshou` is kept by hand, and checked by `make test-trainers`.
 """
 
 import dataclasses
@@ -39,14 +40,18 @@ def members(kind):
         yield name + (parameters(member) if inspect.isroutine(member) else "")
 
 
+def names_in(path):
+    module = importlib.import_module(path)
+    for name in sorted(set(module.__all__) - set(SUBMODULES)):
+        value = getattr(module, name)
+        yield f"{path}.{name}{parameters(value)}"
+        if inspect.isclass(value):
+            yield from (f"{path}.{name}.{member}" for member in members(value))
+
+
 def surface():
     for path in ["fastenv", *(f"fastenv.{name}" for name in SUBMODULES)]:
-        module = importlib.import_module(path)
-        for name in sorted(set(module.__all__) - set(SUBMODULES)):
-            value = getattr(module, name)
-            yield f"{path}.{name}{parameters(value)}"
-            if inspect.isclass(value):
-                yield from (f"{path}.{name}.{member}" for member in members(value))
+        yield from names_in(path)
     for name, command in typer.main.get_command(app).commands.items():
         for parameter in command.params:
             yield f"fastenv {name} {' '.join(parameter.opts + parameter.secondary_opts)}"
