@@ -266,6 +266,23 @@ def test_a_wrapper_that_makes_shallow_copies_keeps_its_env_in_python(factory):
         twins.run_in_python(3, "may copy")
 
 
+def test_a_copy_by_an_installed_package_is_foreseen(tmp_path, monkeypatch):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/cloning.py").write_text(
+        "import copy\nclone = lambda x: copy.copy(x)"
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    import cloning
+
+    class LooksAhead(gym.Wrapper):
+        def step(self, action):
+            cloning.clone(self.env).step(-action)
+            return self.env.step(action)
+
+    with Twins(lambda: LooksAhead(HopperEnv())) as twins:
+        twins.run_in_python(3, "may copy")
+
+
 def test_a_wrapper_that_only_calls_libraries_is_no_copier():
     class Logs(gym.Wrapper):
         log = logging.getLogger("steps")

@@ -40,14 +40,22 @@ def may_copy_shallowly(layer: object) -> bool:
         if not isinstance(function, FunctionType) or function in seen or _is_library(function):
             continue
         seen.add(function)
+        module: Mapping[str, object] = {}  # The one just named, as in `library.clone`.
         for name, following in _names_in(function.__code__):
             if name in ("__dict__", "vars") or name == following == "copy":
                 return True
-            scopes: list[Mapping[str, object]] = [function.__globals__, closure_of(function)]
+            scopes: list[Mapping[str, object]] = [
+                function.__globals__,
+                closure_of(function),
+                module,
+            ]
+            module = {}
             scopes += itertools.chain.from_iterable(holders.values())
             for value in [scope[name] for scope in scopes if name in scope]:
                 if value is copy.copy:
                     return True
+                if isinstance(value, ModuleType) and following in vars(value):
+                    module = vars(value)
                 pending.append(_function_of(value))
                 if id(value) not in holders and _is_the_users(value):
                     holders[id(value)] = _scopes_of(value)
