@@ -140,6 +140,7 @@ def test_a_tensor_that_looks_into_mujoco_and_the_models_visual_settings():
             "<mujoco><worldbody><body><freejoint/><geom size='1'/></body></worldbody></mujoco>"
         )
         data = mujoco.MjData(model)
+        mujoco.mj_forward(model, data)
         return Walk(model=model, data=data, position=torch.from_numpy(data.qpos)[2:3])
 
     source, env = make(), make()

@@ -99,7 +99,12 @@ def contents_of(snapshot: Snapshot) -> Contents:
 
 
 def write(snapshot: Snapshot, file: IO[bytes]) -> None:
-    body = pickle.dumps(snapshot._contents, PICKLE_PROTOCOL)  # noqa: SLF001
+    from fastenv._snapshot import state
+
+    contents = contents_of(snapshot)
+    for each in [contents.get("wrappers", b""), *(env["state"] for env in contents["envs"])]:
+        state.check_lasting(each)
+    body = pickle.dumps(contents, PICKLE_PROTOCOL)
     file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), _digest(body)))
     file.write(body)
 

@@ -38,7 +38,7 @@ class MonitorCSV(Logger):
     ``fastenv_format`` (1). The columns are ``r``, ``l``, ``t`` (seconds since ``t_start``), the
     episode's ``env_id``, ``total_steps``, ``terminated``, ``truncated`` and ``failure``, and your
     keys, which are empty where absent. A vector reward adds ``r_0`` and so on; ``r`` is their sum.
-    Blanks before some rows keep each within a 4 KiB page, so that a kill cannot cut it.
+    Some rows have blanks before them, so that a kill cannot cut a row of up to 4 KiB.
 
     Lists, arrays and dicts are written as JSON, and enums by name. Text is quoted, and a NUL or a
     lone surrogate becomes its backslash escape. Text that a spreadsheet or pandas could misread

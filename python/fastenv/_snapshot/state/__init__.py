@@ -3,16 +3,17 @@
 Users keep these bytes in files, so every later release must read them. They are a header, then
 a compressed pickle of plain dicts, lists and bytes, which names nothing of fastenv's:
 
-- ``layers``: for each wrapper and env, outermost first, its class and what was saved of it;
+- ``layers``: for each wrapper and env, outermost first, its class, its state and any log;
 - ``simulators``: for each MuJoCo or ALE object, where it is held, its identity and its state;
 - ``generators``, ``global generators``: random streams that are not among the attributes;
 - ``outside``: the globals and class attributes that the env holds or changes (see ``outside``);
+- ``constants``, ``set order``: what it only reads there, and what its sets need of a process;
 - ``sharing``: the envs of its process, and its global generators (see ``sharing``);
 - ``values``: the layers' attributes, the contents of what is outside, and the order of each set,
   as consecutive pickles that share a memo (see ``graph``);
 - ``definitions``: stand-ins for classes and functions that cannot be imported (see ``code``).
 
-Format 1 lacks ``outside``, ``sharing`` and their values.
+Format 1 lacks ``outside``, ``constants``, ``set order``, ``sharing``, their values, and logs.
 """
 
 from __future__ import annotations
@@ -26,32 +27,37 @@ import gymnasium
 
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._snapshot import format_1
+from fastenv._snapshot.state import set_order
 from fastenv._snapshot.state.layers import Layer, layers_of
 from fastenv._snapshot.state.restoring import plan_restore
 from fastenv._snapshot.state.saving import save
 from fastenv._snapshot.state.sharing import Surroundings
 
-__all__ = ["Surroundings", "capture", "capture_wrappers", "prepare", "prepare_wrappers"]
+__all__ = [
+    "Surroundings",
+    "capture",
+    "capture_wrappers",
+    "check_lasting",
+    "prepare",
+    "prepare_wrappers",
+]
 
 _MAGIC = b"ENVSTATE"
 _FORMAT = 2
 _HEADER = _MAGIC + _FORMAT.to_bytes(2, "little")
 
 
-_ALONE = Surroundings()
-
-
-def capture(env: gymnasium.Env[Any, Any], surroundings: Surroundings = _ALONE) -> bytes:
+def capture(env: gymnasium.Env[Any, Any], surroundings: Surroundings | None = None) -> bytes:
     """The state of ``env`` and its wrappers. The env goes on as it would have.
 
     Raises:
         SnapshotError: Part of the state cannot be captured.
     """
-    return _encode(save(layers_of(env), surroundings))
+    return _encode(save(layers_of(env), surroundings or Surroundings()))
 
 
 def prepare(
-    env: gymnasium.Env[Any, Any], state: bytes, surroundings: Surroundings = _ALONE
+    env: gymnasium.Env[Any, Any], state: bytes, surroundings: Surroundings | None = None
 ) -> Callable[[], None]:
     """Decodes and checks ``state``, and returns the function that puts it into ``env``.
 
@@ -61,7 +67,7 @@ def prepare(
         SnapshotError: The bytes are damaged, or are the state of another kind of env.
     """
     record = _decode(state)
-    return _prepared(lambda: plan_restore(layers_of(env), record, surroundings))
+    return _prepared(lambda: plan_restore(layers_of(env), record, surroundings or Surroundings()))
 
 
 def capture_wrappers(wrappers: list[Any], batch: object, surroundings: Surroundings) -> bytes:
@@ -75,6 +81,12 @@ def prepare_wrappers(
     """As ``prepare``, for what ``capture_wrappers`` returned."""
     record = _decode(state)
     return _prepared(lambda: plan_restore(list(map(Layer, wrappers)), record, surroundings, batch))
+
+
+def check_lasting(state: bytes) -> None:
+    """Refuses a state that only this process and its forks could restore."""
+    if state.startswith(_MAGIC):  # A native kernel's has a form of its own.
+        set_order.check(_decode(state).get("set order"), in_any_process=True)
 
 
 def _prepared(plan: Callable[[], list[Callable[[], None]]]) -> Callable[[], None]:

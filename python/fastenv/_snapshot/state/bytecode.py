@@ -27,6 +27,7 @@ class Names(NamedTuple):
     attributes: frozenset[str]  # Also strings, which may be keywords or go to getattr.
     appended_to: frozenset[str]  # Attributes that are read only to be appended to.
     stored: frozenset[str]  # Globals, closure variables and attributes that it assigns.
+    identifiers: frozenset[str]  # Every global and attribute.
 
 
 @functools.lru_cache(4096)
@@ -68,7 +69,8 @@ def names_in(code: types.CodeType) -> Names:
                 start = DottedName("closure", name) if is_free else imported.get(name)
             if start is not None:
                 dotted.add(start._replace(attributes=start.attributes + following))
-    return Names(*map(frozenset, (dotted, attributes, appended_to, stored)))  # type: ignore[arg-type]
+    identifiers = frozenset(name for part in nested_code(code) for name in part.co_names)
+    return Names(frozenset(dotted), *map(frozenset, (attributes, appended_to, stored, identifiers)))
 
 
 def _attributes_after(steps: list[dis.Instruction], index: int) -> tuple[str, ...]:

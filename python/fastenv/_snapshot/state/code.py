@@ -77,9 +77,12 @@ def _is_module_namespace(namespace: dict[str, Any]) -> bool:
     return name != "__main__" and getattr(sys.modules.get(name), "__dict__", None) is namespace
 
 
-class _BoundedFile(io.BytesIO):
+class BoundedFile(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+
     def write(self, data: Any, /) -> int:
-        if self.tell() + memoryview(data).nbytes > _DEFINITION_LIMIT:
+        if self.tell() + memoryview(data).nbytes > self._limit:
             raise OverflowError
         return super().write(data)
 
@@ -121,7 +124,7 @@ def definition_of(value: Any) -> bytes | None:
                 cells = tuple(types.CellType() for _ in code.co_freevars)
                 subject = types.FunctionType(code, namespace, None, None, cells)
         _definitions[value] = None
-        with contextlib.suppress(Exception), _BoundedFile() as file:
+        with contextlib.suppress(Exception), BoundedFile(_DEFINITION_LIMIT) as file:
             _DefinitionPickler(file, 5).dump(subject)
             _definitions[value] = file.getvalue()
     return _definitions[value]

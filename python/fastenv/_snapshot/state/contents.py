@@ -111,7 +111,7 @@ def are_equal(first: Any, second: Any, compared: dict[Any, Any] | None = None) -
     cls = type(first)
     if cls is not type(second):
         return False
-    if cls in (str, bytes, int):
+    if cls in (str, bytes, int, bytearray, array.array):
         return bool(first == second)
     compared[id(first), id(second)] = first, second
     if cls in SEQUENCES:

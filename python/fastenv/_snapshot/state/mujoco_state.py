@@ -45,6 +45,12 @@ def save(simulator: Any) -> bytes:
             f"MuJoCo {mujoco.__version__} cannot copy a simulation's contacts and forces, so its "
             "envs cannot be restored. Upgrade to MuJoCo 3.2 or later."
         )
+    is_old_data = mujoco.mj_version() < 324 and isinstance(simulator, mujoco.MjData)
+    if is_old_data and not simulator.xquat.any():
+        raise SnapshotError(
+            f"MuJoCo {mujoco.__version__} crashes when it copies data that was never computed. "
+            "Call mj_forward in the env's reset, or upgrade to MuJoCo 3.2.4 or later."
+        )
     return pickle.dumps(simulator, 5)  # That of an MjData includes its model.
 
 

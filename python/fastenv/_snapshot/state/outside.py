@@ -27,13 +27,14 @@ from fastenv._common.errors import SnapshotError
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR, torch_generator
 from fastenv._common.introspection import package_of
 from fastenv._isolation import Findings, inspect_env
-from fastenv._snapshot.state import code, contents, places
+from fastenv._snapshot.state import code, contents, given, places
 from fastenv._snapshot.state.layers import start_generator
 from fastenv._snapshot.state.objects import full_name
 from fastenv._snapshot.state.places import MISSING, Path
 from fastenv._snapshot.state.survey import Survey
 
 Entry = dict[str, Any]
+Write = tuple[str, bool, Callable[[], Any]]  # A name, whether steps change it, what restores it.
 
 _CODE = (type, types.FunctionType, types.ModuleType, enum.Enum)
 _NEVER_STATE = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
@@ -50,19 +51,25 @@ class Outside:
         objects: What each entry refers to; for a variable, its holder.
     """
 
-    def __init__(self, env: Any, survey: Survey, met: dict[int, Any], *, is_shared: bool) -> None:
+    def __init__(
+        self, env: Any, factory: Any, survey: Survey, met: dict[int, Any], *, is_shared: bool
+    ) -> None:
         self.entries: list[Entry] = []
         self.objects: list[Any] = []
-        self._survey = survey
+        self.survey = survey
         self._numbers: dict[int, int] = {}
+        self._functions = [factory] if ("factory",) in survey.roots.values() else []
+        # The script may change what is inside an object from the factory, so paths into it may
+        # not last. Only a part that the env's own attributes hold is found by one.
+        self._looks_into_given = True
         # Envs that share a process cannot each put their own copies into one table. So where a
         # table only might be changed, what it holds is still found by its path.
         self._trusts_tables = is_shared and _is_large(survey)
         self._written, self._assigned = self._find_changes(env, met)
         self._paths = self._find_paths()
         for key, path in self._paths.items():
-            if key in self._written:
-                self._add(key, {"path": path, "class": full_name(type(survey.objects[key]))})
+            if key in self._written and not (self._trusts_tables and _is_inside_given(path)):
+                self._add(survey.objects[key], path)
             for name in sorted(self._assigned.get(key, ())):
                 self.entries.append({"path": path, "name": name, "is changed": True})
                 self.objects.append(survey.objects[key])
@@ -71,25 +78,47 @@ class Outside:
         """The entry that stands for ``value``, if it is outside the env."""
         key = id(value)
         # No later code can compare with what only a constructor names, so a copy of that serves.
-        is_named = key in self._paths and key not in self._survey.only_in_constructors
-        if is_named and key not in self._numbers and key not in self._survey.roots:
-            if places.is_plain(value):
-                if not _is_singleton(value):
-                    self._add(key, {"path": self._paths[key], "value": value})
-            elif self._keeps_identity(value):
-                self._add(key, {"path": self._paths[key], "class": full_name(type(value))})
+        is_named = key in self._paths and key not in self.survey.only_in_constructors
+        if is_named and _is_inside_given(self._paths[key]):
+            is_named = self._looks_into_given
+        if is_named and key not in self._numbers and key not in self.survey.roots:
+            is_plain = places.is_plain(value)
+            if not _is_singleton(value) if is_plain else self._keeps_identity(value):
+                self._add(value, self._paths[key])
         return self._numbers.get(key)
 
     def add_all(self, values: Iterable[Any]) -> None:
         """Adds an entry for each that is outside the env."""
+        self._looks_into_given = False
         for value in values if self._paths else ():
             self.number_of(value)
+        self._looks_into_given = True
+
+    def add_given(self, given: dict[str, Any]) -> None:
+        """Those that the survey lacks are saved whole, and the env is taken to change them."""
+        for name, value in given.items():
+            if id(value) not in self.survey.played:
+                self._written.add(id(value))
+                self._add(value, (("factory",), ("attribute", name)))
+
+    def saves(self, holder: int, step: places.Step, part: Any) -> bool:
+        """Whether an entry has what is in this place."""
+        is_object = id(part) in self._numbers and not places.is_plain(part)
+        return is_object or step[1] in self._assigned.get(holder, ())
+
+    def holders(self) -> set[int]:
+        """The objects that the entries' paths lead through."""
+        inner = (entry["path"] for entry in self.entries if "value" not in entry)
+        paths = {path[:stop] for path in inner for stop in range(2, len(path) + 1)}
+        return {key for key, path in self._paths.items() if path in paths} if paths else set()
 
     def values(self) -> Iterator[tuple[str, Any]]:
         """The name and the value to save for each entry, with those that saving them adds."""
+        self._looks_into_given = False
         for entry, value in zip(self.entries, self.objects, strict=True):
             if "value" not in entry:
                 yield _name_of(entry), _read(entry, value)
+        self._looks_into_given = True
 
     def aliases(self, met: dict[int, Any]) -> list[Any]:
         """All that is inside the changed tables, if the env's attributes (``met``) hold some."""
@@ -97,7 +126,7 @@ class Outside:
         pending = [
             part
             for key in self._paths
-            for step, part in self._survey.parts[key].items()
+            for step, part in self.survey.parts[key].items()
             if self._may_change(key, step)
         ]
         while pending:
@@ -106,28 +135,29 @@ class Outside:
             is_new = id(value) not in inside and id(value) not in self._paths
             if is_new and (is_text or self._is_data(value)):
                 inside[id(value)] = value
-                pending += self._survey.parts.get(id(value), {}).values()
+                pending += self.survey.parts.get(id(value), {}).values()
         return list(inside.values()) if inside.keys() & met.keys() else []
 
     def changes_any(self, env: Any, values: list[Any]) -> bool:
         """Whether the env's code is found to change one of these, or has no source to tell by."""
-        if _is_large(self._survey):
+        if _is_large(self.survey):
             return False
-        findings = inspect_env(env, exhaustive=True)
+        findings = inspect_env(env, self._functions, exhaustive=True)
         changed = {id(each) for each in findings.written} | {id(x) for x, _ in findings.assigned}
         return not findings.is_complete or any(id(value) in changed for value in values)
 
-    def _add(self, key: int, entry: Entry) -> None:
-        start_generator(self._survey.objects[key])
-        self._numbers[key] = len(self.entries)
-        self.entries.append(entry | {"is changed": key in self._written})
-        self.objects.append(self._survey.objects[key])
+    def _add(self, value: Any, path: Path) -> None:
+        start_generator(value)
+        self._numbers[id(value)] = len(self.entries)
+        kind = {"value": value} if places.is_plain(value) else {"class": full_name(type(value))}
+        self.entries.append({"path": path, "is changed": id(value) in self._written} | kind)
+        self.objects.append(value)
 
     def _keeps_identity(self, value: Any) -> bool:
         return (
             contents.is_writable(value)
             or type(value) in (object, tuple, frozenset)
-            or places.is_record(value, self._survey.is_users)
+            or places.is_record(value, self.survey.is_users)
         )
 
     def _is_data(self, value: Any) -> bool:
@@ -145,7 +175,7 @@ class Outside:
 
     def _find_paths(self) -> dict[int, Path]:
         """The shortest path to each object that does not lead through something that changes."""
-        survey = self._survey
+        survey = self.survey
         paths: dict[int, Path] = {key: (root,) for key, root in survey.roots.items()}
         pending = collections.deque(paths)
         while pending:
@@ -159,12 +189,12 @@ class Outside:
 
     def _find_changes(self, env: Any, met: dict[int, Any]) -> tuple[set[int], dict[int, set[str]]]:
         """The objects that steps and resets may change, and the variables that they may assign."""
-        survey = self._survey
+        survey = self.survey
         written: set[int] = set()
         assigned: dict[int, set[str]] = collections.defaultdict(set)
         if not (survey.roots and self._could_change_any(met)):
             return written, assigned
-        findings = _findings_for(env, survey)
+        findings = _findings_for(env, self._functions, survey)
         changed = {id(value) for value in findings.written}
         for holder, name in findings.assigned:
             for key in self._keys_of(holder):
@@ -173,7 +203,7 @@ class Outside:
                 elif (key, name) in survey.played_names or name in survey.stored_names:
                     assigned[key].add(name)
         if not findings.is_complete:  # Anything that it names may be changed.
-            changed |= {key for key in survey.played if not _holds_handle(survey.parts[key])}
+            changed |= {key for key in survey.played if not holds_handle(survey.parts[key])}
             for key, name in survey.played_names:
                 value = survey.parts[key]["attribute", name]
                 is_setting = name in survey.stored_by_calls and places.is_plain(value)
@@ -208,7 +238,7 @@ class Outside:
 
     def _could_change_any(self, met: dict[int, Any]) -> bool:
         """Whether there is anything outside to change. If not, the slow analysis is skipped."""
-        survey = self._survey
+        survey = self.survey
         if survey.keyed_globals or "__class__" in survey.played_attributes:
             return True
         for key in survey.played | (survey.objects.keys() & met.keys()):
@@ -232,9 +262,13 @@ class Outside:
     def _keys_of(self, holder: Any) -> list[int]:
         """A function that was sent to a worker by value has its own copy of its module."""
         if isinstance(holder, types.ModuleType):
-            roots = self._survey.roots.items()
+            roots = self.survey.roots.items()
             return [key for key, root in roots if root == ("module", holder.__name__)]
-        return [id(holder)] if id(holder) in self._survey.played else []
+        return [id(holder)] if id(holder) in self.survey.played else []
+
+
+def _is_inside_given(path: Path) -> bool:
+    return path[0] == ("factory",) and len(path) > 2
 
 
 def _is_singleton(value: Any) -> bool:
@@ -249,7 +283,7 @@ def _is_state_of_its_own(value: Any) -> bool:
     return hasattr(type(value), "__next__") or is_queue or package_of(type(value)) == "pandas"
 
 
-def _holds_handle(parts: dict[places.Step, Any]) -> bool:
+def holds_handle(parts: dict[places.Step, Any]) -> bool:
     """An object with a lock or a file is taken for a logger or the like."""
     return any(isinstance(v, _NEVER_STATE) or hasattr(type(v), "fileno") for v in parts.values())
 
@@ -262,11 +296,11 @@ def _is_large(survey: Survey) -> bool:
     return survey.function_count > _MAX_FUNCTIONS or module_count > _MAX_MODULES
 
 
-def _findings_for(env: Any, survey: Survey) -> Findings:
+def _findings_for(env: Any, functions: list[Any], survey: Survey) -> Findings:
     """The analysis is slow, and is the same for as long as the code names the same objects."""
     if _is_large(survey):
         return Findings(is_complete=False)
-    named = [survey.objects[key] for key in survey.roots] + [
+    named = [survey.objects[key] for key, root in survey.roots.items() if root[1:]] + [
         part
         for key in survey.roots
         for (_, name), part in survey.parts[key].items()
@@ -276,7 +310,8 @@ def _findings_for(env: Any, survey: Survey) -> Findings:
     if key not in _findings:
         if len(_findings) >= _FINDINGS_KEPT:
             del _findings[next(iter(_findings))]
-        _findings[key] = named, inspect_env(env, exhaustive=True)  # The list keeps the ids valid.
+        # The list keeps the ids valid.
+        _findings[key] = named, inspect_env(env, functions, exhaustive=True)
     return _findings[key][1]
 
 
@@ -311,27 +346,34 @@ def _write(entry: Entry, value: Any, saved: Any) -> None:
 # Restoring
 
 
-def find(entries: list[Entry], finder: code.Finder) -> list[Any]:
-    """The live object for each entry."""
-    parts: dict[int, dict[places.Step, Any]] = {}
+class Follower:
+    """Follows paths in this process. One that leads nowhere gives ``MISSING``."""
 
-    def follow(path: Path) -> Any:
-        (kind, *name), steps = path[0], path[1:]
+    def __init__(self, finder: code.Finder, factory: Any) -> None:
+        self._given = functools.cache(lambda: given.by_name(factory))
+        self._globals = finder.find_globals
+        self._class = functools.cache(finder.existing_class)
+        self._parts: dict[int, dict[places.Step, Any]] = {}
+
+    def __call__(self, path: Path, name: str | None = None) -> Any:
+        """``name`` is a variable that a module's globals should have."""
+        root, *steps = path
         value: Any
-        if kind == "module":
-            value = finder.find_globals(name[0], steps[0][1] if steps else None)
-            if steps:
-                value, steps = value.get(steps[0][1], MISSING), steps[1:]
+        if root[0] == "module":
+            value = self._globals(root[1], steps[0][1] if steps else name)
         else:
-            value = finder.existing_class(("class", *name)) or MISSING
-            if steps and value is not MISSING:
-                value, steps = vars(value).get(steps[0][1], MISSING), steps[1:]
+            value = self._given() if root[0] == "factory" else self._class(root) or MISSING
+        if steps and value is not MISSING:
+            value = _variables(value).get(steps.pop(0)[1], MISSING)
         for step in steps:
-            if id(value) not in parts:
-                parts[id(value)] = places.parts_of(value)
-            value = parts[id(value)].get(step, MISSING)
+            if id(value) not in self._parts:
+                self._parts[id(value)] = places.parts_of(value)
+            value = self._parts[id(value)].get(step, MISSING)
         return value
 
+
+def find(entries: list[Entry], follow: Follower) -> list[Any]:
+    """The live object for each entry."""
     found = []
     for entry in entries:
         value = follow(entry["path"])
@@ -340,7 +382,7 @@ def find(entries: list[Entry], finder: code.Finder) -> list[Any]:
         elif value is MISSING or entry.get("class") not in (None, full_name(type(value))):
             raise SnapshotError(
                 f"The state refers to {places.shown(entry['path'])}, which this program lacks or "
-                "has changed. Restore it with the code that it was saved with."
+                "has changed. Restore it with the code and the factory that it was saved with."
             )
         found.append(value)
     return found
@@ -348,13 +390,13 @@ def find(entries: list[Entry], finder: code.Finder) -> list[Any]:
 
 def plan_writes(
     entries: list[Entry], objects: list[Any], load: Callable[[str], Any], *, rewrites_tables: bool
-) -> list[tuple[str, bool, Callable[[], None]]]:
-    """For each entry that differs now: its name, whether the env changes it, and what restores it.
+) -> list[Write]:
+    """One for each entry that differs now.
 
     ``load`` gives the next saved value. ``rewrites_tables`` includes equal tables too, so that they
     hold the same objects as the env's attributes.
     """
-    writes: list[tuple[str, bool, Callable[[], None]]] = []
+    writes: list[Write] = []
     for entry, value in zip(entries, objects, strict=True):
         if "value" in entry:
             continue

@@ -1,7 +1,7 @@
 """Paths to the objects outside an env, which find them again in another process.
 
-A path is a root and some steps, and is part of the file format. A root is ("module", name) or
-("class", module, qualified name). A step is a key of what ``parts_of`` returns.
+A path is a root and some steps, and is part of the file format. A root is ("module", name),
+("class", module, qualified name) or ("factory",). A step is a key of what ``parts_of`` returns.
 """
 
 from __future__ import annotations
@@ -73,11 +73,11 @@ def parts_of(value: Any) -> dict[Step, Any]:
 
 
 def shown(path: Path) -> str:
-    text = path[0][-1]
+    text = "" if path[0] == ("factory",) else path[0][-1]
     for kind, key in path[1:]:
         if key != "cell_contents":
             text += f".{key}" if kind in ("attribute", "cell") else f"[{key!r}]"
-    return str(text)
+    return str(text).removeprefix(".")
 
 
 def is_record(value: object, is_users: Callable[[str], bool]) -> bool:

@@ -13,7 +13,17 @@ import numpy as np
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError, summary_of
 from fastenv._snapshot import labels
-from fastenv._snapshot.state import adapters, code, monitors, outside, sets, sharing, simulators
+from fastenv._snapshot.state import (
+    adapters,
+    code,
+    constants,
+    monitors,
+    outside,
+    set_order,
+    sets,
+    sharing,
+    simulators,
+)
 from fastenv._snapshot.state.graph import Reader
 from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
 from fastenv._snapshot.state.objects import replace_attributes
@@ -38,12 +48,14 @@ def plan_restore(
     generators = [_Generator(layers, saved) for saved in record["generators"]]
     targets = [layer.target for layer in layers]
     finder = code.Finder(targets, record["definitions"], record["python"])
+    set_order.check(record.get("set order"))
+    follow = outside.Follower(finder, surroundings.factory)
     in_place = {
         "layer": targets,
         "simulator": held,
         "generator": [generator.live for generator in generators],
         "batch": [batch],
-        "outside": outside.find(record.get("outside", []), finder),
+        "outside": outside.find(record.get("outside", []), follow),
     }
     reader = Reader(record["values"], in_place, finder)
     contents = [
@@ -57,7 +69,7 @@ def plan_restore(
     ]
     streams: list[Action] = []
     if "sharing" in record:  # Format 1 has none of this.
-        actions += _plan_outside(record, reader, in_place["outside"], surroundings)
+        actions += _plan_outside(record, reader, in_place["outside"], follow, surroundings)
         streams = sharing.plan_streams(layers, record["sharing"], surroundings)
     # A layer's own function runs after all that it might read, and inner ones before outer.
     for index in sorted(range(len(layers)), key=lambda i: (layers[i].has_own_functions, -i)):
@@ -75,13 +87,18 @@ def plan_restore(
 
 
 def _plan_outside(
-    record: dict[str, Any], reader: Reader, objects: list[Any], surroundings: Surroundings
+    record: dict[str, Any],
+    reader: Reader,
+    objects: list[Any],
+    follow: outside.Follower,
+    surroundings: Surroundings,
 ) -> list[Action]:
     """Reads the rest of the values: what is outside the env, and the order of every set."""
     saved = record["sharing"]
     rewrites = saved["holds part of a table"] and len(saved["envs"]) == 1
     load = functools.partial(_load, reader)
     writes = outside.plan_writes(record["outside"], objects, load, rewrites_tables=rewrites)
+    writes += constants.plan_writes(record.get("constants", []), follow, surroundings.notes)
     sharing.check_writes(writes, saved, surroundings)
     return [write for _, _, write in writes] + [
         functools.partial(sets.arrange, *each) for each in load("order of its sets")

@@ -8,7 +8,17 @@ from typing import Any
 
 from fastenv._adapters.asyncio import resolved
 from fastenv._common.errors import SnapshotError
-from fastenv._snapshot.state import adapters, code, monitors, sets, sharing, simulators
+from fastenv._snapshot.state import (
+    adapters,
+    code,
+    constants,
+    given,
+    monitors,
+    set_order,
+    sets,
+    sharing,
+    simulators,
+)
 from fastenv._snapshot.state.arrays import Views
 from fastenv._snapshot.state.graph import Writer
 from fastenv._snapshot.state.layers import GETTER, SETTER, Layer, outline_of
@@ -35,11 +45,19 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
         "generator": generators,
         "batch": [] if batch is None else [batch],
     }
-    writer, outside, met = _write_all(layers, contents, in_place, len(surroundings.envs) > 1)
+    writer, outside, met = _write_all(layers, contents, in_place, surroundings)
     everything = [*writer.met.values(), *outside.objects]
     _refuse_addresses(everything, layers[-1])
     kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
     writer.write([(each, sets.layout_of(each)) for each in everything if type(each) in kinds])
+    read = _save_constants(layers, outside, met)
+    has_globals = bool(outside.entries or read)
+    held = [*everything, *in_place["layer"]]
+    kept = {id(None), *map(id, outside.objects), *map(id, in_place["layer"])}
+
+    def is_copied(value: Any) -> bool:
+        return id(value) in writer.met and id(value) not in kept and not callable(value)
+
     return {
         "python": code.PYTHON,
         "outline": outline_of(layers[0].target),
@@ -61,7 +79,9 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
             if layer.is_adapter
         },
         "outside": outside.entries,
-        "sharing": sharing.describe(layers, outside, met, surroundings),
+        "constants": read,
+        "set order": set_order.describe(outside.survey, held, is_copied),
+        "sharing": sharing.describe(layers, outside, met, surroundings, has_globals=has_globals),
         "values": writer.file.getvalue(),
         "definitions": writer.definitions,
     }
@@ -71,7 +91,7 @@ def _write_all(
     layers: list[Layer],
     contents: list[dict[str, Any]],
     in_place: dict[str, list[Any]],
-    is_shared: bool,
+    surroundings: Surroundings,
 ) -> tuple[Writer, Outside, dict[int, Any]]:
     """Also returns the objects in the layers' attributes, by id.
 
@@ -84,7 +104,7 @@ def _write_all(
         _write_layers(layers, contents, writer)
         met, is_first = dict(writer.met), outside is None
         if outside is None:
-            outside = _outside_of(layers, met, is_shared)
+            outside = _outside_of(layers, met, surroundings)
             outside.add_all(met.values())
         else:
             _write_outside(outside, writer, layers[-1])
@@ -113,19 +133,44 @@ def _refuse_addresses(values: list[Any], innermost: Layer) -> None:
             )
 
 
-def _outside_of(layers: list[Layer], met: dict[int, Any], is_shared: bool) -> Outside:
+def _survey_of(layers: list[Layer], met: dict[int, Any], **keywords: Any) -> Survey:
     automatic = [layer.target for layer in layers if not layer.has_own_functions]
     own = [layer.target for layer in layers if layer.has_own_functions]
+    return Survey(automatic, met.values(), own, **keywords)
+
+
+def _outside_of(layers: list[Layer], met: dict[int, Any], surroundings: Surroundings) -> Outside:
+    env, envs, factory = layers[0].target, surroundings.envs, surroundings.factory
+    shared = {}
+    if surroundings.may_share_objects:
+        shared = given.shared(factory, met, envs.values(), surroundings.notes)
     while True:
         module_count = len(sys.modules)
-        survey = Survey(automatic, met.values(), own)
-        if survey.hidden_state and not own:
+        survey = _survey_of(layers, met)
+        shared = {name: value for name, value in shared.items() if id(value) not in survey.played}
+        # Only a path into one needs the slow analysis of what the env changes.
+        if opened := {name: v for name, v in shared.items() if given.holds_part_of(env, v)}:
+            survey = _survey_of(layers, met, given=opened)
+        if survey.hidden_state and not any(layer.has_own_functions for layer in layers):
             raise SnapshotError(
                 f"Cannot capture the env: it uses {survey.hidden_state}. {_fix_for(layers[-1])}"
             )
-        outside = Outside(layers[0].target, survey, met, is_shared=is_shared)
+        outside = Outside(env, factory, survey, met, is_shared=len(envs) > 1)
         if len(sys.modules) == module_count:  # Or it has imported what the env imports late.
+            outside.add_given(shared)
             return outside
+
+
+def _save_constants(layers: list[Layer], outside: Outside, met: dict[int, Any]) -> list[Any]:
+    packages = None
+    if outside.survey.calls_packages:
+        packages = _survey_of(layers, met, reads_packages=True)
+    try:
+        return constants.save(outside, packages)
+    except UncapturableError as error:
+        raise SnapshotError(
+            f"Cannot capture the env: it uses {error}. {_fix_for(layers[-1])}"
+        ) from None
 
 
 def _fix_for(layer: Layer) -> str:

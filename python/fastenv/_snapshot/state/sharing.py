@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from fastenv._common.errors import SnapshotError
 from fastenv._common.global_streams import GlobalStreams
 from fastenv._snapshot.state.layers import Layer, is_vector_wrapper
-from fastenv._snapshot.state.outside import Outside
+from fastenv._snapshot.state.outside import Outside, Write
 from fastenv._snapshot.state.survey import Survey
 
 _ISOLATE = "Leave workers unset, so that each such env has a process of its own."
 
 
-class Surroundings(NamedTuple):
+@dataclass(frozen=True)
+class Surroundings:
     """Where an env runs, and what else is saved or restored with it.
 
     Attributes:
@@ -29,8 +31,8 @@ class Surroundings(NamedTuple):
         is_whole: Whether the whole batch is restored, each env from its own state.
     """
 
-    envs: Mapping[int, Any] = {0: None}
-    notes: dict[Any, Any] | None = None
+    envs: Mapping[int, Any] = field(default_factory=lambda: {0: None})
+    notes: dict[Any, Any] = field(default_factory=dict)
     may_share_objects: bool = False
     factory: Callable[[], Any] | None = None
     streams: GlobalStreams | None = None
@@ -40,14 +42,21 @@ class Surroundings(NamedTuple):
 
 
 def describe(
-    layers: list[Layer], outside: Outside, met: dict[int, Any], surroundings: Surroundings
+    layers: list[Layer],
+    outside: Outside,
+    met: dict[int, Any],
+    surroundings: Surroundings,
+    *,
+    has_globals: bool,
 ) -> dict[str, Any]:
     """The record of what the env shares. ``met`` has the objects in its attributes, by id.
 
     Raises:
         SnapshotError: It shares so much that no restore could be exact.
     """
-    draw = _draw_from_script(layers, met.values()) if surroundings.uses_script_streams else None
+    draw = None
+    if surroundings.uses_script_streams:
+        draw = _draw_from_script(layers, met.values(), outside.survey)
     if draw and not surroundings.script_streams_are_saved:
         raise _script_streams_error(layers, draw)
     targets = {id(layer.target): layer.target for layer in layers}
@@ -61,18 +70,14 @@ def describe(
             f"shares with the other envs of its process. {_ISOLATE}"
         )
     return {
-        "envs": sorted(surroundings.envs) if outside.entries else [],
+        "envs": sorted(surroundings.envs) if has_globals else [],
         "holds part of a table": bool(aliases),
         "streams": surroundings.streams.get_state() if surroundings.streams else None,
         "draws from the script": bool(draw),
     }
 
 
-def check_writes(
-    writes: list[tuple[str, bool, Callable[[], None]]],
-    saved: dict[str, Any],
-    surroundings: Surroundings,
-) -> None:
+def check_writes(writes: list[Write], saved: dict[str, Any], surroundings: Surroundings) -> None:
     """Refuses to rewind what other envs go on using, or used when the state was saved."""
     then, now = saved["envs"], sorted(surroundings.envs) if writes else []
     for name, is_changed_by_env, _ in writes:
@@ -108,7 +113,9 @@ def plan_streams(
     return []
 
 
-def _draw_from_script(layers: list[Layer], held: Collection[Any]) -> str | None:
+def _draw_from_script(
+    layers: list[Layer], held: Collection[Any], whole: Survey | None = None
+) -> str | None:
     """How the env uses a global generator outside any layer that gives it private ones."""
     exposed = []
     for layer in layers:
@@ -117,6 +124,8 @@ def _draw_from_script(layers: list[Layer], held: Collection[Any]) -> str | None:
         exposed.append(layer.target)
     if len(exposed) < len(layers) or any(type(value) is GlobalStreams for value in held):
         held = ()  # Such as opponents, which play on private streams.
+    elif whole is not None and not any(layer.has_own_functions for layer in layers):
+        return whole.draw
     return Survey(exposed, held).draw
 
 

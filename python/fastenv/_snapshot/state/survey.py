@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import functools
 import importlib.util
@@ -10,7 +11,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ import numpy as np
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
 from fastenv._common.introspection import module_of, package_of
 from fastenv._isolation.libraries import is_library, is_users
+from fastenv._isolation.source import node_of
 from fastenv._snapshot.state import places
 from fastenv._snapshot.state.bytecode import APPENDS, DottedName, names_in
 from fastenv._snapshot.state.places import MISSING, Step
@@ -37,6 +39,9 @@ _GLOBAL_DRAWS = re.compile(
 _DRAWING_METHODS = frozenset({"rvs", "uniform_", "normal_", "random_", "bernoulli_"})
 # Each keeps its world in the process, where no attribute of the env shows it.
 _PROCESS_SIMULATORS = ("pybullet", "traci", "libsumo")
+# What their modules keep is caches and displays, which do not affect an env.
+_UNREAD = ("torch", "jax", "jaxlib", "tensorflow", "keras", "numba", "ray", "tqdm", "rich", "wandb")
+_MAX_PACKAGE_FUNCTIONS, _MAX_PACKAGE_ITEMS = 200, 32
 _LARGE = 1000  # In a container with more items, only instances of the user's classes are followed.
 _LOGS = (list, set, collections.deque, io.IOBase)
 _GENERATORS = (random.Random, np.random.RandomState)
@@ -51,6 +56,8 @@ class Survey:
         layers: The env and its wrappers.
         held: The objects in their attributes.
         idle: Layers that save their own state. What only they name is not ``played``.
+        given: What the env has from its factory and shares, by name.
+        reads_packages: Whether to read the other installed packages that steps call, too.
 
     Attributes:
         objects: All that was reached, by id. A module is its ``__dict__``.
@@ -62,6 +69,7 @@ class Survey:
         only_in_constructors: The ids of those that only the layers' constructors name.
         keyed_globals: The (id, name) of the variables that steps reach through ``globals()``.
         packages: Those of the layers' classes, apart from known libraries.
+        calls_packages: Whether steps and resets reach the code of any other package.
         function_count: How many of the user's functions were read.
         stored_names: The names that those functions assign.
         stored_by_calls: The names that the other methods assign, such as a curriculum's setter.
@@ -69,14 +77,24 @@ class Survey:
         hidden_state: The first state that they use and that cannot be read, in words.
     """
 
-    def __init__(self, layers: list[Any], held: Iterable[Any] = (), idle: Iterable[Any] = ()):
+    def __init__(
+        self,
+        layers: list[Any],
+        held: Iterable[Any] = (),
+        idle: Iterable[Any] = (),
+        given: dict[str, Any] | None = None,
+        *,
+        reads_packages: bool = False,
+    ) -> None:
         self.objects: dict[int, Any] = {}
         self.parts: dict[int, dict[Step, Any]] = {}
         self.roots: dict[int, Step] = {}
         self.stored_names: set[str] = set()
         self._all_stored: set[str] = set()
         self.keyed_globals: set[tuple[int, str]] = set()
-        self.function_count = 0
+        self.function_count = self._package_function_count = 0
+        self.calls_packages, self._reads_packages = False, reads_packages
+        self._played_functions: list[types.FunctionType] = []
         self.draw: str | None = None
         self.hidden_state: str | None = None
         self._in_place = {id(layer) for layer in (*layers, *idle)}
@@ -97,6 +115,10 @@ class Survey:
         self._samplers: list[str] = []
         self._built = {cls for layer in (*layers, *idle) for cls in type(layer).__mro__}
 
+        if given:
+            self._add_root(given, ("factory",))
+            for name in given:
+                self._name(given, name)
         self._add_held([*layers, *held], {type(layer) for layer in idle})
         self._drain()
         if self._samplers and any(package_of(cls) == "pandas" for cls in self._classes):
@@ -105,6 +127,8 @@ class Survey:
         self.played = set(self.objects)
         self.played_names = {(key, step[1]) for key in self.roots for step in self.parts[key]}
         self._is_playing = False
+        if reads_packages:
+            return
         for layer in idle:
             self._add_class(type(layer))
         for name in [name for name in self._waiting if name not in _CONSTRUCTORS]:
@@ -120,7 +144,21 @@ class Survey:
 
     def is_users(self, module: str) -> bool:
         """Whether its code is read: it is one of the user's files, or of the env's package."""
+        if self._is_own(module):
+            return True
+        is_package = not (is_library(module) or module.partition(".")[0] in _UNREAD)
+        self.calls_packages |= is_package and self._is_playing
+        return is_package and self._reads_packages
+
+    def _is_own(self, module: str) -> bool:
         return module.partition(".")[0] in self.packages or _is_users_module(module)
+
+    def trees(self, names: set[str] | None) -> Iterator[tuple[types.FunctionType, ast.AST]]:
+        """The functions that steps and resets reach, or those that use one of ``names``."""
+        for function in self._played_functions:
+            is_wanted = names is None or names & names_in(function.__code__).identifiers
+            if is_wanted and (tree := node_of(function)):
+                yield function, tree
 
     def reaches_torch(self) -> bool:
         """Whether the env holds or names a tensor or a network."""
@@ -133,7 +171,7 @@ class Survey:
                 self._add_class(cls)
         kinds = {cls for cls in classes if issubclass(cls, (type, *_CODE, *_GENERATORS))}
         for value in [value for value in values if type(value) in kinds]:
-            if _is_global_generator(value):
+            if is_global_generator(value):
                 self._note_draw("a global generator")
             elif issubclass(type(value), type):
                 if value not in classes and value not in idle:  # Held to make instances of.
@@ -211,7 +249,7 @@ class Survey:
         cls = type(value)
         self.objects[id(value)], self.parts[id(value)] = value, {}
         self._note_library("", value)
-        if places.is_plain(value) or _is_global_generator(_owner_of(value)):
+        if places.is_plain(value) or is_global_generator(_owner_of(value)):
             return
         self._add_class(cls)
         is_function = cls is types.FunctionType
@@ -219,8 +257,9 @@ class Survey:
             self._read(value)
         elif is_function or cls is _CACHE:  # A decorator may have wrapped the user's function.
             wrapped = vars(value).get("__wrapped__")
-            self.parts[id(value)]["attribute", "__wrapped__"] = wrapped
-            self._pending.append(wrapped)
+            if wrapped is not None:
+                self.parts[id(value)]["attribute", "__wrapped__"] = wrapped
+                self._pending.append(wrapped)
             if cls is _CACHE and self._is_playing and Survey([], [wrapped]).draw:
                 self._note_hidden(f"the cache of {value.__qualname__}, which holds random draws")
             return
@@ -232,7 +271,10 @@ class Survey:
         cls = type(value)
         if issubclass(cls, (set, frozenset)) or not places.is_open(value, self.is_users):
             return {}
-        if issubclass(cls, places.CONTAINERS) and len(value) > _LARGE:
+        size = len(value) if issubclass(cls, places.CONTAINERS) else 0
+        if self._reads_packages and size > _MAX_PACKAGE_ITEMS:  # Such as a registry of functions.
+            return {}
+        if size > _LARGE:
             kinds = set(map(type, dict.values(value) if isinstance(value, dict) else value))
             kinds = {kind for kind in kinds if self.is_users(module_of(kind))}
             parts = places.parts_of(value) if kinds else {}
@@ -250,6 +292,10 @@ class Survey:
     def _read(self, function: types.FunctionType) -> None:
         names, namespace = names_in(function.__code__), function.__globals__
         self.function_count += 1
+        if self._reads_packages and not self._is_own(module_of(function)):
+            self._package_function_count += 1
+            if self._package_function_count > _MAX_PACKAGE_FUNCTIONS:  # The nearest came first.
+                return
         self._add_root(namespace, ("module", namespace.get("__name__", "__main__")))
         for name in sorted(names.attributes - self._names):
             self._use_name(name)
@@ -260,6 +306,7 @@ class Survey:
                 self._use_name(name)
         self._all_stored |= names.stored
         if self._is_playing:
+            self._played_functions.append(function)
             self.stored_names |= names.stored
             if DottedName("global", "globals") in names.dotted:
                 for name in names.attributes.intersection(function.__code__.co_consts):
@@ -295,7 +342,7 @@ class Survey:
             name = f"{value.__module__}.{value.__name__}"
         owner = _owner_of(value)
         is_method = owner is not value
-        if _is_global_generator(owner):
+        if is_global_generator(owner):
             if not (is_method and value.__name__ == "seed"):
                 library = "random" if owner is PYTHON_GENERATOR else "np.random"
                 self._note_draw(f"{library}.{value.__name__}" if is_method else library)
@@ -321,7 +368,7 @@ def _owner_of(value: Any) -> Any:
     return value.__self__ if is_method else value
 
 
-def _is_global_generator(value: object) -> bool:
+def is_global_generator(value: object) -> bool:
     return value is PYTHON_GENERATOR or value is NUMPY_GENERATOR
 
 
