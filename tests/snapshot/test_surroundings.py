@@ -5,7 +5,6 @@ import functools
 import importlib
 import os
 import sys
-import types
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,13 +50,19 @@ def scoring(score, **attributes):
 # Globals that are only read
 
 
+@dataclass(frozen=True)
+class Arguments:
+    wind: int
+    job: int
+
+
 class Mode(enum.Enum):
     EASY = 1
     HARD = 2
 
 
 GRAVITY, MAZE, LEVELS, FOLDER, HEADER = 9.8, np.arange(4.0), [[1], [2]], "/old", ""
-ARGUMENTS, CONFIG = types.SimpleNamespace(wind=2, job=1), {"drag": 3, "run": 1}
+ARGUMENTS, CONFIG = Arguments(wind=2, job=1), {"drag": 3, "run": 1}
 MODE, PRICES, FRAME = Mode.EASY, np.arange(1e5), pandas.DataFrame({"price": [1.0, np.nan]})
 
 
@@ -74,7 +79,7 @@ class Reading(Scorer):
 def test_globals_that_are_only_read_take_their_saved_values(monkeypatch, workers):
     snapshot, expected = saved(Reading, 2, workers)
     others = {"GRAVITY": 1.6, "MAZE": np.ones(7), "LEVELS": [[8]], "FOLDER": "/new"}
-    others |= {"ARGUMENTS": types.SimpleNamespace(wind=0, job=2), "CONFIG": {"drag": 0, "run": 2}}
+    others |= {"ARGUMENTS": Arguments(wind=0, job=2), "CONFIG": {"drag": 0, "run": 2}}
     for name, value in others.items():
         monkeypatch.setattr(HERE, name, value)
     monkeypatch.setattr(Reading, "size", 6)
@@ -87,6 +92,21 @@ def test_one_that_is_not_saved_and_differs_is_refused(monkeypatch, name):
     snapshot, _ = saved(Reading)
     monkeypatch.setattr(HERE, name, Mode.HARD if name == "MODE" else globals()[name] + 1)
     pytest.raises(SnapshotError, resumed, snapshot, Reading).match(f"reads .*{name}, which differs")
+
+
+class Rules:
+    @functools.cached_property
+    def table(self):
+        return np.random.default_rng().random(3)
+
+
+RULES = Rules()
+
+
+def test_a_global_that_is_computed_at_its_first_use():
+    factory = scoring(lambda self: RULES.table.sum())
+    snapshot, expected = saved(factory, workers=1)
+    assert resumed(snapshot, factory, workers=1) == expected
 
 
 def test_envs_that_read_different_values_cannot_come_to_share_a_process(monkeypatch):

@@ -55,28 +55,31 @@ def save(outside: Outside, packages: Survey | None) -> list[Constant]:
 
 
 def _walk(survey: Survey, outside: Outside, texts: list[str]) -> list[Constant]:
+    """What another package holds, or a cached property, is taken to be changed by steps."""
     found: list[Constant] = []
     is_own, holders = outside.survey.is_users, outside.holders()
     pending: list[tuple[Path, int, bool]] = [
         ((root,), key, not is_own(root[1])) for key, root in survey.roots.items() if root[1:]
     ]
     seen = set(survey.roots)
-    for path, key, in_package in pending:
+    for path, key, is_holder_changed in pending:
+        cls = type(survey.objects[key])
         for step, part in _parts_read(survey, key).items():
             if part is MISSING or step[1] in _NOT_DATA or outside.saves(key, step, part):
                 continue
-            if in_package and places.is_plain(part) and step[1] not in survey.stored_names:
+            is_cached = isinstance(getattr(cls, str(step[1]), None), functools.cached_property)
+            is_changed = is_holder_changed or is_cached
+            if is_changed and places.is_plain(part) and step[1] not in survey.stored_names:
                 continue
             is_divided = id(part) in holders or _named_parts(survey, id(part))
             limit = _MAX_BYTES if is_own(path[0][1]) else _MAX_PACKAGE_BYTES
             if not is_divided and (stored := _stored(part, texts, limit)):
-                found.append(((*path, step), in_package, *stored))
+                found.append(((*path, step), is_changed, *stored))
             elif id(part) in survey.played and id(part) not in seen:
                 seen.add(id(part))
-                is_packaged = not is_own(module := module_of(type(part))) and survey.is_users(
-                    module
-                )
-                pending.append(((*path, step), id(part), in_package or is_packaged))
+                module = module_of(type(part))
+                is_changed |= survey.is_users(module) and not is_own(module)
+                pending.append(((*path, step), id(part), is_changed))
     return found
 
 
@@ -184,27 +187,26 @@ def plan_writes(saved: list[Constant], follow: Follower, notes: dict[Any, Any]) 
     writes: list[Write] = []
     for path, is_changed, form, data in saved:
         holder, step = follow(path[:-1], path[1][1]), path[-1]
-        if holder is os.environ:
-            live: Any = os.environ.get(step[1])
-        else:
-            live = follow(path)
-        if live is MISSING and (is_changed or len(path) == 2):
-            continue  # It is made at its first use, or the code no longer has it.
+        live: Any = os.environ.get(step[1]) if holder is os.environ else follow(path)
         value = pickle.loads(data) if form == "pickle" else data
-        if not contents.are_equal(notes.setdefault((id(holder), step), value), value):
+        if live is MISSING and len(path) == 2 and not is_changed:
+            continue  # The code no longer has it.
+        if holder is not MISSING and not contents.are_equal(
+            notes.setdefault((id(holder), step), value), value
+        ):
             raise SnapshotError(
                 f"The envs were saved with different values of {places.shown(path)}, and now "
                 "share a process. Restore them on the same workers."
             )
-        if not contents.are_equal(_digest(live) if form == "digest" else live, value):
-            name = places.shown(path)
-            write = None if form == "digest" else _writer(holder, step, live, value)
-            if write is None:
-                raise SnapshotError(
-                    f"The env reads {name}, which differs in this program. Restore it with the "
-                    "code and data that it was saved with, and seed what generates that data."
-                )
-            writes.append((name, is_changed, write))
+        if contents.are_equal(_digest(live) if form == "digest" else live, value):
+            continue
+        if form != "digest" and (write := _writer(holder, step, live, value)):
+            writes.append((places.shown(path), is_changed, write))
+        elif not (live is MISSING and is_changed):  # Or else it is made at its first use.
+            raise SnapshotError(
+                f"The env reads {places.shown(path)}, which differs in this program. Restore it "
+                "with the code and data that it was saved with, and seed what generates that data."
+            )
     return writes
 
 
@@ -215,9 +217,11 @@ def _writer(holder: Any, step: Step, live: Any, value: Any) -> Callable[[], Any]
             return functools.partial(contents.write, live, held)
     if holder is os.environ and value is None:
         return functools.partial(os.environ.pop, step[1], None)
-    if holder is os.environ or isinstance(holder, dict) or type(holder) is list:
-        return None if live is MISSING else functools.partial(holder.__setitem__, step[1], value)
-    if step[0] != "attribute" or live is MISSING or isinstance(holder, functools.partial):
+    is_item = step[0] == "item" and (live is not MISSING or not isinstance(holder, list))
+    is_variable = step[0] == "attribute" and type(holder) is dict
+    if is_variable or (is_item and isinstance(holder, (dict, list, type(os.environ)))):
+        return functools.partial(holder.__setitem__, step[1], value)
+    if step[0] != "attribute" or holder is MISSING or isinstance(holder, functools.partial):
         return None
     assign: Any = setattr if isinstance(holder, type) else object.__setattr__
     return functools.partial(assign, holder, step[1], value)

@@ -51,7 +51,7 @@ def save(layers: list[Layer], surroundings: Surroundings, batch: object = None) 
     kinds = {cls for cls in set(map(type, everything)) if issubclass(cls, (set, frozenset))}
     writer.write([(each, sets.layout_of(each)) for each in everything if type(each) in kinds])
     read = _save_constants(layers, outside, met)
-    has_globals = bool(outside.entries or read)
+    has_globals = bool(outside.entries) or any(is_changed for _, is_changed, *_ in read)
     held = [*everything, *in_place["layer"]]
     kept = {id(None), *map(id, outside.objects), *map(id, in_place["layer"])}
 

@@ -29,6 +29,8 @@ _PLAY_METHODS = re.compile(
     r"(step|reset|observation|reward|action|act|observe)(s|_async|_wait|_model)?$"
     r"|__(?!(init|new|del|repr|str|init_subclass)__)\w+__$"
 )
+# Those that ``dataclass`` and attrs write name every field, though steps may read only some.
+_GENERATED = re.compile(r"__(eq|ne|lt|le|gt|ge|hash|setattr|delattr)__")
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _GLOBAL_DRAWS = re.compile(
     r"""random$ | numpy\.random(\.(sample|ranf))?$
@@ -253,6 +255,12 @@ class Survey:
             return
         self._add_class(cls)
         is_function = cls is types.FunctionType
+        if (
+            is_function
+            and value.__code__.co_filename[0] == "<"
+            and _GENERATED.match(value.__name__)
+        ):
+            return
         if is_function and self.is_users(value.__globals__.get("__name__", "__main__")):
             self._read(value)
         elif is_function or cls is _CACHE:  # A decorator may have wrapped the user's function.
