@@ -54,8 +54,11 @@ def seconds_per_step(envs, actions):
 )
 def test_against_the_env_alone(make, rows, workers, measure, report, short):
     blocks = max(workers, 1)
-    with fastenv.VectorEnv([partial(make, rows // blocks)] * blocks, workers=workers) as batch:
-        rounds = {batch: [], make(rows): []}
+    with (
+        fastenv.VectorEnv([partial(make, rows // blocks)] * blocks, workers=workers) as batch,
+        fastenv.VectorEnv([partial(make, rows)], workers=0) as whole,
+    ):
+        rounds = {batch: [], make(rows): []} | ({whole: []} if workers else {})
         actions = np.random.default_rng(0).integers(batch.single_action_space.n, size=(32, rows))
         for envs in rounds:
             envs.reset(seed=0)
@@ -66,12 +69,12 @@ def test_against_the_env_alone(make, rows, workers, measure, report, short):
                 found.append(seconds_per_step(envs, actions))
             return rounds[batch][-1]
 
-        measure(one_round, rounds=2 if short else 50)
-    ours, alone = (1 / means(found) for found in rounds.values())
+        measure(one_round, rounds=2 if short else 40)
+    ours, alone, *unsplit = (1 / means(found) for found in rounds.values())
     report(
         "Batched envs",
-        f"{make.__name__}: {blocks} x {rows // blocks} rows, workers={workers}",
-        steps_per_second=ours,
-        alone=alone,
-        ratio=ours / alone,
+        f"{make.__name__}: {blocks} x {rows // blocks}, workers={workers}",
+        million_steps_per_second=ours / 1e6,
+        vs_the_env_alone=ours / alone,
+        vs_one_block_in_the_main_process=ours / unsplit[0] if workers else "",
     )

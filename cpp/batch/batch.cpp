@@ -7,6 +7,21 @@
 #include "batch/flags.hpp"
 
 namespace fastenv {
+namespace {
+
+template <typename Sent, typename Kept>
+void read_column(Bytes sent, std::span<Kept> column) {
+  if (sent.size() != column.size() * sizeof(Sent)) {
+    throw MalformedMessage();
+  }
+  for (std::size_t row = 0; row < column.size(); ++row) {
+    Sent value{};
+    std::memcpy(&value, &sent[row * sizeof(Sent)], sizeof(Sent));
+    column[row] = value;
+  }
+}
+
+}  // namespace
 
 Batch::Batch(std::size_t rows, Rules batch_rules)
     : rules(batch_rules),
@@ -38,7 +53,9 @@ void Batch::clear_rows_of(std::size_t env) {
 }
 
 void Batch::clear() {
-  rewards.clear();
+  if (!has_blocks()) {  // Each writes all of its own.
+    rewards.clear();
+  }
   std::ranges::fill(terminated, 0);
   std::ranges::fill(truncated, 0);
   std::ranges::fill(was_reset, 0);
@@ -55,14 +72,19 @@ void Batch::clear() {
   replies_used_ = 0;
 }
 
+// Of a block's long reply, only what is needed later is copied.
 void Batch::absorb(Bytes reply, double now) {
+  absorb_in_place(has_blocks() ? reply : kept(reply), now);
+}
+
+Bytes Batch::kept(Bytes bytes) {
   if (replies_used_ == replies_.size()) {
     replies_.emplace_back();
   }
   Writer& copy = replies_[replies_used_++];
   copy.rewind();
-  copy.append(reply.data(), reply.size());
-  absorb_in_place(copy.bytes(), now);
+  copy.append(bytes.data(), bytes.size());
+  return copy.bytes();
 }
 
 // Flattened, so that a record's fields stay in registers.
@@ -87,7 +109,10 @@ void Batch::absorb(Bytes reply, double now) {
   return (seen & flag::kFailure) != 0;
 }
 
-[[gnu::noinline]] void Batch::note_error(Reader record) { errors.push_back(Record::read(record)); }
+[[gnu::noinline]] void Batch::note_error(Reader unread) {
+  Reader record(has_blocks() ? kept(unread.rest()) : unread.rest());
+  errors.push_back(Record::read(record));
+}
 
 void Batch::absorb_steps(double now) {
   ledger.step_unfinished(0, rewards.values());
@@ -127,7 +152,7 @@ void Batch::apply(const Record& record, double now) {
   }
   if (has(unsigned{flag::kStepInfo} | flag::kFinalObservation | flag::kResetInfo |
           flag::kObjects)) {
-    const auto keep = [](Bytes& kept, Bytes sent) { kept = sent.empty() ? kept : sent; };
+    const auto keep = [](Bytes& own, Bytes sent) { own = sent.empty() ? own : sent; };
     keep(values[row].step_info, record.step_info);
     keep(values[row].final_observation, record.final_observation);
     keep(values[row].reset_info, record.reset_info);
@@ -155,19 +180,23 @@ void Batch::apply_to_game(const Record& record, double now) {
   const Record record = Record::read(unread);
   const std::size_t first = first_row(record.row);
   const std::size_t count = rows_of(record.row);
+  const auto own_rewards = rewards.scalars().subspan(first, count);
   if ((record.flags & flag::kStepped) != 0) {
     Reader step(record.reward);
     if (const int type = step.get<std::uint8_t>(); (record.flags & flag::kTerminated) == 0) {
       reward_types.insert(type);
     }
-    const auto read_into = [&](auto column) {
-      const auto own = column.subspan(first, count);
-      std::memcpy(own.data(), step.take(own.size_bytes()).data(), own.size_bytes());
-      return own;
-    };
-    ledger.step_unfinished(first, read_into(rewards.scalars()));
-    const auto is_terminated = read_into(std::span(terminated));
-    const auto is_truncated = read_into(std::span(truncated));
+    const Bytes reals = step.sized();
+    if (reals.size() == count * sizeof(float)) {
+      read_column<float>(reals, own_rewards);
+    } else {
+      read_column<double>(reals, own_rewards);
+    }
+    ledger.step_unfinished(first, own_rewards);
+    const auto is_terminated = std::span(terminated).subspan(first, count);
+    const auto is_truncated = std::span(truncated).subspan(first, count);
+    read_column<std::uint8_t>(step.take(count), is_terminated);
+    read_column<std::uint8_t>(step.take(count), is_truncated);
     // For a finished row this step was a reset, unless it is flagged again.
     const auto is_finished = std::span(ledger.finished).subspan(first, count);
     for_each_flagged(is_finished, is_finished, [&](std::size_t index) {
@@ -183,14 +212,15 @@ void Batch::apply_to_game(const Record& record, double now) {
         absorb_reset(first + index, now);
       }
     });
-    block_values[record.row].step_info = record.step_info;
+    block_values[record.row].step_info = kept(record.step_info);
   }
   if ((record.flags & flag::kReset) != 0) {
+    std::ranges::fill(own_rewards, 0.0);
     Reader rest(record.result);
     rest.take(2 * sizeof(std::uint32_t));
     const std::span mask(reinterpret_cast<const std::uint8_t*>(rest.take(count).data()), count);
     for_each_flagged(mask, mask, [&](std::size_t index) { absorb_reset(first + index, now); });
-    block_values[record.row].reset_info = record.reset_info;
+    block_values[record.row].reset_info = kept(record.reset_info);
   }
   has_block_values = has_block_values || !record.step_info.empty() || !record.reset_info.empty();
 }

@@ -170,7 +170,8 @@ class Batch {
   void apply(const Record& record, double now);
   void apply_to_game(const Record& record, double now);
   void apply_to_block(Reader unread, double now);
-  void note_error(Reader record);
+  void note_error(Reader unread);
+  Bytes kept(Bytes bytes);  // A copy that lasts until clear().
   void end_episode(std::uint32_t row, double now);
 
   std::vector<std::uint32_t> first_rows_;

@@ -20,22 +20,34 @@ void copy_to_both(std::byte* first, std::byte* second, const std::byte* source, 
   }
 }
 
+// For the usual `state.T`, where NumPy would make a call for each short row. The compiler
+// vectorises the loop for a width that it knows.
+template <std::size_t Known = 4>
+void transpose(float* target, const float* source, std::size_t rows, std::size_t width) {
+  if constexpr (Known != 0) {
+    if (width != Known) {
+      transpose<Known - 1>(target, source, rows, width);
+      return;
+    }
+  }
+  const std::size_t columns = Known != 0 ? Known : width;
+  for (std::size_t row = 0; row < rows; ++row) {
+    for (std::size_t column = 0; column < columns; ++column) {
+      target[(row * columns) + column] = source[(column * rows) + row];
+    }
+  }
+}
+
 void copy_in_c_order(std::byte* target, int type, Shape shape, py::handle value) {
   PyArrayObject* array = as_array(value);
   const bool is_alike = PyArray_TYPE(array) == type && PyArray_ISNOTSWAPPED(array) &&
                         same_shape(shape_of(value), shape);
   if (is_alike && PyArray_IS_C_CONTIGUOUS(array)) {
     copy_bytes(target, data_of(value), static_cast<std::size_t>(PyArray_NBYTES(array)));
-  } else if (is_alike && type == NPY_FLOAT && shape.size() == 2 && PyArray_IS_F_CONTIGUOUS(array)) {
-    // The usual `state.T`, for which NumPy would make a call for each short row.
-    const auto rows = static_cast<std::size_t>(shape[0]);
+  } else if (is_alike && type == NPY_FLOAT && shape.size() == 2 && PyArray_ISFARRAY_RO(array)) {
     const auto width = static_cast<std::size_t>(shape[1]);
-    const std::byte* source = data_of(value);
-    for (std::size_t column = 0; column < width; ++column) {
-      for (std::size_t row = 0; row < rows; ++row, source += sizeof(float)) {
-        std::memcpy(target + (((row * width) + column) * sizeof(float)), source, sizeof(float));
-      }
-    }
+    transpose(reinterpret_cast<float*>(target), reinterpret_cast<const float*>(data_of(value)),
+              static_cast<std::size_t>(shape[0]), width);
   } else {
     const py::object view = owned(
         PyArray_SimpleNewFromData(static_cast<int>(shape.size()), shape.data(), type, target));

@@ -14,7 +14,7 @@
 // A block owns several rows too, and has only such a record. Its actions and infos are whole
 // columns, and the value of its kAbort is the step to report. Two of its fields differ:
 //
-//   kStepped = reward_type:u8 reward:f64* terminated:u8* truncated:u8*
+//   kStepped = reward_type:u8 rewards:sized(f32* | f64*) terminated:u8* truncated:u8*
 //   kResult  = first_row:u32 rows:u32 [was_reset:u8*]
 #pragma once
 

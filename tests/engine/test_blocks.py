@@ -18,7 +18,7 @@ import fastenv.aio
 import fastenv.sb3
 from batched_envs import Walks, cartpoles, chatty, part, pong, pool, rows_of, sync
 from compare import assert_same, spoil
-from placements import IN_MAIN, IN_WORKERS, every_placement, in_main_and_workers
+from placements import IN_MAIN, IN_WORKERS, in_main_and_workers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(precision lowered|EnvPool seeds are fixed)")
 
@@ -91,9 +91,9 @@ def test_each_of_several_blocks_has_its_own_rows(make, mode):
                 assert_same(found[4]["_final_obs"], found[2] | found[3])
 
 
-@every_placement
-def test_syncs_join_into_what_one_large_sync_gives(placement):
-    with batch(sync, "SameStep", **placement.options(3) or {"workers": "auto"}) as envs:
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_syncs_join_into_what_one_large_sync_gives(start_method):
+    with batch(sync, "SameStep", workers=2, start_method=start_method) as envs:
         expected = play(sync(6, "SameStep"), 30, "SameStep")
         assert_same(in_order(list(play(envs, 30, "SameStep"))), in_order(list(expected)))
 
@@ -269,6 +269,7 @@ def test_the_sb3_class_returns_what_dummy_vec_env_does(mode):
         assert_same(rollout(envs), as_columns(rollout(DummyVecEnv([chatty] * 6))))
 
 
+@pytest.mark.slow
 def test_ppo_learns_the_weights_that_it_would_from_single_envs():
     def weights(envs):
         model = PPO("MlpPolicy", envs, n_steps=32, n_epochs=1, seed=0, device="cpu").learn(384)

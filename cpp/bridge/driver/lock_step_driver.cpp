@@ -57,7 +57,7 @@ void LockStepDriver::step(py::handle actions, const py::dict& commands) {
   const std::size_t entries = batch_.has_blocks() ? shard_of_.size() : batch_.rows();
   const bool is_list = PyList_Check(actions.ptr()) && py::len(actions) == entries;
   if (pending() != Pending::kNothing || (!is_list && !fits_actions(actions, batch_.rows()))) {
-    throw std::logic_error("a step needs an idle batch and one action a row");
+    throw std::logic_error("a step needs an idle batch and one action per row");
   }
   start_step(actions, commands.empty() ? nullptr : commands.ptr(), TimeSplit::Phase::kUser);
 }

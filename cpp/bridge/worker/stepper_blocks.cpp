@@ -22,21 +22,15 @@ bool is_block_step(py::handle result, npy_intp rows) {
          is_flags(item(result, 2), rows) && is_flags(item(result, 3), rows);
 }
 
-void write_doubles(Writer& reply, py::handle column, std::size_t rows) {
+// As floats if they are, and otherwise as doubles.
+void write_rewards(Writer& reply, py::handle column, std::size_t rows) {
   const int type = PyArray_TYPE(as_array(column));
-  if (type != NPY_FLOAT) {
-    const py::object doubles = type == NPY_DOUBLE
-                                   ? py::reinterpret_borrow<py::object>(column)
-                                   : owned(PyArray_Cast(as_array(column), NPY_DOUBLE));
-    reply.append(data_of(doubles), rows * sizeof(double));
-    return;
-  }
-  std::byte* target = reply.extend(rows * sizeof(double));
-  const auto* floats = reinterpret_cast<const float*>(data_of(column));
-  for (std::size_t row = 0; row < rows; ++row) {
-    const double value = floats[row];
-    std::memcpy(target + (row * sizeof(value)), &value, sizeof(value));
-  }
+  const py::object reals = type == NPY_FLOAT || type == NPY_DOUBLE
+                               ? py::reinterpret_borrow<py::object>(column)
+                               : owned(PyArray_Cast(as_array(column), NPY_DOUBLE));
+  reply.put(static_cast<std::uint8_t>(type));
+  reply.sized(
+      [&] { reply.append(data_of(reals), rows * item_size(PyArray_TYPE(as_array(reals)))); });
 }
 
 // A NumPy bool may be any byte, as in a view of C memory.
@@ -74,8 +68,7 @@ void Stepper::write_block_step(Turn& turn, py::handle block, py::object result) 
     }
   }
   turn.field(flag::kStepped, [&] {
-    turn.reply->put(static_cast<std::uint8_t>(PyArray_TYPE(as_array(item(result, 1)))));
-    write_doubles(*turn.reply, item(result, 1), rows);
+    write_rewards(*turn.reply, item(result, 1), rows);
     write_flags(*turn.reply, item(result, 2), rows);
     write_flags(*turn.reply, item(result, 3), rows);
   });

@@ -18,6 +18,7 @@ from fastenv._spaces.layout import Layout
 
 # So many of a block's first autoresets are compared with the mode that it declares.
 _CHECKED_AUTORESETS = 32
+_KEPT_BYTES = 8 * 2**20
 
 
 class BlockTraits(NamedTuple):
@@ -39,8 +40,8 @@ def is_block(env: Any) -> bool:
     return all(each is not None for each in found) and has_env_methods(env)
 
 
-class Block(gym.Env[Any, Any]):
-    """It is a ``gym.Env`` only so that calls reach it. ``autoreset`` names the batch's mode."""
+class Block:
+    """What the stepping loop and calls see of it. ``autoreset`` names the batch's mode."""
 
     def __init__(self, env: Any, autoreset: str) -> None:
         self.env, self.rows = env, int(env.num_envs)
@@ -48,16 +49,16 @@ class Block(gym.Env[Any, Any]):
         self.action_space = env.single_action_space
         self.metadata = getattr(env, "metadata", None) or {}
         self.render_mode = getattr(env, "render_mode", None)
+        self.unwrapped = getattr(env, "unwrapped", env)
         self.traits = traits = _traits(env, self.unwrapped)
         self._layout = Layout(self.observation_space)
         self._resets_by_mask = autoreset == "SAME_STEP" != traits.autoreset
         self._checks_left = _CHECKED_AUTORESETS if autoreset == "NEXT_STEP" else 0
         self._ended = np.zeros(self.rows, np.bool_)  # Kept only for those checks.
         self._last: Any = None  # Its own latest observations.
-
-    @property
-    def unwrapped(self) -> Any:
-        return getattr(self.env, "unwrapped", self.env)
+        # Once glibc has freed this much at once, it keeps a step's temporary arrays for the next
+        # step, and no longer has the kernel map their pages again each time.
+        np.empty(_KEPT_BYTES, np.uint8)
 
     def step(self, actions: Any) -> Any:
         result = self.env.step(actions)
@@ -125,7 +126,7 @@ class Block(gym.Env[Any, Any]):
             add_final(infos, rows, finals, last_infos, self.rows)
         return observations, rewards, terminated, truncated, infos
 
-    def reset(  # type: ignore[override]
+    def reset(
         self,
         *,
         seed: int | None = None,
@@ -189,10 +190,9 @@ class Block(gym.Env[Any, Any]):
     def get_wrapper_attr(self, name: str) -> Any:
         return self.render_mode if name == "render_mode" else getattr(self._holder(name), name)
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: Any) -> None:
         """Never makes a new attribute, which would not reach the envs in a ``SyncVectorEnv``."""
         setattr(self._holder(name), name, value)
-        return True
 
     def _holder(self, name: str) -> Any:
         for layer in layers_of(self.env):

@@ -166,7 +166,7 @@ class EnvRunner:
         env = self.envs.pop(env_id, None)
         if env is None:
             return
-        if isinstance(env, gym.Env):
+        if isinstance(env, (gym.Env, Block)):
             self._owners.pop(id(innermost(env)), None)
         self.stepper.seat(env_id, None, None, None)
         try:
@@ -417,8 +417,8 @@ class EnvRunner:
         for text in self.pending_warnings:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
-    def _checked_env(self, env_id: int, made: Any, autoreset: str) -> gym.Env[Any, Any]:
-        env: gym.Env[Any, Any]
+    def _checked_env(self, env_id: int, made: Any, autoreset: str) -> Any:
+        env: Any
         if is_block(made):
             env = Block(made, autoreset)
         else:
@@ -443,7 +443,7 @@ def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
     return any(isinstance(wrapper, wrapper_class) for wrapper in wrappers_of(env))
 
 
-def _agents(env: gym.Env[Any, Any]) -> tuple[Any, ...]:
+def _agents(env: Any) -> tuple[Any, ...]:
     return (None,) * env.rows if isinstance(env, Block) else agents_of(env)
 
 

@@ -199,3 +199,12 @@ def test_a_script_uploads_its_code_runs_the_manuals_and_closes_at_exit(tmp_path)
     )
     run_script(tmp_path, beginning + block, env={"RAY_LOGGER_LEVEL": "warning"})
     assert len(logged(log, "close")) == 2
+
+
+def test_batched_envs():
+    def play(where):
+        with fastenv.VectorEnv([partial(gym.make_vec, "CartPole-v1", 1500)] * 3, **where) as envs:
+            results = [envs.reset(seed=0), *(envs.step(np.ones(4500, int)) for _ in range(12))]
+            return results, envs.reset(options={"reset_mask": np.arange(4500) < 1500})
+
+    assert_same(play(ON_TWO_NODES), play(LOCAL))
