@@ -36,7 +36,12 @@ values = st.recursive(
     | whole_arrays
     | whole_arrays.map(lambda array: array.T[::-1] if array.ndim else array)
     | st.sampled_from([Colour.RED, Point(1, 2), collections.OrderedDict(a=1), np.ma.array([1])]),
-    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(hashables, inner),
+    lambda inner: (
+        st.lists(inner)
+        | st.lists(inner).map(lambda items: np.fromiter(items, object))
+        | st.tuples(inner, inner)
+        | st.dictionaries(hashables, inner)
+    ),
     max_leaves=12,
 )
 
@@ -44,7 +49,7 @@ values = st.recursive(
 def fingerprint(value):
     if isinstance(value, dict):
         return type(value), [(fingerprint(key), fingerprint(item)) for key, item in value.items()]
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) or getattr(value, "dtype", None) == np.dtype(object):
         return type(value), [fingerprint(item) for item in value]
     if isinstance(value, (np.ndarray, np.generic)):
         native = np.asarray(value).astype(value.dtype.newbyteorder("="))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers.vector import NormalizeReward
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -381,6 +382,12 @@ def worded():
     return env
 
 
+class Forgetful(gym.vector.VectorWrapper):
+    def reset(self, **keywords):
+        self.totals = np.zeros(self.num_envs)
+        return super().reset(**keywords)
+
+
 TWO = partial(cartpoles, 2)
 
 
@@ -393,7 +400,9 @@ TWO = partial(cartpoles, 2)
         ([TWO], {"reset_schedule": max}, "reset_schedule="),
         ([TWO], {"spare_fns": [TWO], "workers": 1}, "spare_fns="),
         ([TWO], {"autoreset_mode": "Disabled", "skip_finished": True}, "skip_finished="),
-        ([TWO], {"autoreset_mode": "SameStep"}, "CartPoleVectorEnv ignores .*reset_mask"),
+        ([TWO], {"autoreset_mode": "SameStep"}, "CartPoleVectorEnv mishandles .*reset_mask"),
+        ([lambda: NormalizeReward(sync(2))], {"autoreset_mode": "SameStep"}, "NormalizeReward mis"),
+        ([lambda: Forgetful(sync(2))], {"autoreset_mode": "Disabled"}, "Forgetful mishandles"),
         ([partial(Walks, 2, "SameStep")], {}, "from SameStep to NextStep"),
         ([partial(Walks, 2, "Disabled")], {}, "from Disabled to NextStep"),
         ([undeclared], {}, "does not say when it resets"),

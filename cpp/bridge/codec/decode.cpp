@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 
 #include "bridge/codec/codec.hpp"
@@ -19,6 +20,14 @@ py::object new_scalar(const Numbers& numbers) {
   PyArray_Descr* type = PyArray_DescrFromType(numbers.type);
   const py::object kept_type = owned(reinterpret_cast<PyObject*>(type));
   return owned(PyArray_Scalar(aligned.data(), type, nullptr));
+}
+
+py::object object_array(const py::object& list) {
+  const npy_intp size = PyList_GET_SIZE(list.ptr());
+  py::object array = owned(PyArray_EMPTY(1, &size, NPY_OBJECT, 0));  // Filled with None.
+  std::swap_ranges(PySequence_Fast_ITEMS(list.ptr()), PySequence_Fast_ITEMS(list.ptr()) + size,
+                   reinterpret_cast<PyObject**>(data_of(array)));
+  return array;
 }
 
 // Every item takes at least a byte, which bounds what a bad count can allocate.
@@ -98,6 +107,8 @@ py::object Codec::decode(Reader& reader, int depth) {
     case Tag::kTuple:
     case Tag::kList:
       return decode_sequence(reader, tag, depth);
+    case Tag::kObjects:
+      return object_array(decode_sequence(reader, tag, depth));
     case Tag::kDict:
       return decode_dict(reader, depth);
     case Tag::kScalar:

@@ -139,6 +139,12 @@ bool Codec::write(Writer& writer, py::handle value, int depth) {
   if (PyList_CheckExact(value.ptr())) {
     return depth < kMaxDepth && write_sequence(writer, value, Tag::kList, depth);
   }
+  if (PyArray_CheckExact(value.ptr()) && PyArray_TYPE(as_array(value)) == NPY_OBJECT &&
+      shape_of(value).size() == 1 &&
+      PyDataType_METADATA(PyArray_DESCR(as_array(value))) == nullptr) {
+    return depth < kMaxDepth &&
+           write_sequence(writer, owned(PyArray_ToList(as_array(value))), Tag::kObjects, depth);
+  }
   write_other(writer, value);
   return true;
 }

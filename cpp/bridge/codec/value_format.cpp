@@ -60,6 +60,7 @@ Bytes skip_any_value(Reader& reader, int depth) {
       break;
     case Tag::kTuple:
     case Tag::kList:
+    case Tag::kObjects:
     case Tag::kDict: {
       if (depth >= kMaxReadDepth) {
         throw MalformedMessage();

@@ -25,6 +25,7 @@ enum class Tag : std::uint8_t {
   kArray,    // type:u8 rank:u8 extent:i64s bytes
   kPickled,  // size:u32 bytes
   kHeld,     // index:u32, of an object that never left this process
+  kObjects,  // count:u32 values, of an object array with one axis
 };
 
 // A value that nests deeper than this, or contains itself, is pickled whole.

@@ -46,7 +46,7 @@ void take_actions(BulkStepper& stepper, py::handle actions, const Batch& batch) 
                          (is_discrete ? "integers" : "real numbers"));
   }
   if (!std::cmp_equal(PyArray_SIZE(as_array(array)), batch.rows())) {
-    throw py::value_error("the actions are not one number an env");
+    throw py::value_error("the actions are not one number per env");
   }
   const int wanted = is_discrete ? NPY_INT64 : NPY_DOUBLE;
   const bool is_ready = given == wanted && PyArray_ISCARRAY_RO(as_array(array));

@@ -156,7 +156,7 @@ def check_blocks(
         refuse_for_blocks("be in a Pool", "use fastenv.VectorEnv")
     refused = [name for name in options if name not in _OPTIONS_FOR_BLOCKS]
     for name in refused + ["skip_finished"] * skips_finished:
-        refuse_for_blocks(f"take the option {name}=", "do that in the env or in a vector wrapper")
+        refuse_for_blocks(f"take the option {name}=", "do that in the env")
     for space in descriptions[0][:2]:
         for _, part in walk(space):
             if not is_array_space(part):
@@ -193,12 +193,12 @@ def _check_block(block: BlockTraits, autoreset: str, *, restarts: bool) -> None:
         )
     # A row that has not been reset in its last step can be reset by mask, but cannot skip a step.
     by_mask = block.autoreset != "SAME_STEP" and autoreset != "NEXT_STEP"
-    if block.autoreset != autoreset and (block.ignores_masks or not by_mask):
+    if block.autoreset != autoreset and (block.mask_breaker or not by_mask):
         own, asked = AutoresetMode[block.autoreset].value, AutoresetMode[autoreset].value
         refuse_for_blocks(
             f"change its autoreset mode from {own} to {asked}"
-            + (f', as {block.name} ignores options["reset_mask"]' if by_mask else ""),
-            f'use fastenv.VectorEnv(..., autoreset_mode="{own}"), or give the env the other mode',
+            + (f', as {block.mask_breaker} mishandles options["reset_mask"]' if by_mask else ""),
+            f'give the env that mode, use fastenv.VectorEnv(..., autoreset_mode="{own}")',
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
 from numpy.typing import NDArray
 
 from fastenv._common.signatures import has_env_methods, layers_of
@@ -19,6 +19,8 @@ from fastenv._spaces.layout import Layout
 # So many of a block's first autoresets are compared with the mode that it declares.
 _CHECKED_AUTORESETS = 32
 _KEPT_BYTES = 8 * 2**20
+_GYMNASIUMS = ("gymnasium.envs.", "gymnasium.wrappers.")
+_PLAIN_RESETS = (VectorWrapper.reset, VectorObservationWrapper.reset)
 
 
 class BlockTraits(NamedTuple):
@@ -26,7 +28,7 @@ class BlockTraits(NamedTuple):
 
     name: str
     autoreset: str | None  # An AutoresetMode's name, if it declares one.
-    ignores_masks: bool  # Known to. Any other is checked at each masked reset.
+    mask_breaker: str | None  # A layer that would mishandle a masked reset.
     is_partial: bool  # Whether a step returns other rows than one for each env.
     fixed_seeds: Sequence[int]  # Of its rows, if reset() cannot change them.
 
@@ -223,5 +225,18 @@ def _traits(env: Any, inner: Any) -> BlockTraits:
         config = inner.config
         is_partial = config["batch_size"] not in (0, rows) or config["max_num_players"] > 1
         seeds = config.get("env_seed") or range(config["seed"], config["seed"] + rows)
-    ignores_masks = env is inner and type(inner).__module__.startswith("gymnasium.envs.")
-    return BlockTraits(type(inner).__name__, names.get(mode), ignores_masks, is_partial, seeds)
+    return BlockTraits(type(inner).__name__, names.get(mode), _mask_breaker(env), is_partial, seeds)
+
+
+def _mask_breaker(env: Any) -> str | None:
+    """Gymnasium's batched envs reset every row. A wrapper may clear its state for every row, as
+    Gymnasium's do, and no observation would show that."""
+    layers = layers_of(env)
+    if all(type(each).__module__.startswith(_GYMNASIUMS) for each in layers):
+        return type(layers[-1]).__name__
+    for layer in layers:
+        if isinstance(layer, VectorWrapper) and (reset := type(layer).reset) not in _PLAIN_RESETS:
+            names = getattr(getattr(reset, "__code__", None), "co_consts", ())
+            if reset.__module__.startswith(_GYMNASIUMS) or "reset_mask" not in names:
+                return type(layer).__name__
+    return None
