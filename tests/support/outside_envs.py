@@ -85,7 +85,7 @@ def with_constants():
 # State that the env changes outside itself
 
 VISITS, LEVELS, COUNTS = {}, [], collections.defaultdict(int)
-BOARD, STEPS, TICKETS = np.zeros((2, 2)), 0, itertools.cycle([1, 5, 2, 8, 3])
+BOARD, STEPS, TICKETS = np.zeros((2, 2)), 0, iter([1, 5, 2, 8, 3] * 100)
 DICE, WORLD = np.random.default_rng(0), types.SimpleNamespace(day=0)
 CURRENT, ROOMS, BODIES = None, [Tile("a"), Tile("bb"), Tile("ccc")], {}
 LOCK, LOG, MOVES = threading.Lock(), [], (move for move in itertools.count())

@@ -45,6 +45,11 @@ def _has_distribution(package: str, folder: str) -> bool:
     return bool(folder) and any(Path(folder).glob(f"{package}-*.dist-info"))
 
 
+def members_of(cls: type) -> dict[str, Any]:
+    """Its own, less the function in which Python 3.14 keeps its annotations."""
+    return {name: member for name, member in vars(cls).items() if name != "__annotate_func__"}
+
+
 def closure_of(function: types.FunctionType) -> dict[str, Any]:
     """Its free variables that have a value yet."""
     found = {}

@@ -25,7 +25,7 @@ def publish(module: str, values: Iterable[object]) -> None:
         if not (isinstance(cls, type) and re.match(r"fastenv\b.*\._", cls.__module__)):
             continue
         # typing.get_type_hints would look for their names in the public module.
-        annotations = vars(cls).get("__annotations__", {})
+        annotations = cls.__annotations__
         for name, hint in annotations.items():
             text = getattr(hint, "__forward_arg__", hint)
             if isinstance(text, str):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fastenv._common.introspection import members_of
 from fastenv._isolation import libraries, source
 from fastenv._isolation.references import (
     NOTHING,
@@ -238,7 +239,7 @@ class Program:
             self.doubt(f"uses {cls.__name__}, whose metaclass may keep state")
         if is_library and libraries.library_of(module) not in libraries.FAMILIES:
             return
-        for name, member in vars(cls).items():
+        for name, member in members_of(cls).items():
             functions = list(functions_in(member))
             for each in functions if is_library else ():
                 self.library_names.update(getattr(getattr(each, "__code__", None), "co_names", ()))

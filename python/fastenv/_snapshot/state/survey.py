@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
-from fastenv._common.introspection import module_of, package_of
+from fastenv._common.introspection import members_of, module_of, package_of
 from fastenv._isolation.libraries import is_library, is_users
 from fastenv._isolation.source import node_of
 from fastenv._snapshot.state import places
@@ -233,7 +233,7 @@ class Survey:
                 self._note_hidden(f"{module_of(base)}, which keeps its world in the process")
             if id(base) not in self.roots and self.is_users(module_of(base)):
                 self._add_root(base, ("class", module_of(base), base.__qualname__))
-                self._add_members(base, dict(vars(base)))
+                self._add_members(base, members_of(base))
                 if any(is_library(module_of(parent)) for parent in cls.__mro__[:-1]):
                     # A library's base class calls the methods that override its own.
                     for name in _overridden(base):

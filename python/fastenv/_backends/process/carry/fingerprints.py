@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import fastenv._core as _core
-from fastenv._common.introspection import is_installed, module_of, package_of
+from fastenv._common.introspection import is_installed, members_of, module_of, package_of
 from fastenv._worker.main import WORKER_VARIABLE, worker_mark
 
 Path = tuple[str, ...]  # An attribute of a module, or of one of its classes.
@@ -42,7 +42,7 @@ def attributes_of(module: types.ModuleType) -> Iterator[tuple[Path, Any]]:
 
 
 def _attributes_of_class(cls: type, path: Path) -> Iterator[tuple[Path, Any]]:
-    for name, value in list(vars(cls).items()):
+    for name, value in members_of(cls).items():
         if isinstance(value, types.FunctionType) or not _BOOKKEEPING.fullmatch(name):
             yield (*path, name), value
         if isinstance(value, type) and value.__qualname__ == ".".join((*path, name)):
