@@ -1,4 +1,4 @@
-# Needs only Python 3.10+ (3.11+ for the tests), make and a C++20 compiler. Everything else goes into $(VENV).
+# Needs only Python 3.10+ (3.11 to 3.13 for the tests), make and a C++20 compiler. Everything else goes into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 ENV ?= HalfCheetah-v5
@@ -30,6 +30,8 @@ OLD_GYMS := 0.23.1 0.26.2
 # What only packaging needs is kept apart, and installed when first used.
 TOOLS := $(abspath $(VENV))/packaging
 WHEEL_PY := $(TOOLS)/python/bin/python
+# Few systems have the newest Python, so the shipping tests bring their own.
+export PATH := $(PATH):$(TOOLS)/python3.14/bin
 MACHINE := $(shell uname -m)
 # The kernels' speed depends on the compiler: run `make benchmark-wheel` after changing it.
 GCC_x86_64 := gxx_impl_linux-64=12.4 sysroot_linux-64=2.17
@@ -52,7 +54,7 @@ SWITCHES_aarch64 := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 
 .PHONY: bench test quick test-python test-cpp $(CPP_BUILDS) test-bridge test-shipping test-wheels \
   wheels-to-test lint format benchmarks benchmark-wheel wheels bundle install test-tools \
-  shipping-tools test-trainers clean
+  shipping-tools test-trainers test-oldest clean
 
 # The race goes ahead without EnvPool where it has no wheel.
 bench: install
@@ -74,6 +76,10 @@ test-trainers: $(VENV)/trainers/.installed $(VENV)/rllib/.installed
 
 quick: $(VENV)/.test-tools install
 	$(PY) -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(TESTS:%=tests/*/test_%.py)
+
+test-oldest: $(VENV)/.test-tools install
+	scripts/need.sh ip iproute2
+	$(PY) -m pytest tests/project/on_old_releases.py
 
 benchmarks: $(VENV)/.test-tools install
 	$(PIP) -r requirements/benchmarks.txt
@@ -98,9 +104,9 @@ test-shipping: test-wheels test-cpp-aarch64
 test-wheels: wheels-to-test shipping-tools $(VENV)/.test-tools install
 	FASTENV_TOOLS=$(TOOLS) $(PY) -m pytest tests/project/shipping
 
-wheels-to-test: $(WHEEL_TOOLS)
+wheels-to-test: $(WHEEL_TOOLS) $(TOOLS)/.python3.14
 	rm -rf build/wheelhouse
-	nice $(BUILD_WHEELS) --folder build/wheelhouse 3.10 3.13
+	nice $(BUILD_WHEELS) --folder build/wheelhouse 3.10 3.14
 
 test-cpp: test-cpp-thread test-cpp-address test-cpp-portable
 
@@ -160,7 +166,8 @@ $(VENV)/.test-tools: $(VENV)/.build-tools requirements/test.txt requirements/env
 	set -e; for version in $(OLD_GYMS); do \
 	  $(PIP) --no-deps --upgrade --target $(VENV)/old/gym-$$version gym==$$version gym-notices; \
 	done
-	$(PIP) --no-deps --upgrade --target $(VENV)/old/oldest -r requirements/oldest.txt
+	rm -rf $(VENV)/old/oldest
+	$(PIP) --no-deps --target $(VENV)/old/oldest -r requirements/oldest.txt
 	touch $@
 
 # These see the packages of $(VENV), and hold only what they add or need in another version.
@@ -174,6 +181,11 @@ $(VENV)/%/.installed: requirements/%.txt $(VENV)/.test-tools | install
 $(TOOLS)/.python: requirements/wheels.txt
 	$(PYTHON) -m venv $(TOOLS)/python
 	$(WHEEL_PY) $(INSTALL) -r $<
+	touch $@
+
+# The second name rules out the free-threaded build.
+$(TOOLS)/.python3.14:
+	scripts/conda_forge.sh $(TOOLS)/python3.14 python=3.14 'python_abi=3.14=*_cp314'
 	touch $@
 
 # Without its specs file, the compiler does not write its own folder into what it links.

@@ -53,7 +53,7 @@ def main() -> None:
     given = parser.parse_args()
     found = [*map(pythons.require, given.versions)] or [*map(pythons.find, pythons.VERSIONS)]
     if not any(found):
-        sys.exit("no CPython from 3.10 to 3.13 with its headers was found; put one on the PATH")
+        sys.exit("no CPython from 3.10 to 3.14 with its headers was found; put one on the PATH")
 
     with tempfile.TemporaryDirectory() as scratch:
         run("build", "--quiet", "--sdist", "--outdir", scratch, ROOT)

@@ -19,7 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Run by `make test-shipping`, by test_ray.py and by `make test-trainers`, which prepare for them.
 collect_ignore = ["project/shipping", "backends/on_ray", "trainers"]
 
-_LIBRARY_MARKS = ("from multiprocessing.", "-packages/ray/", "ray::")
+_LIBRARY_MARKS = ("from multiprocessing.", "-packages/ray/", "/oldest/ray/", "ray::")
 
 settings.register_profile(
     "seeded",

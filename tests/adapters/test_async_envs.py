@@ -110,6 +110,7 @@ def test_close_cancels_a_step_and_awaits_each_envs_close(where, tmp_path):
 
 
 @in_one_shard
+@pytest.mark.old_releases
 def test_errors_restarts_and_snapshots(where):
     with fastenv.VectorEnv(async_clocks(3), **where) as envs:
         envs.reset(seed=0)

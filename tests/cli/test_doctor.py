@@ -101,6 +101,7 @@ def test_a_trial_that_raises_fails_alone(examine, monkeypatch):
     assert shown["in the main process"] == shown["in 2 workers"] == "ok"
 
 
+@pytest.mark.old_releases
 def test_a_wrong_value_fails(examine, monkeypatch):
     make_vec = fastenv.make_vec
 

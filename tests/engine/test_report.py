@@ -64,6 +64,7 @@ def test_a_pool_and_asyncio_count_their_waits_as_the_envs():
 
 
 @pytest.mark.parametrize("mode", [None, "native"])
+@pytest.mark.old_releases
 def test_it_prints_through_wrappers(mode):
     from stable_baselines3.common.vec_env import VecNormalize
 

@@ -72,6 +72,7 @@ def test_images_text_and_vector_rewards_are_kept_exactly(
 
 
 @both_ways
+@pytest.mark.old_releases
 def test_it_holds_what_the_transforms_gave(way, tmp_path):
     options = {"transform_obs": np.negative, "transform_reward": np.negative, "workers": 0}
     options |= {"max_episode_steps": 3, "record": tmp_path / "a-v0", **played_by(way, lean)}

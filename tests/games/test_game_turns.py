@@ -45,6 +45,7 @@ class PlainTurns(gym.Env):
 
 @in_main_and_workers
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+@pytest.mark.old_releases
 def test_connect_four_equals_a_plain_loop(mode, where):
     generator, ends = np.random.default_rng(0), 0
     plain = gym.vector.SyncVectorEnv([PlainTurns] * 3, autoreset_mode=mode)

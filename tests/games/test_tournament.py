@@ -154,6 +154,7 @@ def test_demonstrations_replay_to_a_win():
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])
+@pytest.mark.old_releases
 def test_a_video_has_a_frame_for_every_step(suffix, tmp_path):
     results = tournament(blast, ["builtin"] * 4, episodes=4)
     match = max(results.matches, key=lambda each: each.length)

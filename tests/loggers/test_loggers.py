@@ -49,6 +49,7 @@ def run(script, folder):
 
 
 @pytest.mark.parametrize("vector_class", [fastenv.VectorEnv, fastenv.sb3.VecEnv])
+@pytest.mark.old_releases
 def test_every_logger_records_every_episode_of_a_batch(vector_class, tmp_path, caplog):
     episodes = []
     with MonitorCSV(tmp_path) as monitor, TensorBoard(tmp_path) as board, Console() as console:

@@ -318,6 +318,7 @@ def test_tls(tmp_path, encoding):
 
 
 @pytest.mark.slow
+@pytest.mark.old_releases
 def test_a_busy_peer_is_not_taken_for_a_dead_one(tmp_path):
     """Each side holds the GIL for longer than the other's link_timeout."""
     script = """

@@ -70,6 +70,7 @@ def test_a_token_does_not_leave_the_machine_in_clear_unasked(address, monkeypatc
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2", "localhost", "[::1]"])
 @pytest.mark.parametrize("has_netlink", [True, False])
 @pytest.mark.parametrize("parl", [False, True])
+@pytest.mark.old_releases
 def test_by_default_only_the_servers_own_user_gets_in(host, has_netlink, parl, monkeypatch):
     if has_netlink:
         monkeypatch.delattr(peer_user.OwnUserCheck, "_is_own_process")

@@ -142,6 +142,7 @@ def test_observations_wrappers_and_policies(name, left_to_sb3):
     assert left_to_sb3() == []
 
 
+@pytest.mark.old_releases
 def test_the_code_that_it_replaces_does_not_run():
     replaced = [
         OnPolicyAlgorithm.collect_rollouts,

@@ -57,6 +57,7 @@ def test_get_images_warns_without_a_render_mode():
 
 
 @in_main_and_workers
+@pytest.mark.old_releases
 def test_a_step_that_ends_episodes(where):
     factories = [
         partial(Tally, length=1),

@@ -19,6 +19,7 @@ import gymnasium as gym
 import numpy as np
 
 import fastenv.remote
+from rigs import python_path
 
 # Or gRPC would start its threads again in every worker that a later test forks.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -259,7 +260,7 @@ class Puppet:
 def running(*arguments, **variables):
     """A process that can import this module, and that is gone when the block ends."""
     environ = {name: value for name, value in os.environ.items() if name != "FASTENV_TOKEN"}
-    environ |= {"PYTHONPATH": str(Path(__file__).parent)} | variables
+    environ |= {"PYTHONPATH": python_path()} | variables
     with subprocess.Popen(arguments, env=environ, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

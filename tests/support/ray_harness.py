@@ -17,7 +17,9 @@ from unittest import mock
 
 import pytest
 
-RAY_VERSION = "2.61.0"  # The settings rest on its internals.
+# The settings rest on Ray's internals. Before adding a release, read how it finds its own address,
+# reports usage, and asks clouds for metadata. 2.20 does the last only where it finds a TPU.
+RAY_VERSIONS = ("2.20.0", "2.61.0")
 LOOPBACK = "127.0.0.1"
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -71,7 +73,7 @@ class Nodes:
         import ray
         from ray.cluster_utils import Cluster
 
-        assert ray.__version__ == RAY_VERSION, "check the settings against this Ray's source"
+        assert ray.__version__ in RAY_VERSIONS, "check the settings against this Ray's source"
         self._ray, self._cluster, self._cpus = ray, Cluster(), cpus
         os.environ.pop("OMP_NUM_THREADS", None)  # The nodes should have Ray's own default.
         try:

@@ -127,11 +127,16 @@ def eventually(condition, seconds=20):
     return condition()
 
 
+def python_path():
+    """For a process that imports this module. It keeps the folder of old releases, if any."""
+    return os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
+
+
 def start_script(folder, source, **keywords):
     """Starts a script, with no main guard, that can import this module."""
     script = Path(folder) / "script.py"
     script.write_text(textwrap.dedent(source))
-    environ = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | keywords.pop("env", {})
+    environ = os.environ | {"PYTHONPATH": python_path()} | keywords.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, script], cwd=folder, env=environ, **pipes, **keywords)
 

@@ -5,8 +5,11 @@ It needs nothing but fastenv's own dependencies, and compare.py and scripted.py 
 
 import hashlib
 import json
+import os
 import sys
+import typing
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 import gymnasium as gym
@@ -39,6 +42,29 @@ SCRIPT = Script(
 )
 
 
+@dataclass(frozen=True)
+class Pace:
+    size: int
+
+
+PACE = Pace(3)
+
+
+class Walker(gym.Env):
+    """Python 3.14 keeps annotations in a function, which is neither a method nor state."""
+
+    observation_space = action_space = spaces.Discrete(99)
+    position: int
+
+    def reset(self, *, seed=None, options=None):
+        self.pace, self.position = PACE, 0
+        return 0, {}
+
+    def step(self, action):
+        self.position += self.pace.size
+        return self.position, 0.0, False, False, {}
+
+
 def play(envs, steps):
     """Every result is kept to the end, so that a reused buffer shows."""
     with closing(envs):
@@ -56,6 +82,18 @@ def check_python_envs(start_method):
                 assert_same(play(envs, 40), expected)
 
 
+def check_what_reads_code(start_method):
+    count = 2 * os.cpu_count()
+    with fastenv.VectorEnv([Walker] * count, start_method=start_method) as envs:
+        assert len(envs.worker_pids) < count, envs.placement
+        envs.reset()
+        snapshot = envs.snapshot()
+        for _ in range(2):
+            assert envs.step([0] * count)[0].tolist() == [3] * count
+            envs.restore(snapshot)
+    assert "obs" in typing.get_type_hints(fastenv.Batch)
+
+
 def digest_of_kernel(env_id):
     """Of a long rollout, whose start is checked against Gymnasium. It is the same everywhere."""
     found = play(fastenv.make_vec(env_id, 19, "native"), 250)
@@ -71,6 +109,7 @@ def digest_of_kernel(env_id):
 
 def findings(start_method=None):
     check_python_envs(start_method)
+    check_what_reads_code(start_method)
     return {
         "python": "{}.{}".format(*sys.version_info),
         "numpy": np.__version__,
