@@ -12,17 +12,18 @@ from dial_in_rigs import SECONDS, connecting
 from fastenv.remote import Server
 from fastenv.remote._dial_in import messages
 
-WAYS = ["Ray, lock step", "Ray, `Pool`", "Dialling in"]
 
-
-def test_the_projections_follow_from_the_formulas():
-    row = r"^\| [^|]+ \| ([\d,]+) \| ([\d,]+) \|" + r" ([\d.]+) MB \|" * len(WAYS)
-    rows = re.findall(row, traffic.PAGE.read_text(), re.MULTILINE)
-    assert {envs for _, envs, *_ in rows} == {"1,000", "10,000"}
-    for cells in rows:
-        observation_bytes, envs, *megabytes = (float(cell.replace(",", "")) for cell in cells)
-        totals = [envs * sum(traffic.bytes_an_env(way, observation_bytes)) for way in WAYS]
-        assert megabytes == [float(f"{total / 1e6:.2g}") for total in totals]
+def test_the_projection_follows_from_the_formulas():
+    text = " ".join(traffic.PAGE.read_text().split())
+    found = re.search(
+        r"([\d,]+) envs with ([\d,]+)-byte .* (\d+) MB .* ([\d.]+) s .* 10 Gbit", text
+    )
+    envs, observation_bytes, megabytes, seconds = (
+        float(n.replace(",", "")) for n in found.groups()
+    )
+    for way in ("Ray, lock step", "Ray, `Pool`", "Dialling in"):
+        total = envs * sum(traffic.bytes_an_env(way, observation_bytes))
+        assert (round(total / 1e6, -1), round(total * 8 / 1e10, 2)) == (megabytes, seconds)
 
 
 def test_the_messages_of_a_client_that_dials_in_are_as_large_as_it_says(monkeypatch):
@@ -50,15 +51,19 @@ def test_the_messages_of_a_client_that_dials_in_are_as_large_as_it_says(monkeypa
 @pytest.mark.slow
 def test_the_slurm_scripts_parse_and_use_real_flags():
     import typer.main
-    from ray.scripts.scripts import start
+    from ray.scripts.scripts import cli
 
     from fastenv.cli.app import app
 
-    connect = typer.main.get_command(app).commands["connect"]
-    scripts = re.findall(r"```sh\n(#!.*?)```", traffic.PAGE.read_text(), re.DOTALL)
-    commands = {"ray start": start, "fastenv connect": connect}
-    for script, (words, command) in zip(scripts, commands.items(), strict=True):
+    with_ray, ending = re.findall(r"```sh\n(.*?)```", traffic.PAGE.read_text(), re.DOTALL)
+    dialling_in = with_ray.partition("\n\n")[0] + "\n" + ending
+    assert "\nray get-auth-token" in with_ray
+    assert "get-auth-token" in cli.commands
+    for script, words, command in [
+        (with_ray, "ray start", cli.commands["start"]),
+        (dialling_in, "fastenv connect", typer.main.get_command(app).commands["connect"]),
+    ]:
         subprocess.run(["bash", "-n"], input=script, text=True, check=True)
-        used = re.findall(r"--[\w-]+", " ".join(re.findall(f"{words} (.*)", script)))
+        used = re.findall(r" (--?[\w-]+)", " ".join(re.findall(f"{words}( .*)", script)))
         assert used
         assert set(used) <= {flag for parameter in command.params for flag in parameter.opts}
