@@ -5,6 +5,7 @@ import os
 import signal
 from functools import partial
 
+import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -130,6 +131,33 @@ def test_same_step_by_mask_equals_masked_resets_by_hand(make):
                 fresh, _ = own.reset(options={"reset_mask": ended})
                 assert_same(part(found[0], ended), fresh if make is pool else part(fresh, ended))
         assert envs.episode_counts.min() > 0
+
+
+def test_envpool_goes_on_after_a_lost_life():
+    def make():
+        keywords = {"episodic_life": True, "num_threads": 1}
+        return envpool.make_gymnasium("Breakout-v5", num_envs=1, **keywords)
+
+    def lives(envs):
+        envs.reset()
+        steps = (envs.step(np.ones(1, int)) for _ in range(90))
+        return [each[4].get("final_info", each[4])["lives"][0] for each in steps if each[2][0]][:3]
+
+    with fastenv.VectorEnv([make], autoreset_mode="SameStep", workers=0) as envs:
+        assert lives(envs) == lives(make()) == [4, 3, 2]
+
+
+def test_a_new_block_shows_the_old_ones_rows_until_each_is_reset():
+    env_fns = [partial(Walks, 3, "Disabled", fails_at=2)]
+    options = {"autoreset_mode": "Disabled", "on_failure": "restart", "workers": 0}
+    with fastenv.VectorEnv(env_fns, **options) as envs:
+        last = list(play(envs, 2, "NextStep"))[-1][0]
+        for mask in np.eye(3, dtype=bool):
+            shown = envs.reset(options={"reset_mask": mask})[0]
+            assert_same(part(shown, ~mask), part(last, ~mask))
+            last = shown
+        assert_same(last["place"], envs.envs[0].place)
+        assert envs.step(envs.action_space.sample())[0]["age"].tolist() == [1, 1, 1]
 
 
 def test_large_observations_stay_the_users():
@@ -284,6 +312,7 @@ def test_sb3_gets_the_last_frames_of_ale_even_with_drawn_seeds():
     own = pong(2, "SameStep")
     with fastenv.sb3.VecEnv([partial(pong, 2, "SameStep")], workers=0) as envs:
         seed = envs.seed()[0]
+        assert envs.get_attr("num_envs", 1) == [2]
         assert_same(envs.reset(), own.reset(seed=seed)[0])
         for _ in range(20):
             _, _, dones, infos = envs.step(np.zeros(2, int))
@@ -400,9 +429,14 @@ TWO = partial(cartpoles, 2)
         ([TWO], {"reset_schedule": max}, "reset_schedule="),
         ([TWO], {"spare_fns": [TWO], "workers": 1}, "spare_fns="),
         ([TWO], {"autoreset_mode": "Disabled", "skip_finished": True}, "skip_finished="),
-        ([TWO], {"autoreset_mode": "SameStep"}, "CartPoleVectorEnv mishandles .*reset_mask"),
-        ([lambda: NormalizeReward(sync(2))], {"autoreset_mode": "SameStep"}, "NormalizeReward mis"),
-        ([lambda: Forgetful(sync(2))], {"autoreset_mode": "Disabled"}, "Forgetful mishandles"),
+        ([TWO], {"autoreset_mode": "SameStep"}, "CartPoleVectorEnv does not handle .*reset_mask"),
+        (
+            [lambda: NormalizeReward(sync(2))],
+            {"autoreset_mode": "SameStep"},
+            "NormalizeReward does",
+        ),
+        ([lambda: Forgetful(sync(2))], {"autoreset_mode": "Disabled"}, "Forgetful does not handle"),
+        ([lambda: Changed(pool(2), None)], {"autoreset_mode": "SameStep"}, "around EnvPool"),
         ([partial(Walks, 2, "SameStep")], {}, "from SameStep to NextStep"),
         ([partial(Walks, 2, "Disabled")], {}, "from Disabled to NextStep"),
         ([undeclared], {}, "does not say when it resets"),
@@ -431,6 +465,12 @@ def misdeclared():
     return env
 
 
+def without_masks():
+    env = cartpoles(8)
+    env.metadata = {"autoreset_mode": AutoresetMode.DISABLED}
+    return env
+
+
 def changed(change):
     return lambda: Changed(cartpoles(8), change)
 
@@ -439,7 +479,7 @@ def changed(change):
     ("make", "mode", "message"),
     [
         (misdeclared, "NextStep", "declares next-step autoreset, but gave a reward"),
-        (changed(lambda *all: all), "SameStep", "does not honour .*reset_mask"),
+        (without_masks, "SameStep", "does not honour .*reset_mask"),
         (changed(lambda o, *rest: (o[:1], *rest)), "NextStep", r"has shape \(1, 4\)"),
         (changed(lambda o, r, *rest: (o, 1.0, *rest)), "NextStep", "gave rewards .* shape"),
         (changed(lambda *all: all[:4]), "NextStep", "must return 5 values"),

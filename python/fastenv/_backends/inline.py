@@ -9,6 +9,7 @@ import fastenv._core as _core
 from fastenv._backends.base import Backend, Build, Call, Fault, Feature, Rules
 from fastenv._common.pickling import copy_if_possible
 from fastenv._spaces.layout import Layout
+from fastenv._worker.block import Block
 from fastenv._worker.recipe import Description, Recipe
 from fastenv._worker.runner import EnvRunner
 
@@ -36,7 +37,8 @@ class InlineBackend(Backend):
         return Call("build", env_ids, [(self._recipes[each],) for each in env_ids], "construction")
 
     def local_envs(self) -> dict[int, Any]:
-        return self.runner.envs
+        envs = self.runner.envs.items()
+        return {env_id: env.env if isinstance(env, Block) else env for env_id, env in envs}
 
     def build_all(self) -> list[Description]:
         descriptions = super().build_all()

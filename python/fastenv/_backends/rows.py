@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # What a game, or a block, answers with one result for each of its rows.
 _BY_SEAT = ("action_masks",)
 _BY_BLOCK_ROW = (*_BY_SEAT, "render")
+_READS = ("get", "is_wrapped")  # Of the EnvRunner's methods.
 
 
 class Rows:
@@ -63,7 +64,7 @@ class Rows:
         """A call to some rows as a call to their envs."""
         if not self.are_grouped:
             return call
-        if self.has_blocks and call.name not in self._by_row:
+        if self.has_blocks and call.name not in self._by_row and call.method not in _READS:
             self.whole_owners(call.env_ids, call.name)
         games = call._replace(env_ids=self.owners(call.env_ids), rows=call.env_ids)
         if not isinstance(call.arguments, list):

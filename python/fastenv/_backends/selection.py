@@ -197,8 +197,13 @@ def _check_block(block: BlockTraits, autoreset: str, *, restarts: bool) -> None:
         own, asked = AutoresetMode[block.autoreset].value, AutoresetMode[autoreset].value
         refuse_for_blocks(
             f"change its autoreset mode from {own} to {asked}"
-            + (f', as {block.mask_breaker} mishandles options["reset_mask"]' if by_mask else ""),
-            f'give the env that mode, use fastenv.VectorEnv(..., autoreset_mode="{own}")',
+            + (
+                f', as {block.mask_breaker} does not handle options["reset_mask"]'
+                if by_mask
+                else ""
+            ),
+            f"have the env declare {'Disabled and reset by mask' if by_mask else asked}, "
+            f'use fastenv.VectorEnv(..., autoreset_mode="{own}")',
         )
 
 

@@ -62,7 +62,8 @@ class LockStepEngine(BatchEngine):
         if needs_resets and (finished := self.reset_ledger.finished_rows()):
             raise ResetNeeded(
                 f"{name_envs(finished)} finished, and autoreset is disabled; call "
-                'reset(options={"reset_mask": envs.finished}) first, or pass skip_finished=True'
+                'reset(options={"reset_mask": envs.finished}) first'
+                + ("" if self.rows.has_blocks else ", or pass skip_finished=True")
             )
         with self.resets.until_sent():
             commands = self._between_rounds(self.scheduler.plan, Event.STEP, range(self.count))

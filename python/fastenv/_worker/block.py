@@ -19,7 +19,6 @@ from fastenv._spaces.layout import Layout
 # So many of a block's first autoresets are compared with the mode that it declares.
 _CHECKED_AUTORESETS = 32
 _KEPT_BYTES = 8 * 2**20
-_GYMNASIUMS = ("gymnasium.envs.", "gymnasium.wrappers.")
 _PLAIN_RESETS = (VectorWrapper.reset, VectorObservationWrapper.reset)
 
 
@@ -52,12 +51,14 @@ class Block:
         self.metadata = getattr(env, "metadata", None) or {}
         self.render_mode = getattr(env, "render_mode", None)
         self.unwrapped = getattr(env, "unwrapped", env)
-        self.traits = traits = _traits(env, self.unwrapped)
+        self.traits = traits = _traits(env, self.unwrapped, autoreset)
         self._layout = Layout(self.observation_space)
         self._resets_by_mask = autoreset == "SAME_STEP" != traits.autoreset
         self._checks_left = _CHECKED_AUTORESETS if autoreset == "NEXT_STEP" else 0
         self._ended = np.zeros(self.rows, np.bool_)  # Kept only for those checks.
         self._last: Any = None  # Its own latest observations.
+        self._old: Any = None  # Those of the block that it replaces.
+        self._shows_old = np.zeros(self.rows, np.bool_)
         # Once glibc has freed this much at once, it keeps a step's temporary arrays for the next
         # step, and no longer has the kernel map their pages again each time.
         np.empty(_KEPT_BYTES, np.uint8)
@@ -69,7 +70,7 @@ class Block:
         self._last = result[0]
         if self._checks_left:
             self._check_next_step(*result[1:])
-        return self._reset_ended(*result) if self._resets_by_mask else result
+        return self._reset_ended(actions, result) if self._resets_by_mask else result
 
     def read_step(self, result: Any) -> tuple[Any, ...]:
         """In the form that the stepping loop takes."""
@@ -112,20 +113,21 @@ class Block:
         self._checks_left -= bool(self._ended.any())
         self._ended = terminated | truncated
 
-    def _reset_ended(
-        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
-    ) -> tuple[Any, ...]:
+    def _reset_ended(self, actions: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """Turns a step into one with same-step autoreset."""
-        if (ended := terminated | truncated).any():
-            rows, others = np.flatnonzero(ended), np.flatnonzero(~ended)
-            # Both are copies, as the reset may write into the env's arrays.
-            last, own = self._copied(observations), copy.deepcopy(infos)
-            observations, fresh = self._reset_rows(ended, last, None, {})
-            parts = Part(own, self.rows, others, others), Part(fresh, self.rows, rows, rows)
-            infos = join_infos(parts, self.rows)
-            finals = [self._layout.row(last, row) for row in rows.tolist()]
-            last_infos = join_infos([Part(own, self.rows, rows, rows)], self.rows)
-            add_final(infos, rows, finals, last_infos, self.rows)
+        observations, rewards, terminated, truncated, infos = result
+        if not (ended := terminated | truncated).any():
+            everyone = Part(infos, self.rows, slice(None), slice(None))
+            return *result[:4], join_infos([everyone], self.rows)
+        rows, others = np.flatnonzero(ended), np.flatnonzero(~ended)
+        # Both are copies, as the reset may write into the env's arrays.
+        last, own = copy.deepcopy((self._leaves(observations), infos))
+        observations, fresh = self._reset_rows(ended, last, None, None, actions)
+        parts = Part(own, self.rows, others, others), Part(fresh, self.rows, rows, rows)
+        infos = join_infos(parts, self.rows)
+        finals = [self._layout.row(last, row) for row in rows.tolist()]
+        last_infos = join_infos([Part(own, self.rows, rows, rows)], self.rows)
+        add_final(infos, rows, finals, last_infos, self.rows)
         return observations, rewards, terminated, truncated, infos
 
     def reset(
@@ -138,41 +140,47 @@ class Block:
     ) -> tuple[NDArray[np.bool_], Any, dict[str, Any]]:
         """Returns which rows have been reset, the observations and the infos.
 
-        ``others`` has the observations of the rows outside ``mask``, if this block is new and so
-        must be reset whole.
+        A block that replaces another must be reset whole, whatever the ``mask``. ``others`` then
+        has the old one's observations, which the other rows show until they are reset too.
         """
-        if mask is not None and others is None:
-            observations, infos = self._reset_rows(mask, self._copied(self._last), seed, options)
-        else:
+        if mask is None or others is not None:
             result = self.env.reset(seed=seed, options=options)
             observations, infos = self._unpacked("reset", result, 2)
-            self._last = observations
-        if mask is None:
-            mask = np.ones(self.rows, np.bool_)
-        elif others is not None:
-            rows, leaves = np.flatnonzero(mask), self._copied(others)
-            for kept, new in zip(leaves, self._copied(observations), strict=True):
-                kept[rows] = new[rows]
-            observations = self._layout.observation(leaves)
-            infos = join_infos([Part(infos, self.rows, rows, rows)], self.rows)
+            self._last, self._old = observations, copy.deepcopy(others)
+            self._shows_old[:] = others is not None
+        else:
+            before = copy.deepcopy(self._leaves(self._last))
+            observations, infos = self._reset_rows(mask, before, seed, options)
+        mask = np.ones(self.rows, np.bool_) if mask is None else mask
         self._ended &= ~mask
+        self._shows_old &= ~mask
+        if self._shows_old.any():
+            old = [leaf[self._shows_old] for leaf in self._leaves(self._old)]
+            leaves = _overlaid(self._leaves(observations), self._shows_old, old)
+            observations, rows = self._layout.observation(leaves), np.flatnonzero(mask)
+            infos = join_infos([Part(infos, self.rows, rows, rows)], self.rows)
         return mask, observations, infos
 
     def _reset_rows(
-        self, mask: NDArray[np.bool_], before: list[Any], seed: int | None, options: Any
+        self, mask: Any, before: list[Any], seed: int | None, options: Any, actions: Any = None
     ) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options={**(options or {}), "reset_mask": mask.copy()})
+        """``actions`` are those of the step that has just ended these rows, if one has."""
+        rows, is_envpool = np.flatnonzero(mask), _is_envpool(self.unwrapped)
+        if is_envpool and actions is not None:
+            # Its own autoreset. After a lost life, reset() would start a new Atari game.
+            layout = Layout(self.action_space)
+            own = layout.observation([leaf.find(actions)[rows] for leaf in layout.leaves])
+            result = self.env.step(own, rows)[::4]
+        else:
+            options = {**(options or {}), "reset_mask": mask.copy()}
+            result = self.env.reset(seed=seed, options=options)
         observations, infos = self._unpacked("reset", result, 2)
-        after = [np.asarray(leaf.find(observations)) for leaf in self._layout.leaves]
-        if _is_envpool(self.unwrapped):  # It returns only the rows that it has reset.
-            rows, leaves = np.flatnonzero(mask), copy.deepcopy(before)
-            for kept, new in zip(leaves, after, strict=True):
-                kept[rows] = new
-            observations = self._layout.observation(leaves)
+        after = self._leaves(observations)
+        if is_envpool:  # It returns only those rows.
+            observations = self._layout.observation(_overlaid(before, rows, after))
             infos = join_infos([Part(infos, len(rows), slice(None), rows)], self.rows)
-        elif not all(
-            old.shape == new.shape and np.array_equal(old[~mask], new[~mask], equal_nan=True)
-            for old, new in zip(before, after, strict=True)
+        elif [each.shape for each in after] != [each.shape for each in before] or (
+            self._bytes(after) != self._bytes(_overlaid(before, rows, [new[rows] for new in after]))
         ):
             raise ValueError(
                 f'{self.traits.name} does not honour options["reset_mask"], which fastenv needs '
@@ -182,8 +190,12 @@ class Block:
         self._last = observations
         return observations, infos
 
-    def _copied(self, observations: Any) -> list[Any]:
-        return [np.asarray(leaf.find(observations)).copy() for leaf in self._layout.leaves]
+    def _leaves(self, observations: Any) -> list[Any]:
+        return [np.asarray(leaf.find(observations)) for leaf in self._layout.leaves]
+
+    def _bytes(self, leaves: list[Any]) -> list[bytes]:
+        pairs = zip(leaves, self._layout.leaves, strict=True)
+        return [np.asarray(values, leaf.dtype).tobytes() for values, leaf in pairs]
 
     def close(self) -> None:
         if close := getattr(self.env, "close", None):
@@ -206,37 +218,60 @@ class Block:
         )
 
 
+def _overlaid(leaves: list[Any], rows: Any, values: list[Any]) -> list[Any]:
+    copies = [leaf.copy() for leaf in leaves]
+    for leaf, own in zip(copies, values, strict=True):
+        leaf[rows] = own
+    return copies
+
+
 def _is_envpool(inner: Any) -> bool:
     return any(each.__module__.startswith("envpool.") for each in type(inner).__mro__)
 
 
-def _traits(env: Any, inner: Any) -> BlockTraits:
+def _traits(env: Any, inner: Any, autoreset: str) -> BlockTraits:
+    name, mode, rows = type(inner).__name__, _declared_mode(env, inner), env.num_envs
+    if not _is_envpool(inner):
+        is_partial = type(inner).__module__.startswith("ale_py.") and inner.batch_size != rows
+        return BlockTraits(name, mode, _mask_breaker(env, mode), is_partial, ())
+    config, breaker = inner.config, None
+    if env is not inner:
+        breaker = f"{type(env).__name__} around EnvPool"
+    elif config.get("episodic_life") and autoreset == "DISABLED":
+        breaker = "EnvPool with episodic_life=True"
+    is_partial = config["batch_size"] not in (0, rows) or config["max_num_players"] > 1
+    seeds = config.get("env_seed") or range(config["seed"], config["seed"] + rows)
+    return BlockTraits(name, mode, breaker, is_partial, seeds)
+
+
+def _declared_mode(env: Any, inner: Any) -> str | None:
+    """ALE writes its mode into the metadata that all VectorEnvs inherit, and Gymnasium 1.1 into
+    that of the env's class. So an env's attribute counts first, and the inherited dict never."""
     metadata = getattr(env, "metadata", None) or {}
-    # ALE writes its mode into the metadata that all VectorEnvs inherit, and Gymnasium 1.1 into
-    # that of the env's class. So an env's attribute counts first, and the inherited dict never.
     mode: Any = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
     if mode is None or metadata is getattr(inner, "metadata", None):
         mode = getattr(inner, "autoreset_mode", mode)
-    names = {value: each.name for each in AutoresetMode for value in (each, each.value)}
-    rows = env.num_envs
-    seeds: Sequence[int] = ()
-    is_partial = type(inner).__module__.startswith("ale_py.") and inner.batch_size != rows
-    if _is_envpool(inner):
-        config = inner.config
-        is_partial = config["batch_size"] not in (0, rows) or config["max_num_players"] > 1
-        seeds = config.get("env_seed") or range(config["seed"], config["seed"] + rows)
-    return BlockTraits(type(inner).__name__, names.get(mode), _mask_breaker(env), is_partial, seeds)
+    return next((each.name for each in AutoresetMode if mode in (each, each.value)), None)
 
 
-def _mask_breaker(env: Any) -> str | None:
-    """Gymnasium's batched envs reset every row. A wrapper may clear its state for every row, as
-    Gymnasium's do, and no observation would show that."""
-    layers = layers_of(env)
-    if all(type(each).__module__.startswith(_GYMNASIUMS) for each in layers):
-        return type(layers[-1]).__name__
-    for layer in layers:
-        if isinstance(layer, VectorWrapper) and (reset := type(layer).reset) not in _PLAIN_RESETS:
-            names = getattr(getattr(reset, "__code__", None), "co_consts", ())
-            if reset.__module__.startswith(_GYMNASIUMS) or "reset_mask" not in names:
-                return type(layer).__name__
-    return None
+def _mask_breaker(env: Any, mode: str | None) -> str | None:
+    """Observations need not show that a layer has reset all rows, so its code must read the mask.
+
+    Gymnasium's wrappers that do so still clear the statistics of all rows.
+    """
+    is_read = mode == "DISABLED"  # That mode promises it.
+    while isinstance(env, VectorWrapper):
+        if (reset := type(env).reset) not in _PLAIN_RESETS:
+            if reset.__module__.startswith("gymnasium.") or not _reads_masks(env):
+                return type(env).__name__
+            is_read = True
+        env = env.env
+    return None if is_read or _reads_masks(env) else type(env).__name__
+
+
+def _reads_masks(layer: Any) -> bool:
+    methods = (member for each in type(layer).__mro__ for member in vars(each).values())
+    functions = map(inspect.unwrap, filter(inspect.isfunction, methods))
+    return any(
+        "reset_mask" in each.__code__.co_consts for each in filter(inspect.isfunction, functions)
+    )
