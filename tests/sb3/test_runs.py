@@ -278,3 +278,10 @@ def test_the_slurm_example(tmp_path, monkeypatch, algorithm, steps, every):
     assert [each.returncode for each in (straight, stopped, resumed)] == [0, 75, 0]
     first, second = (load_from_zip_file(tmp_path / f"{n}.zip")[1] for n in ("straight", "stopped"))
     torch.testing.assert_close(first["policy"], second["policy"], rtol=0, atol=0)
+
+
+def test_missing_folders_are_made(tmp_path):
+    path = tmp_path / "runs/seed 0/run.zip"
+    with batch(Windy) as envs:
+        save_run(small(PPO, **ON)(envs).learn(16), path)
+        assert load_run(path, envs).num_timesteps == 16

@@ -11,6 +11,7 @@ import json
 import os
 import random
 import zipfile
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -50,7 +51,8 @@ def save_run(model: BaseAlgorithm, path: str | os.PathLike[str]) -> None:
 
     Args:
         model: An SB3 or sb3-contrib model whose envs are a ``fastenv.sb3.VecEnv``.
-        path: The file's exact name. SB3's own ``load`` can read the model from it.
+        path: The file's exact name. Missing folders are made, as by ``model.save``. SB3's own
+            ``load`` can read the model from it.
 
     Raises:
         SnapshotError: A rollout or an update is under way, or an env cannot be captured.
@@ -77,6 +79,8 @@ def save_run(model: BaseAlgorithm, path: str | os.PathLike[str]) -> None:
         "pending": {name: getattr(model.env.unwrapped, name) for name in _PENDING},
         "rollout start": resume,
     }
+    # The first save may be the one at pre-emption, when an error would cost the whole run.
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
     with atomic.replacing(path) as file:
         model.save(file, include=["_last_lstm_states"])  # type: ignore[arg-type]
         with zipfile.ZipFile(file, "a") as archive:
