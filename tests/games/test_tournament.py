@@ -84,6 +84,15 @@ def test_an_agents_own_generator_does_not_repeat_one_game():
     assert len({match.length for match in results.matches}) > 4
 
 
+def test_the_table_says_when_games_repeat():
+    def table(agents, episodes):
+        return str(tournament(connect_four, agents, episodes=episodes))
+
+    assert "too narrow" in table([first_legal, last_legal, "random"], 30)
+    assert "too narrow" not in table([first_legal, "random"], 20)
+    assert "too narrow" not in table([first_legal, last_legal], 2)
+
+
 def test_the_table_and_the_data():
     results = tournament(blast, ["random", "builtin", "builtin", "builtin"], episodes=40)
     assert [each.games for each in results.standings.values()] == [40, 120]

@@ -33,6 +33,12 @@ from fastenv.games._match import (
 
 Interval = tuple[float, float]
 
+_FEWEST_REPEATS = 5  # Fewer games are often alike by chance.
+_REPEATS_NOTE = (
+    "With some seatings, every game had the same length and result. If those games are copies,\n"
+    "the intervals are too narrow: have models sample, with frozen(model, deterministic=False)."
+)
+
 
 @dataclass(frozen=True)
 class Standing:
@@ -105,7 +111,8 @@ class Results:
         lines = [line.rstrip() for line in captured.get().splitlines()]
         title = f"{self.game}, {len(self.matches)} games"
         key = "Brackets hold 95% intervals. Out counts the times out first, second and so on."
-        return "\n".join([title, *lines, key])
+        notes = [_REPEATS_NOTE] if _seem_to_repeat(self.matches) else []
+        return "\n".join([title, *lines, key, *notes])
 
     def save_video(
         self, path: str | os.PathLike[str], match: Match | int = 0, *, fps: float | None = None
@@ -142,6 +149,15 @@ class Results:
             # Most codecs need even sizes.
             even = [np.pad(f, [(0, n % 2) for n in f.shape[:2]] + [(0, 0)]) for f in frames]
             iio.imwrite(path, even, plugin="FFMPEG", fps=fps, macro_block_size=2)
+
+
+def _seem_to_repeat(matches: list[Match]) -> bool:
+    """Whether some agents, in the same seats, always ended a game in the same way."""
+    endings: dict[tuple[str, ...], list[tuple[object, ...]]] = {}
+    for match in matches:
+        ending = match.length, match.outcomes, match.returns, match.eliminations
+        endings.setdefault(tuple(match.agents.values()), []).append(ending)
+    return any(_FEWEST_REPEATS <= len(each) == each.count(each[0]) for each in endings.values())
 
 
 def _frame(game: Any) -> Any:
