@@ -373,6 +373,13 @@ def test_a_model_keeps_its_padding_and_normalisation(algorithm, keywords):
 
 
 @pytest.mark.slow
+def test_sending_a_model_in_training_points_to_frozen():
+    with fastenv.sb3.VecEnv([lambda: with_opponents(connect_four(), "random")], workers=1) as envs:
+        model = MaskablePPO("MultiInputPolicy", envs)
+        pytest.raises(TypeError, envs.env_method, "set_opponents", model).match("games.frozen")
+        envs.env_method("set_opponents", games.frozen(model))
+
+
 def test_frozen_refuses():
     pytest.raises(TypeError, games.frozen, first_legal).match("give an SB3 model")
     pytest.raises(TypeError, games.frozen, RecurrentPPO("MlpLstmPolicy", "CartPole-v1")).match(

@@ -52,7 +52,8 @@ class BatchBase:
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "a batch cannot be pickled or copied; create another from the same factories, and "
-            "carry its state over with snapshot() and restore()"
+            "carry its state over with snapshot() and restore(). To send an SB3 model, which holds "
+            "its batch, to the envs, wrap it in fastenv.games.frozen"
         )
 
     @property
