@@ -34,6 +34,10 @@ def test_the_code_runs(page, tmp_path):
     assert run.returncode == 0, run.stderr
 
 
+def test_no_python_block_escapes_being_run():
+    assert [page.name for page in PAGES if blocks(page, "py")] == []
+
+
 def shell_commands(program):
     text = "".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
     found = [shlex.split(line, comments=True) for line in re.findall(f"(?m)^{program} .*", text)]
