@@ -99,6 +99,7 @@ BALANCED = Times(1, 0.1, 8, 31.6, 7.9, 0, 7.95, 7.95, 1000)
         ({"mean_work": 3, "total_work": 12}, {"is_pool": True}, "more envs"),
         ({"mean_work": 0.5, "total_work": 2, "slowest": 1, "slowest_steps": 1}, {}, "workers=0"),
         ({"own": 5}, {}, "more envs"),
+        ({"own": 20, "total_work": 2, "mean_work": 0.5, "slowest": 1}, {}, "workers=0"),
         ({"total_work": 8}, {"workers": 0}, "workers"),
         ({"total_work": 8, "rounds": 10**6}, {"workers": 0}, None),
     ],

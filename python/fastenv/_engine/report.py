@@ -135,7 +135,8 @@ def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
         yield times.total_work - parallel, "workers", "leave out workers=0, to use every CPU."
         return
     inline = "pass workers=0, as the envs' steps cost less than reaching a worker does."
-    yield times.waiting - times.total_work, "workers=0", inline
+    # Part of fastenv's own time goes to waking workers and reading replies. Half is a guess.
+    yield times.own / 2 + times.waiting - times.total_work, "workers=0", inline
     more = "use more envs, which share the fixed cost of each step."
     if setup.is_pool:
         yield max(times.waiting - times.mean_work, 0.0), "more envs", more
