@@ -324,3 +324,19 @@ def test_bad_calls_are_refused_and_change_nothing(tmp_path):
 def test_what_cannot_work_is_refused(make, keywords, error, message):
     with pytest.raises(error, match=message):
         VectorEnv([make] * 2, **keywords)
+
+
+class Masked(gym.Env):
+    observation_space = spaces.Dict(obs=BOX)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return {"obs": BOX.sample(), "mask": [True, False]}, {}
+
+
+@PLACES
+def test_a_mask_that_the_space_lacks_is_not_dropped(workers):
+    with VectorEnv([Masked] * 2, workers=workers) as envs:
+        with pytest.raises(ValueError, match=r"observation\['mask'\] is not in observation_space"):
+            envs.reset()
+        pytest.raises(ResetNeeded, envs.step, [0, 0])

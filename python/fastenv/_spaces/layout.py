@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,19 @@ def walk(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]
         raise ValueError(f"a space nests deeper than the limit of {MAX_SPACE_DEPTH}; flatten it")
     for key, child in children.items():
         yield from walk(child, (*path, key))
+
+
+def require_no_extra_keys(space: Space[Any], value: Any, path: Path = ()) -> None:
+    """A batch holds only the parts that the space names."""
+    if not (isinstance(space, spaces.Dict) and isinstance(value, Mapping)):
+        return
+    for key, part in value.items():
+        if key not in space.spaces:
+            raise ValueError(
+                f"{spell('observation', (*path, key))} is not in observation_space, so it would be "
+                "lost; add it to the space, or leave it out of the observation"
+            )
+        require_no_extra_keys(space[key], part, (*path, key))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from fastenv._common.pickling import dumps_for_main
 from fastenv._common.seeds import action_space_seed
 from fastenv._common.signatures import layers_of, wrappers_of
 from fastenv._fusion.plan import FusedEnv
-from fastenv._spaces.layout import Layout, Leaf
+from fastenv._spaces.layout import Layout, Leaf, require_no_extra_keys
 from fastenv._worker import deadline, log_files, shared_spaces, time_limit
 from fastenv._worker.block import Block, is_block
 from fastenv._worker.env_streams import EnvStreams, entropy_from
@@ -38,6 +38,8 @@ from fastenv._worker.setters import is_setter_name
 
 # Among a reset's keywords, it says that the last `prepare` will serve, if it had the same seed.
 PREPARED_KEY = "fastenv: prepared"
+# Likewise, with the value None: the observation may have no key that its space lacks.
+CHECKED_KEY = "fastenv: checked"
 
 
 class EnvRunner:
@@ -314,7 +316,14 @@ class EnvRunner:
     # What the loop asks for
 
     def reset_with(self, env_id: int, keywords: dict[str, Any]) -> Any:
-        keywords, prepared = dict(keywords), self._prepared.pop(env_id, None)
+        keywords = dict(keywords)
+        if CHECKED_KEY in keywords:
+            del keywords[CHECKED_KEY]
+            result = self.reset_with(env_id, keywords)
+            observation, _ = self.read_reset_result(env_id, result)
+            require_no_extra_keys(self.envs[env_id].observation_space, observation)
+            return result
+        prepared = self._prepared.pop(env_id, None)
         self._first_resets.pop(env_id, None)
         if keywords.pop(PREPARED_KEY, False) and prepared and prepared[0] == keywords["seed"]:
             _, result, error = prepared

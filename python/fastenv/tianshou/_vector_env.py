@@ -24,6 +24,7 @@ from fastenv._core import Autoreset
 from fastenv._engine.pool_engine import PoolEngine
 from fastenv._engine.record import Phase
 from fastenv._engine.setup import ApiConfig, checked_factories
+from fastenv._worker.runner import CHECKED_KEY
 from fastenv.tianshou._results import Results
 
 if TYPE_CHECKING:
@@ -87,6 +88,8 @@ class VectorEnv(BatchBase, BaseVectorEnv):  # type: ignore[misc]
                 f"fastenv cannot batch; use SubprocVectorEnv, or {_ONE_PLAYER}"
             ) from error
         self._results = Results(engine.observation_space)
+        has_keys = isinstance(engine.observation_space, spaces.Dict)
+        self._check = {CHECKED_KEY: None} if has_keys else {}
         with engine.closing_on_error():
             _check_fits_tianshou(engine)
             # Collectors keep these to draw random actions from, and seed() must reach them.
@@ -201,7 +204,8 @@ class VectorEnv(BatchBase, BaseVectorEnv):  # type: ignore[misc]
             self._needs_reset.update(keywords)
             self._stop_waiting_for(keywords)
             self._results.drop(keywords)
-            self._engine.reset(keywords)
+            # Tianshou's own classes pass on keys that the space lacks, often an action mask.
+            self._engine.reset({each: own | self._check for each, own in keywords.items()})
         return self._results_of(list(keywords))
 
     def seed(self, seed: Seed = None) -> list[Any]:
