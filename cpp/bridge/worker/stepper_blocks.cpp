@@ -10,7 +10,7 @@ namespace {
 
 bool is_column(py::handle value, npy_intp rows) {
   return is_plain_array(value) && same_shape(shape_of(value), {&rows, 1}) &&
-         PyArray_ISCARRAY_RO(as_array(value)) && !PyArray_ISCOMPLEX(as_array(value));
+         PyArray_ISCARRAY_RO(as_array(value)) && PyArray_DESCR(as_array(value))->kind != 'c';
 }
 
 bool is_flags(py::handle value, npy_intp rows) {

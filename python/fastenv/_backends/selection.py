@@ -191,20 +191,18 @@ def _check_block(block: BlockTraits, autoreset: str, *, restarts: bool) -> None:
             'take on_failure="restart" if its seeds are fixed',
             f"a new {block.name} would repeat the old one's episodes, so leave that option out",
         )
+    if block.autoreset == autoreset:
+        return
+    own, asked = AutoresetMode[block.autoreset].value, AutoresetMode[autoreset].value
+    change = f"change its autoreset mode from {own} to {asked}"
+    keep = f'use fastenv.VectorEnv(..., autoreset_mode="{own}")'
     # A row that has not been reset in its last step can be reset by mask, but cannot skip a step.
-    by_mask = block.autoreset != "SAME_STEP" and autoreset != "NEXT_STEP"
-    if block.autoreset != autoreset and (block.mask_breaker or not by_mask):
-        own, asked = AutoresetMode[block.autoreset].value, AutoresetMode[autoreset].value
-        refuse_for_blocks(
-            f"change its autoreset mode from {own} to {asked}"
-            + (
-                f', as {block.mask_breaker} does not handle options["reset_mask"]'
-                if by_mask
-                else ""
-            ),
-            f"have the env declare {'Disabled and reset by mask' if by_mask else asked}, "
-            f'use fastenv.VectorEnv(..., autoreset_mode="{own}")',
-        )
+    if own == "SameStep" or asked == "NextStep":
+        refuse_for_blocks(change, f"give the env that mode, {keep}")
+    if (layer := block.mask_breaker) is not None:
+        fix = "have it do so and declare Disabled" if layer == block.name else "do without it"
+        reason = f'{layer} does not handle options["reset_mask"]'
+        refuse_for_blocks(f"{change}, as {reason}", f"{fix}, {keep}")
 
 
 def refuse_for_blocks(what: str, advice: str) -> NoReturn:

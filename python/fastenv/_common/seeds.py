@@ -54,6 +54,11 @@ def block_seeds(seed: Any, firsts: Sequence[int]) -> list[int | None]:
     return [seeds[first] for first in firsts[:-1]]
 
 
+def mixed_seed(*parts: Any) -> int:
+    """63 bits, for the global streams of envs in workers."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+
+
 def derived_seed(base: int, env_id: int, number: int) -> int:
     """A seed of 31 bits, which old simulators take too."""
     return int(np.random.SeedSequence(base, spawn_key=(env_id, number)).generate_state(1)[0]) >> 1

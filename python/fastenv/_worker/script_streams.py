@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 import linecache
 import math
 import random
@@ -17,6 +16,7 @@ import numpy as np
 
 from fastenv._common.global_streams import PYTHON_GENERATOR, torch_generator
 from fastenv._common.introspection import module_of
+from fastenv._common.seeds import mixed_seed
 from fastenv._worker.env_streams import StreamSeeds
 
 _BIT_GENERATORS = {np.random.PCG64, np.random.MT19937, np.random.Philox, np.random.SFC64}
@@ -39,12 +39,7 @@ class ScriptSeeds(NamedTuple):
     torch: int
 
     def for_env(self, number: int) -> StreamSeeds:
-        return StreamSeeds(*(_mixed(seed, number) for seed in self))
-
-
-def _mixed(*parts: Any) -> int:
-    """63 bits."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little") >> 1
+        return StreamSeeds(*(mixed_seed(seed, number) for seed in self))
 
 
 def read_script_seeds(batch: _Batch) -> ScriptSeeds:
@@ -63,7 +58,7 @@ def read_script_seeds(batch: _Batch) -> ScriptSeeds:
     torch = torch_generator()
     torch_state = numpy_state if torch is None else torch.get_state().numpy().tobytes()
     states = random.getstate(), numpy_state, torch_state
-    return ScriptSeeds(*(_mixed(state, at, ordinal) for at, state in enumerate(states)))
+    return ScriptSeeds(*(mixed_seed(state, at, ordinal) for at, state in enumerate(states)))
 
 
 def unseeded_generators() -> list[Any]:
@@ -99,6 +94,6 @@ def separate(generators: list[Any], worker: int) -> None:
     """Gives this worker's copies streams that no other worker's have."""
     for generator in generators:
         if isinstance(generator, random.Random):
-            generator.seed(_mixed(generator.getrandbits(64), worker))
+            generator.seed(mixed_seed(generator.getrandbits(64), worker))
         else:
-            generator.state = type(generator)(_mixed(generator.random_raw(), worker)).state
+            generator.state = type(generator)(mixed_seed(generator.random_raw(), worker)).state
