@@ -1,10 +1,13 @@
 """What an env reads or shares outside itself, in a process where that is different."""
 
+import argparse
 import enum
 import functools
 import importlib
+import itertools
 import os
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import torch
 
 import fastenv
 from fastenv import SnapshotError
+from fastenv._snapshot.file import contents_of
 from outside_envs import Scorer, Tile, rewards
 from rigs import run_script
 
@@ -92,6 +96,17 @@ def test_one_that_is_not_saved_and_differs_is_refused(monkeypatch, name):
     snapshot, _ = saved(Reading)
     monkeypatch.setattr(HERE, name, Mode.HARD if name == "MODE" else globals()[name] + 1)
     pytest.raises(SnapshotError, resumed, snapshot, Reading).match(f"reads .*{name}, which differs")
+
+
+OPPONENT = torch.nn.Linear(1, 1)
+
+
+def test_a_global_network_with_other_weights_is_refused():
+    factory = scoring(lambda self: OPPONENT(torch.ones(1)).item())
+    snapshot, expected = saved(factory)
+    assert resumed(snapshot, factory) == expected
+    OPPONENT.bias.data += 1
+    pytest.raises(SnapshotError, resumed, snapshot, factory).match("OPPONENT, which differs")
 
 
 class Rules:
@@ -217,11 +232,11 @@ def test_the_script_goes_on_sharing_settings_and_weights_with_its_envs():
 
     envs, settings, model = start()
     envs.reset()
-    settings["later"] = [[1]]
+    settings["levels"].append([1])
     snapshot, weight = envs.snapshot(), model.weight.item()
     envs, settings, model = start()
     envs.restore(snapshot)
-    assert (settings["later"], model.weight.item()) == ([[1]], weight)
+    assert (settings["levels"][2:], model.weight.item()) == ([[1]], weight)
     model.weight.data.fill_(100)
     assert rewards(envs, 1) == [[102, 103]]
     assert all(env.settings is settings for env in envs.envs)
@@ -238,6 +253,126 @@ def test_what_each_env_is_given_for_itself_can_be_forked():
         assert rewards(envs, 1) == [[2, 2]]
 
 
+def test_a_restore_never_undoes_the_scripts_training():
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    with batch(sharing(model)[0], 2) as envs:
+        envs.reset()
+        snapshot = envs.snapshot()
+        envs.restore(snapshot)
+        model.weight.sum().backward()
+        optimizer.step()
+        trained = model.weight.item()
+        pytest.raises(SnapshotError, envs.restore, snapshot).match("weight with an optimizer")
+    assert model.weight.item() == trained
+
+
+# What is the script's or the job's
+
+
+def drag_in(table):
+    return table["drag"]
+
+
+class Configured(Scorer):
+    def __init__(self, arguments, config, bonuses, log):
+        self.arguments, self.config, self.bonuses, self.log = arguments, config, bonuses, log
+
+    def score(self):
+        self.log.append(self.arguments.run_name)
+        config = self.config
+        bonus = self.bonuses["first"] + self.bonuses[f"at {self.t % 2}"]
+        return self.arguments.wind + drag_in(config) + config.get("lift", 0) + bonus
+
+
+def test_settings_that_the_env_holds_and_does_not_read_stay_as_they_are():
+    def start(n, **more):
+        arguments = argparse.Namespace(wind=n, lr=n, run_name=f"run {n}")
+        given = arguments, {"drag": n, "lr": n, **more}, {"first": n, "at 0": n, "at 1": n}, []
+        return (lambda: Configured(*given)), *given
+
+    snapshot, expected = saved(start(1)[0], 2)
+    factory, arguments, config, _, log = start(2, lift=5)
+    assert resumed(snapshot, factory, 2) == expected
+    assert (arguments.lr, config["lr"], log) == (2, 2, ["run 2"] * 22)
+    with batch(factory, 2) as envs:
+        envs.reset()
+        root = envs.snapshot(0)
+        first = rewards(envs, 2)
+        config["lr"] = 3
+        envs.restore(root, indices=[0, 1])
+        assert rewards(envs, 2) == first
+
+
+API_KEY, LOG_DIR, JOB_ID, SERVICE = "swordfish", "runs/1", 1, [{"password": "swordfish"}, 1]
+PAYOFFS = {"goal": 1, "lava": -1}
+
+
+def test_the_jobs_names_and_secrets_are_neither_saved_nor_changed(monkeypatch):
+    def score(self):
+        repr([API_KEY, LOG_DIR, JOB_ID, os.getenv("CUDA_VISIBLE_DEVICES"), os.getenv("HF_TOKEN")])
+        return SERVICE[1] + len(os.environ["DB_PASSWORD"][:1])
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("DB_PASSWORD", "sword")
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    factory = scoring(score)
+    snapshot, expected = saved(factory)
+    assert b"sword" not in zlib.decompress(contents_of(snapshot)["envs"][0]["state"][10:])
+    names = {"API_KEY": "new", "LOG_DIR": "runs/2", "JOB_ID": 2}
+    variables = {"CUDA_VISIBLE_DEVICES": "3", "DB_PASSWORD": "new", "HF_TOKEN": "new"}
+    for name, value in {**names, "SERVICE": [{"password": "new"}, 2]}.items():
+        monkeypatch.setattr(HERE, name, value)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert resumed(snapshot, factory) == expected
+    assert names.items() <= globals().items()
+    assert variables.items() <= os.environ.items()
+    assert SERVICE[0] == {"password": "new"}
+
+
+QUEUE, SEEN = {"job_id": 0}, {"first": 0}
+
+
+def test_tables_that_the_env_changes_are_restored_under_any_name():
+    def score(self):
+        QUEUE["job_id"] += 1
+        table = self.tables[0]
+        table[self.t] = table.get(self.t, 0) + 1
+        return QUEUE["job_id"] + SEEN["first"] + table[self.t]
+
+    factory = scoring(score, tables=lambda: [SEEN])
+    snapshot, expected = saved(factory)
+    assert resumed(snapshot, factory) == expected
+
+
+def test_a_state_from_an_earlier_run_brings_none_of_its_log(tmp_path):
+    from stable_baselines3.common.monitor import Monitor, load_results
+
+    names = itertools.cycle("ab")
+
+    def factory():
+        return Monitor(Reading(), str(tmp_path / next(names)))
+
+    with batch(factory, 2) as envs:
+        envs.reset()
+        rewards(envs)
+        start = envs.snapshot(0)
+    assert len(load_results(tmp_path)) == 2
+    with batch(factory, 2) as envs:
+        envs.reset()
+        envs.restore(start, indices=[0, 1])
+        rewards(envs, 4)
+    assert len(load_results(tmp_path)) == 2
+
+
+def test_a_table_with_computed_keys_is_restored_whole(monkeypatch):
+    factory = scoring(lambda self: PAYOFFS["goal"] + PAYOFFS[self.tile], tile=lambda: "lava")
+    snapshot, expected = saved(factory)
+    monkeypatch.setitem(PAYOFFS, "lava", -5)
+    assert resumed(snapshot, factory) == expected
+
+
 # The order of sets
 
 
@@ -249,6 +384,26 @@ def first_in_loop(self):
     for tile in self.tiles - {None}:
         return len(tile.name)
     return 0
+
+
+def first_of(default, among):
+    return len(next(iter(among)).name) + default
+
+
+def named_tiles(self):
+    return {tile for tile in self.row if tile.name}
+
+
+def collecting(self):
+    near = set()
+    for tile in self.row:
+        near.add(tile)
+    return len(near.pop().name)
+
+
+def first_by_name(tiles):
+    tiles = sorted(tiles, key=lambda tile: tile.name)
+    return len(next(iter(tiles)).name)
 
 
 def total_in_loop(self):
@@ -266,11 +421,45 @@ def total_in_loop(self):
         lambda self: len(self.tiles.copy().pop().name),
         lambda self: len(next(iter(self.rooms[0])).name),
         lambda self: len([*set(self.row)][0].name),  # noqa: RUF015
+        lambda self: len(min(self.tiles, key=lambda tile: tile.name[0] > "z").name),
+        lambda self: first_of(0, self.tiles),
+        lambda self: first_of(0, named_tiles(self)),
+        collecting,
+        lambda self: first_of(0, among=set() | self.tiles),
     ],
 )
 def test_using_the_order_of_objects_that_hash_by_address_is_refused(score):
     factory = scoring(score, tiles=tiles, rooms=lambda: [tiles()], row=lambda: list(tiles()))
-    pytest.raises(SnapshotError, saved, factory).match("order of a set .self.*addresses")
+    pytest.raises(SnapshotError, saved, factory).match("order of a set .* in .*addresses")
+
+
+def spawning(self):
+    if self.t > 4:
+        self.alive.add(Tile("a"))
+    return list(self.alive).count(0)
+
+
+def waking(self):
+    for tile in self.row:
+        if self.t > 4:
+            self.alive.add(tile)
+    return list(self.alive).count(0)
+
+
+def visiting(self):
+    if self.t > 4:
+        self.alive.add((self.t, 0))
+        self.alive.add(self.t)
+    return list(self.alive).count(0)
+
+
+def test_a_set_that_is_still_empty_is_judged_by_what_will_be_added():
+    for score in (spawning, waking):
+        factory = scoring(score, alive=set, row=lambda: list(tiles()))
+        pytest.raises(SnapshotError, saved, factory).match("order of a set .self.alive")
+    factory = scoring(visiting, alive=set)
+    snapshot, expected = saved(factory)
+    assert resumed(snapshot, factory) == expected
 
 
 @dataclass(frozen=True)
@@ -282,6 +471,7 @@ class Cell:
     "score",
     [
         total_in_loop,
+        lambda self: first_by_name(self.tiles),
         lambda self: sum(len(tile.name) for tile in self.tiles) + (self in self.tiles),
         lambda self: len(sorted(self.tiles, key=lambda tile: tile.name)[0].name),
         lambda self: next(iter(self.cells)).row + len(next(iter(self.rooms))),

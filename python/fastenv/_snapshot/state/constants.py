@@ -29,6 +29,7 @@ from fastenv._snapshot.state.objects import inherits
 from fastenv._snapshot.state.outside import Follower, Outside, Write, holds_handle
 from fastenv._snapshot.state.places import MISSING, Path, Step
 from fastenv._snapshot.state.references import UncapturableError
+from fastenv._snapshot.state.settings import is_jobs
 from fastenv._snapshot.state.survey import Survey, is_global_generator
 
 Constant = tuple[Path, bool, str, Any]
@@ -49,8 +50,9 @@ def save(outside: Outside, packages: Survey | None) -> list[Constant]:
     if packages is not None:
         found += [each for each in _walk(packages, outside, texts) if each[1]]
     for name, is_changed in _environment_variables(outside.survey).items():
-        if is_changed or os.environ.get(name) not in texts:
-            found.append(((*_ENVIRON, ("item", name)), is_changed, "value", os.environ.get(name)))
+        value = os.environ.get(name)
+        if not is_jobs(name, value) and (is_changed or value not in texts):
+            found.append(((*_ENVIRON, ("item", name)), is_changed, "value", value))
     return found
 
 
@@ -64,16 +66,21 @@ def _walk(survey: Survey, outside: Outside, texts: list[str]) -> list[Constant]:
     seen = set(survey.roots)
     for path, key, is_holder_changed in pending:
         cls = type(survey.objects[key])
-        for step, part in _parts_read(survey, key).items():
+        for step, part in _parts_read(survey, key, outside).items():
             if part is MISSING or step[1] in _NOT_DATA or outside.saves(key, step, part):
                 continue
             is_cached = isinstance(getattr(cls, str(step[1]), None), functools.cached_property)
             is_changed = is_holder_changed or is_cached
             if is_changed and places.is_plain(part) and step[1] not in survey.stored_names:
                 continue
-            is_divided = id(part) in holders or _named_parts(survey, id(part))
+            if is_jobs(step[1], part) and not (is_changed and step[1] in survey.stored_names):
+                continue
+            is_divided = id(part) in holders or _holds_jobs(survey, id(part))
+            is_divided = is_divided or bool(_named_parts(survey, id(part), outside))
             limit = _MAX_BYTES if is_own(path[0][1]) else _MAX_PACKAGE_BYTES
-            if not is_divided and (stored := _stored(part, texts, limit)):
+            if is_own(path[0][1]) and inherits(part, "torch", "Module", "Tensor"):
+                found.append(((*path, step), is_changed, "digest", _digest(part)))
+            elif not is_divided and (stored := _stored(part, texts, limit)):
                 found.append(((*path, step), is_changed, *stored))
             elif id(part) in survey.played and id(part) not in seen:
                 seen.add(id(part))
@@ -83,21 +90,27 @@ def _walk(survey: Survey, outside: Outside, texts: list[str]) -> list[Constant]:
     return found
 
 
-def _named_parts(survey: Survey, key: int) -> dict[Step, Any]:
+def _holds_jobs(survey: Survey, key: int, depth: int = 0) -> bool:
+    parts = survey.parts.get(key, {}).items() if depth < 3 else ()
+    return any(is_jobs(s[1], v) or _holds_jobs(survey, id(v), depth + 1) for s, v in parts)
+
+
+def _named_parts(survey: Survey, key: int, outside: Outside) -> dict[Step, Any]:
     """Of a script's settings, the env reads only those that its code names."""
-    if not issubclass(type(survey.objects.get(key)), dict):
+    value = survey.objects.get(key)
+    if not issubclass(type(value), dict) or outside.reads.has_computed_keys(value):
         return {}
     return {s: part for s, part in survey.parts[key].items() if s[1] in survey.played_attributes}
 
 
-def _parts_read(survey: Survey, key: int) -> dict[Step, Any]:
+def _parts_read(survey: Survey, key: int, outside: Outside) -> dict[Step, Any]:
     parts = survey.parts[key]
     if key in survey.roots:
         return {s: part for s, part in parts.items() if (key, s[1]) in survey.played_names}
     if hasattr(type(survey.objects[key]), "__get__"):  # A method's name and defaults are code.
         return {step: part for step, part in parts.items() if not places.is_plain(part)}
     if not places.is_record(survey.objects[key], survey.is_users):
-        return _named_parts(survey, key) or parts
+        return _named_parts(survey, key, outside) or parts
     return {
         step: part
         for step, part in ({} if holds_handle(parts) else parts).items()
@@ -114,10 +127,10 @@ class _DataPickler(pickle.Pickler):
 
 
 def _stored(value: Any, texts: list[str], limit: int) -> tuple[str, Any] | None:
-    """None if it is not all data, or if it tells where the job runs."""
+    """None if it is not all data, or if it has an environment variable's text."""
     if isinstance(value, enum.Enum) or inherits(value, "pandas", "DataFrame", "Series"):
         return "digest", _digest(value)
-    if callable(value) or (isinstance(value, str) and os.path.isabs(value)):
+    if callable(value):
         return None
     if value is None or type(value) in (bool, int, float):
         return "value", value
@@ -142,6 +155,13 @@ def _sample(value: Any, depth: int = 0) -> Any:
         return value.name
     if inherits(value, "pandas", "DataFrame", "Series"):
         return value.shape, _sample(value.iloc[:: len(value) // _SAMPLES**2 + 1].to_numpy())
+    if inherits(value, "torch", "Module"):
+        return list(map(_sample, value.state_dict().values()))
+    if inherits(value, "torch", "Tensor") and not inherits(
+        value, "torch", "UninitializedTensorMixin"
+    ):
+        flat = value.detach().to_dense().flatten()
+        return tuple(value.shape), flat[:: len(flat) // _SAMPLES**2 | 1].tolist()
     if isinstance(value, (np.ndarray, np.generic)):
         items = np.asarray(value).flat[:: value.size // _SAMPLES**3 | 1].tolist()
         return value.shape, list(filter(places.is_plain, items))

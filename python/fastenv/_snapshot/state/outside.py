@@ -5,7 +5,8 @@ Two things are saved. An attribute that points at such an object is saved as a p
 written back in place. The record has one entry for each:
 
     {"path": ..., "value": ...}          a number, a string or a tuple of such
-    {"path": ..., "class": ...}          an object; its contents are among the record's values
+    {"path": ..., "class": ...}          an object; its contents are among the record's values,
+                                         or only those that "fields" names
     {"path": ..., "name": ...}           a variable of a module, a class or a function; likewise
 """
 
@@ -29,8 +30,9 @@ from fastenv._common.introspection import package_of
 from fastenv._isolation import Findings, inspect_env
 from fastenv._snapshot.state import code, contents, given, places
 from fastenv._snapshot.state.layers import start_generator
-from fastenv._snapshot.state.objects import full_name
+from fastenv._snapshot.state.objects import attributes_of, full_name, replace_attributes
 from fastenv._snapshot.state.places import MISSING, Path
+from fastenv._snapshot.state.settings import Reads
 from fastenv._snapshot.state.survey import Survey
 
 Entry = dict[str, Any]
@@ -57,6 +59,7 @@ class Outside:
         self.entries: list[Entry] = []
         self.objects: list[Any] = []
         self.survey = survey
+        self.reads = Reads(survey, [*survey.layers, *met.values()])
         self._numbers: dict[int, int] = {}
         self._functions = [factory] if ("factory",) in survey.roots.values() else []
         # The script may change what is inside an object from the factory, so paths into it may
@@ -151,6 +154,8 @@ class Outside:
         self._numbers[id(value)] = len(self.entries)
         kind = {"value": value} if places.is_plain(value) else {"class": full_name(type(value))}
         self.entries.append({"path": path, "is changed": id(value) in self._written} | kind)
+        if (fields := self.reads.fields_of(value)) is not None:
+            self.entries[-1]["fields"] = fields
         self.objects.append(value)
 
     def _keeps_identity(self, value: Any) -> bool:
@@ -324,6 +329,9 @@ def _variables(holder: Any) -> Any:
 
 
 def _read(entry: Entry, value: Any) -> Any:
+    if "fields" in entry:
+        parts = value if type(value) is dict else attributes_of(value)
+        return {name: parts[name] for name in entry["fields"] if name in parts}
     if "name" not in entry:
         return contents.read(value)
     variables = _variables(value)
@@ -332,7 +340,14 @@ def _read(entry: Entry, value: Any) -> Any:
 
 def _write(entry: Entry, value: Any, saved: Any) -> None:
     name = entry.get("name")
-    if name is None:
+    if "fields" in entry:
+        parts = value if type(value) is dict else attributes_of(value)
+        for field in set(entry["fields"]) - saved.keys():
+            parts.pop(field, None)
+        parts.update(saved)
+        if parts is not value:
+            replace_attributes(value, parts)
+    elif name is None:
         contents.write(value, saved)
     elif type(value) is dict:
         value.pop(name, None)
@@ -389,7 +404,12 @@ def find(entries: list[Entry], follow: Follower) -> list[Any]:
 
 
 def plan_writes(
-    entries: list[Entry], objects: list[Any], load: Callable[[str], Any], *, rewrites_tables: bool
+    entries: list[Entry],
+    objects: list[Any],
+    load: Callable[[str], Any],
+    is_trained: Callable[[Any], bool],
+    *,
+    rewrites_tables: bool,
 ) -> list[Write]:
     """One for each entry that differs now.
 
@@ -402,10 +422,14 @@ def plan_writes(
             continue
         name = _name_of(entry)
         saved = load(name)
-        if (rewrites_tables and entry["is changed"]) or not contents.are_equal(
-            _read(entry, value), saved
-        ):
-            if "name" not in entry and not contents.fits(value, saved):
+        differs = not contents.are_equal(_read(entry, value), saved)
+        if differs and is_trained(value):
+            raise SnapshotError(
+                f"The env shares {name} with an optimizer, and a restore would undo its training. "
+                "Load the weights that it was saved with first, or give the env a copy."
+            )
+        if differs or (rewrites_tables and entry["is changed"]):
+            if not entry.keys() & {"name", "fields"} and not contents.fits(value, saved):
                 raise SnapshotError(
                     f"The state holds {name}, which has another size or cannot be written in this "
                     "program. Restore it with the code and data that it was saved with."

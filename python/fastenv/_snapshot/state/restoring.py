@@ -75,7 +75,8 @@ def plan_restore(
     for index in sorted(range(len(layers)), key=lambda i: (layers[i].has_own_functions, -i)):
         viewers = record["layers"][index]["viewers"]
         actions.append(functools.partial(_restore_layer, layers[index], contents[index], viewers))
-        if log := record["layers"][index].get("log"):
+        # A few states, such as starts that an earlier run found, do not resume that run.
+        if surroundings.is_whole and (log := record["layers"][index].get("log")):
             actions.append(functools.partial(monitors.restore, targets[index], log))
     # Last, since such a function may draw numbers, as one that calls reset() does.
     actions += [generator.restore for generator in generators]
@@ -97,7 +98,10 @@ def _plan_outside(
     saved = record["sharing"]
     rewrites = saved["holds part of a table"] and len(saved["envs"]) == 1
     load = functools.partial(_load, reader)
-    writes = outside.plan_writes(record["outside"], objects, load, rewrites_tables=rewrites)
+    trained = functools.partial(sharing.is_trained, surroundings)
+    writes = outside.plan_writes(
+        record["outside"], objects, load, trained, rewrites_tables=rewrites
+    )
     writes += constants.plan_writes(record.get("constants", []), follow, surroundings.notes)
     sharing.check_writes(writes, saved, surroundings)
     return [write for _, _, write in writes] + [

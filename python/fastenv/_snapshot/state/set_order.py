@@ -7,14 +7,17 @@ objects by their address.
 from __future__ import annotations
 
 import ast
+import collections
 import ctypes
 import enum
 import functools
+import itertools
 import os
 import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
+
+import numpy as np
 
 from fastenv._common.errors import SnapshotError
 from fastenv._common.introspection import closure_of, module_of
@@ -28,6 +31,10 @@ _ORDER_FREE = (*_SETS, "sorted", "sum", "len", "any", "all", "min", "max", "Coun
 _ORDERED = ("list", "tuple", "iter", "enumerate", "zip", "deque", "join", "extend", "fromiter")
 _SET_METHODS = ("copy", "union", "difference", "intersection", "symmetric_difference")
 _TEXT_HASHES = (str.__hash__, bytes.__hash__, enum.Enum.__hash__)
+_MAX_ITEMS = 1000
+_NEW_OBJECT = object()  # Stands for one that a step will make.
+
+_Value = tuple[ast.expr, Any, bool]  # What names it, the value, and whether it is made a set.
 
 
 class _Hashed(enum.IntEnum):
@@ -52,16 +59,12 @@ def describe(
         hashes = (_hashed(item, is_copied) for item in items)
         return max(hashes, default=_Hashed.VALUE)
 
-    sets = [v for v in (*held, *survey.objects.values()) if issubclass(type(v), (set, frozenset))]
-    found = []
-    for function, tree in survey.trees(None if any(map(worst, sets)) else set(_SETS)):
-        for node, depth, is_converted in _sets_in_order(tree):
-            values = _values_of(node, function, survey, held)
-            for _ in range(depth):
-                values = [part for each in values for part in places.parts_of(each).values()]
-            kinds = places.CONTAINERS if is_converted else (set, frozenset)
-            if hashed := max((worst(v) for v in values if isinstance(v, kinds)), default=0):
-                found.append((hashed, f"{ast.unparse(node)} in {function.__qualname__}"))
+    finder, found = _Finder(survey, held), []
+    for function, tree in survey.trees(None):
+        for used in _used_in_order(tree):
+            for node, items in finder.items(function, tree, used):
+                if hashed := worst(items):
+                    found.append((hashed, f"{ast.unparse(node)} in {function.__qualname__}"))
     if not found:
         return None
     hashed, where = max(found)
@@ -108,56 +111,139 @@ def _hashed(item: Any, is_copied: Callable[[Any], bool], depth: int = 0) -> _Has
     if method in _TEXT_HASHES:
         return _Hashed.TEXT
     if method is object.__hash__ or "id" in set(names) - attributes_of(item).keys():
-        return _Hashed.COPY if is_copied(item) else _Hashed.ADDRESS
+        return _Hashed.COPY if item is _NEW_OBJECT or is_copied(item) else _Hashed.ADDRESS
     parts = [value for name, value in attributes_of(item).items() if name in names] if names else []
     parts += item if isinstance(item, (tuple, frozenset)) else ()
     hashes = (_hashed(part, is_copied, depth + 1) for part in parts if depth < 8)
     return max(hashes, default=_Hashed.VALUE)
 
 
-def _values_of(
-    node: ast.expr, function: types.FunctionType, survey: Survey, held: list[Any]
-) -> list[Any]:
-    """An attribute is known by its name alone."""
-    if isinstance(node, (ast.Set, ast.List, ast.Tuple)):
-        return [set(map(constant, node.elts)) - {None}]
-    if isinstance(node, ast.Name):
-        return [closure_of(function).get(node.id, function.__globals__.get(node.id))]
-    classes = {cls for cls in set(map(type, held)) if survey.is_users(module_of(cls))}
-    own = [attributes_of(each).get(last_name(node)) for each in held if type(each) in classes]
-    return own + [parts.get(("attribute", last_name(node))) for parts in survey.parts.values()]
+class _Finder:
+    """Finds what expressions stand for now. An attribute is known by its name alone."""
+
+    def __init__(self, survey: Survey, held: list[Any]) -> None:
+        self._survey, self._held = survey, held
+        self._found: dict[tuple[Any, ast.expr], list[_Value]] = {}
+
+    def items(self, function: Any, tree: ast.AST, used: ast.expr) -> Iterator[tuple[ast.expr, Any]]:
+        """Those of each set that ``used`` may be. For an empty one, those that code adds to it."""
+        for node, value, is_converted in self._values(function, tree, used):
+            if isinstance(value, places.CONTAINERS if is_converted else (set, frozenset)):
+                yield node, value or list(self._added_to(last_name(node)))
+
+    def _added_to(self, name: str) -> Iterator[Any]:
+        for function, tree in self._survey.trees({"add"}):
+            for call in _nodes(tree, ast.Call):
+                match call:
+                    case ast.Call(ast.Attribute(inner, "add"), [item]) if last_name(inner) == name:
+                        yield from _hashable(self._values(function, tree, item))
+
+    def _values(self, function: Any, tree: ast.AST, node: ast.expr) -> list[_Value]:
+        key = function, node
+        if key not in self._found:
+            self._found[key] = []  # Recursive calls add nothing.
+            values = self._evaluate(function, tree, node)
+            self._found[key] = list({(id(v[1]), v[2]): v for v in values}.values())
+        return self._found[key]
+
+    def _evaluate(self, function: Any, tree: ast.AST, node: ast.expr) -> Iterator[_Value]:
+        of = functools.partial(self._values, function, tree)
+
+        def inside(inner: ast.expr) -> Iterator[_Value]:
+            for origin, value, _ in of(inner):
+                parts = value.values() if isinstance(value, dict) else value
+                if isinstance(value, np.ndarray):
+                    parts = value.flat if value.dtype.kind in "OUS" else ()
+                elif not isinstance(value, places.CONTAINERS):
+                    continue
+                yield from ((origin, part, False) for part in itertools.islice(parts, _MAX_ITEMS))
+
+        match node:
+            case ast.Name(name):
+                line, code = node.lineno, function.__code__
+                own = [
+                    e for e in _nodes(tree, ast.Assign) if name == getattr(e.targets[0], "id", "")
+                ]
+                if earlier := [each for each in own if each.lineno < line]:
+                    for origin, value, is_set in of(earlier[-1].value):
+                        yield node if isinstance(origin, ast.Call) else origin, value, is_set
+                elif name in code.co_varnames[: code.co_argcount]:
+                    for caller in self._arguments.get((function, name), ()):
+                        yield from self._values(*caller)
+                elif not own:
+                    yield (
+                        node,
+                        closure_of(function).get(name, function.__globals__.get(name)),
+                        False,
+                    )
+                for loop in _nodes(tree, (ast.For, ast.comprehension)):
+                    yield from inside(loop.iter) if last_name(loop.target) == name else ()
+            case ast.SetComp(item):
+                yield node, _hashable(of(item)), True
+            case ast.Call(ast.Name("set"), []):
+                yield node, set(), False
+            case ast.Attribute(_, name):
+                yield from ((node, value, False) for value in self._attributes.get(name, ()))
+            case ast.Constant() | ast.JoinedStr():
+                yield node, getattr(node, "value", ""), False
+            case ast.Set(items) | ast.List(items) | ast.Tuple(items):
+                values = [each for each in map(constant, items) if each is not None]
+                yield node, values, isinstance(node, ast.Set)
+            case ast.Subscript(inner):
+                yield from inside(inner)
+            case ast.BinOp(left, operator, right):
+                yield from of(left)
+                yield from of(right) if isinstance(operator, (ast.BitOr, ast.BitXor)) else ()
+            case ast.Call(ast.Name(name), [inner]) if name in _SETS:
+                yield from ((origin, value, True) for origin, value, _ in of(inner))
+            case ast.Call(ast.Attribute(inner, name)) if name in _SET_METHODS:
+                yield from of(inner)
+            case ast.Call(called):
+                cls = function.__globals__.get(last_name(called))
+                if isinstance(cls, type) and getattr(cls, "__hash__", None) is object.__hash__:
+                    yield node, _NEW_OBJECT, False
+                for callee, body in self._survey.callees_of(node):
+                    for result in filter(None, (each.value for each in _nodes(body, ast.Return))):
+                        yield from self._values(callee, body, result)
+
+    @functools.cached_property
+    def _attributes(self) -> dict[str, list[Any]]:
+        survey, found = self._survey, collections.defaultdict(list)
+        classes = {cls for cls in set(map(type, self._held)) if survey.is_users(module_of(cls))}
+        own = [places.parts_of(each) for each in self._held if type(each) in classes]
+        for parts in (*own, *survey.parts.values()):
+            for (kind, name), value in parts.items():
+                if kind == "attribute" and value is not None and value is not places.MISSING:
+                    found[name].append(value)
+        return found
+
+    @functools.cached_property
+    def _arguments(self) -> dict[tuple[Any, str], list[tuple[Any, ast.AST, ast.expr]]]:
+        """What callers pass for each (function, parameter)."""
+        found = collections.defaultdict(list)
+        for function, tree in self._survey.trees(None):
+            for call in _nodes(tree, ast.Call):
+                for node in (*call.args, *(each.value for each in call.keywords)):
+                    for parameter in self._survey.parameters_for(call, node):
+                        found[parameter].append((function, tree, node))
+        return found
+
+
+def _hashable(values: list[_Value]) -> list[Any]:
+    return [value for _, value, _ in values if value is not None and isinstance(value, Hashable)]
 
 
 @functools.lru_cache(4096)
-def _sets_in_order(tree: ast.AST) -> list[tuple[ast.expr, int, bool]]:
-    """What may be a set whose order is used, under how many subscripts, and if made by set()."""
-    nodes = list(ast.walk(tree))
-    assignments = [node for node in nodes if isinstance(node, ast.Assign)]
+def _nodes(tree: ast.AST, kind: Any) -> list[Any]:
+    return [node for node in ast.walk(tree) if isinstance(node, kind)]
 
-    def sources(node: ast.expr, depth: int, is_converted: bool, line: int) -> Iterator[Any]:
-        match node:
-            case ast.Name(name):
-                own = [each for each in assignments if getattr(each.targets[0], "id", "") == name]
-                for each in [each for each in own if each.lineno < line][-1:]:
-                    yield from sources(each.value, depth, is_converted, each.lineno)
-                yield from [] if own else [(node, depth, is_converted)]
-            case ast.Attribute() | ast.Set():
-                yield node, depth, is_converted
-            case ast.List() | ast.Tuple() if is_converted:
-                yield node, depth, is_converted
-            case ast.Subscript(inner):
-                yield from sources(inner, depth + 1, is_converted, line)
-            case ast.BinOp(inner):
-                yield from sources(inner, depth, is_converted, line)
-            case ast.Call(ast.Name(name), [inner]) if name in _SETS:
-                yield from sources(inner, depth, True, line)
-            case ast.Call(ast.Attribute(inner, name)) if name in _SET_METHODS:
-                yield from sources(inner, depth, is_converted, line)
 
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
+@functools.lru_cache(4096)
+def _used_in_order(tree: ast.AST) -> list[ast.expr]:
+    """What may be a set whose order is used."""
+    calls = [call for call in _nodes(tree, ast.Call) if not _taken_in_order(call)]
     free = [arg for call in calls if last_name(call.func) in _ORDER_FREE for arg in call.args]
-    used = [each for node in nodes if node not in free for each in _taken_in_order(node)]
-    return [found for each in used for found in sources(each, 0, False, each.lineno)]
+    return [each for node in ast.walk(tree) if node not in free for each in _taken_in_order(node)]
 
 
 def _taken_in_order(node: ast.AST) -> list[ast.expr]:
@@ -166,6 +252,8 @@ def _taken_in_order(node: ast.AST) -> list[ast.expr]:
             return [inner]
         case ast.Call(called, arguments) if last_name(called) in _ORDERED:
             return arguments
+        case ast.Call(ast.Name("min" | "max"), [inner], keywords):  # The first wins a tie.
+            return [inner] if any(each.arg == "key" for each in keywords) else []
         case ast.ListComp(_, loops) | ast.GeneratorExp(_, loops):
             return [loop.iter for loop in loops]
         case ast.For(_, inner) if any(map(_shows_order, ast.walk(node))):

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from fastenv._common.errors import SnapshotError
 from fastenv._common.global_streams import GlobalStreams
+from fastenv._snapshot.state.arrays import is_tensor
 from fastenv._snapshot.state.layers import Layer, is_vector_wrapper
 from fastenv._snapshot.state.outside import Outside, Write
 from fastenv._snapshot.state.survey import Survey
@@ -88,6 +91,18 @@ def check_writes(writes: list[Write], saved: dict[str, Any], surroundings: Surro
             f"The state includes {name}, which the envs of a process share, and which has changed. "
             f"It can be restored only with the whole batch, on the same workers. {_ISOLATE}"
         )
+
+
+def is_trained(surroundings: Surroundings, value: Any) -> bool:
+    """Whether it is a tensor that an optimizer in the script's process updates."""
+    if not (surroundings.uses_script_streams and is_tensor(value) and value.requires_grad):
+        return False
+    if "trained" not in surroundings.notes:  # A tensor does not know its optimizer.
+        kind = sys.modules["torch"].optim.Optimizer
+        optimizers = (each for each in gc.get_objects() if issubclass(type(each), kind))
+        groups = [group for each in optimizers for group in vars(each).get("param_groups", ())]
+        surroundings.notes["trained"] = {id(each) for group in groups for each in group["params"]}
+    return id(value) in surroundings.notes["trained"]
 
 
 def plan_streams(

@@ -19,14 +19,14 @@ import numpy as np
 from fastenv._common.global_streams import NUMPY_GENERATOR, PYTHON_GENERATOR
 from fastenv._common.introspection import members_of, module_of, package_of
 from fastenv._isolation.libraries import is_library, is_users
-from fastenv._isolation.source import node_of
+from fastenv._isolation.source import last_name, node_of
 from fastenv._snapshot.state import places
 from fastenv._snapshot.state.bytecode import APPENDS, DottedName, names_in
 from fastenv._snapshot.state.places import MISSING, Step
 
 # What a batch, or a library's base class, calls on an env or a wrapper as it plays.
 _PLAY_METHODS = re.compile(
-    r"(step|reset|observation|reward|action|act|observe)(s|_async|_wait|_model)?$"
+    r"(step|reset|observation|reward|action|act|observe)(s|_async|_wait|_model|_masks?)?$"
     r"|__(?!(init|new|del|repr|str|init_subclass)__)\w+__$"
 )
 # Those that ``dataclass`` and attrs write name every field, though steps may read only some.
@@ -97,9 +97,12 @@ class Survey:
         self.function_count = self._package_function_count = 0
         self.calls_packages, self._reads_packages = False, reads_packages
         self._played_functions: list[types.FunctionType] = []
+        self._played_by_name: dict[str, list[types.FunctionType]] = {}
+        self._tree_of = functools.cache(node_of)
         self.draw: str | None = None
         self.hidden_state: str | None = None
-        self._in_place = {id(layer) for layer in (*layers, *idle)}
+        self.layers = [*layers, *idle]
+        self._in_place = set(map(id, self.layers))
         self.packages = {
             package_of(cls)
             for layer in (*layers, *idle)
@@ -159,8 +162,29 @@ class Survey:
         """The functions that steps and resets reach, or those that use one of ``names``."""
         for function in self._played_functions:
             is_wanted = names is None or names & names_in(function.__code__).identifiers
-            if is_wanted and (tree := node_of(function)):
+            if is_wanted and (tree := self._tree_of(function)):
                 yield function, tree
+
+    def names_without_source(self) -> set[str]:
+        """Those used by the functions that ``trees`` cannot give."""
+        codes = [each.__code__ for each in self._played_functions if not self._tree_of(each)]
+        return {name for code in codes for name in (*names_in(code).identifiers, *code.co_freevars)}
+
+    def callees_of(self, call: ast.Call) -> list[tuple[types.FunctionType, ast.AST]]:
+        """The functions that it may call, known by their name alone."""
+        functions = self._played_by_name.get(last_name(call.func), ())
+        return [(each, tree) for each in functions if (tree := self._tree_of(each))]
+
+    def parameters_for(self, call: ast.Call, argument: ast.AST) -> list[tuple[Any, str]]:
+        """Those that may get this argument, and what they call it."""
+        found = []
+        for function, _ in self.callees_of(call):
+            code = function.__code__
+            names = [n for n in code.co_varnames[: code.co_argcount] if n not in ("self", "cls")]
+            given = [*zip(names, call.args, strict=False)]
+            given += [(each.arg, each.value) for each in call.keywords if each.arg in names]
+            found += [(function, name) for name, node in given if node is argument]
+        return found
 
     def reaches_torch(self) -> bool:
         """Whether the env holds or names a tensor or a network."""
@@ -315,6 +339,7 @@ class Survey:
         self._all_stored |= names.stored
         if self._is_playing:
             self._played_functions.append(function)
+            self._played_by_name.setdefault(function.__name__, []).append(function)
             self.stored_names |= names.stored
             if DottedName("global", "globals") in names.dotted:
                 for name in names.attributes.intersection(function.__code__.co_consts):
