@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -206,7 +207,8 @@ def _measure(
         transient=True,
         disable=setup.verbose or not console.is_interactive,
     )
-    with progress:
+    # Older releases of Rich end even a disabled bar with a blank line.
+    with nullcontext() if progress.disable else progress:
         task = progress.add_task(f"{stage}Starting", total=count_turns(len(entrants), rounds))
         with compare(
             setup, entrants, lambda: progress.update(task, advance=1, refresh=True)
