@@ -259,6 +259,7 @@ def test_a_summary_in_a_loop_covers_what_has_ended():
 
 
 @pytest.mark.parametrize(("is_terminal", "wanted"), [(True, True), (True, False), (False, True)])
+@pytest.mark.old_releases
 def test_only_a_terminal_gets_the_bar(is_terminal, wanted, monkeypatch, capsys):
     class Screen(io.StringIO):
         def isatty(self):

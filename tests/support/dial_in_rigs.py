@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 import gymnasium as gym
 import numpy as np
+from google.protobuf.message_factory import GetMessageClass
 
 import fastenv.remote
 from rigs import python_path
@@ -175,6 +176,19 @@ def array(values, dtype="float64"):
     return {"dtype": dtype, "shape": values.shape, "data": values.tobytes()}
 
 
+def _message(descriptor, given):
+    """protobuf 4 takes a dict for a message everywhere but in a map."""
+    if isinstance(given, list):
+        return [_message(descriptor, each) for each in given]
+    if descriptor is None or not isinstance(given, dict):
+        return given
+    fields = descriptor.fields_by_name
+    if descriptor.GetOptions().map_entry:
+        return {key: _message(fields["value"].message_type, each) for key, each in given.items()}
+    built = {name: _message(fields[name].message_type, each) for name, each in given.items()}
+    return GetMessageClass(descriptor)(**built)
+
+
 def hello(**changes):
     fields = {
         "version": 1,
@@ -183,7 +197,7 @@ def hello(**changes):
         "observation_space": {"": {"dtype": "float64", "shape": [3], "low": [0], "high": [np.inf]}},
         "action_space": {"": {"dtype": "int64", "low": [0], "high": [10**9 - 1]}},
     }
-    return protocol()[0].FromClient(hello=fields | changes)
+    return _message(protocol()[0].FromClient.DESCRIPTOR, {"hello": fields | changes})
 
 
 def results(envs, obs=None, **changes):
@@ -195,7 +209,7 @@ def results(envs, obs=None, **changes):
         "terminated": [False] * len(envs),
         "truncated": [False] * len(envs),
     }
-    return protocol()[0].FromClient(results=fields | changes)
+    return _message(protocol()[0].FromClient.DESCRIPTOR, {"results": fields | changes})
 
 
 def info(**changes):

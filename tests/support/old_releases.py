@@ -1,6 +1,5 @@
 """Runs tests on the releases in requirements/oldest.txt, and is the pytest plugin of those runs."""
 
-import importlib
 import os
 import re
 import subprocess
@@ -41,14 +40,3 @@ def assert_passes(*arguments, python=(sys.executable,)):
 
 def pytest_configure():
     assert {name: Version(metadata.version(name)) for name in pins()} == pins()
-    # Two later names that the tests and mpe2 use, and that fastenv does not.
-    importlib.import_module("pettingzoo").make = _make_game
-    selectors = importlib.import_module("pettingzoo.utils.agent_selector")
-    selectors.AgentSelector = selectors.agent_selector
-
-
-def _make_game(kind, name, **keywords):
-    if "spawn_delay" in keywords:
-        name, keywords["spawn_rate"] = name.replace("-v11", "-v10"), keywords.pop("spawn_delay")
-    module = importlib.import_module("pettingzoo." + name.replace("/", ".").replace("-", "_"))
-    return (module.env if kind == "aec" else module.parallel_env)(**keywords)

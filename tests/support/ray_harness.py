@@ -77,7 +77,9 @@ class Nodes:
         self._ray, self._cluster, self._cpus = ray, Cluster(), cpus
         os.environ.pop("OMP_NUM_THREADS", None)  # The nodes should have Ray's own default.
         try:
-            self._add("head", _system_config=HEALTH_CHECKS)
+            head = self._add("head", _system_config=HEALTH_CHECKS)
+            if ray.__version__ == "2.20.0":
+                _attach_drivers_to(head)
             self.add_second()
         except BaseException:
             self.close()
@@ -112,6 +114,18 @@ class Nodes:
     def close(self):
         self._ray.shutdown()
         self._cluster.shutdown()
+
+
+def _attach_drivers_to(head):
+    """That Ray takes any node with the driver's address, even the one that a test will lose."""
+    from ray._private import services
+
+    services.get_node_to_connect_for_driver = lambda *_: {
+        "object_store_socket_name": head.plasma_store_socket_name,
+        "raylet_socket_name": head.raylet_socket_name,
+        "node_manager_port": head.node_manager_port,
+        "node_id": head.node_id,
+    }
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,8 @@
 """Small games for the tests, and the real ones by short names."""
 
+import old_pettingzoo  # noqa: F401
+
+# isort: split
 import numpy as np
 import pettingzoo
 from gymnasium import spaces

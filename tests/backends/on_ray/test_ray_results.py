@@ -191,13 +191,14 @@ def test_a_script_uploads_its_code_runs_the_manuals_and_closes_at_exit(tmp_path)
     (tmp_path / "code").mkdir()
     (tmp_path / "code/uploaded.py").write_text("from rigs import Clock")
     beginning = (
-        "import fastenv\n"
+        "import logging, fastenv\n"
+        "logging.disable(logging.INFO)\n"
         "uploading = fastenv.remote.Ray(runtime_env={'working_dir': 'code'})\n"
         f"build = [lambda: __import__('uploaded').Clock(log={str(log)!r})] * 2\n"
         "left_open = fastenv.VectorEnv(build, workers=1, cluster=uploading)\n"
         "uploading._connect()\n"
     )
-    run_script(tmp_path, beginning + block, env={"RAY_LOGGER_LEVEL": "warning"})
+    run_script(tmp_path, beginning + block)
     assert len(logged(log, "close")) == 2
 
 
