@@ -1,4 +1,4 @@
-// The episode accounts of a batch, as contiguous arrays with one entry a row. Not thread safe.
+// The episode accounts of a batch, as contiguous arrays with one entry per row. Not thread safe.
 #pragma once
 
 #include <cstdint>

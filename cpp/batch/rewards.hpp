@@ -1,4 +1,4 @@
-// One reward a row, in one contiguous array. Not thread safe.
+// One reward per row, in one contiguous array. Not thread safe.
 #pragma once
 
 #include <algorithm>

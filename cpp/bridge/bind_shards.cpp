@@ -126,7 +126,7 @@ void bind_hubs(py::module_& module) {
 void bind_stepper(py::module_& module) {
   py::class_<Stepper, std::shared_ptr<Stepper>>(module, "Stepper")
       .def(py::init<py::object, std::shared_ptr<Codec>, std::uint32_t, std::uint32_t>())
-      .def("seat", &Stepper::seat)
+      .def("set_env", &Stepper::set_env)
       .def("call_before_turns", &Stepper::call_before_turns)
       .def("assign_rows", &Stepper::assign_rows)
       .def("attach", &Stepper::attach)

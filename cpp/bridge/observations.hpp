@@ -52,7 +52,7 @@ class Observations {
   // One row's other leaves.
   [[nodiscard]] py::tuple objects(py::handle observation, py::handle runner) const;
 
-  // One item a leaf: an array, or a list with one object a row. It all belongs to the user.
+  // One item per leaf: an array, or a list with one object per row. It all belongs to the user.
   // Large leaves are leased from `slot`, unless that is 0; some rows only can be had from slot 0.
   py::list load(std::uint32_t slot, const Batch& batch, const Selection& rows, Codec& codec);
 

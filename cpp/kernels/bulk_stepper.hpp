@@ -18,7 +18,7 @@ class BulkStepper {
   // An observation is encoded as `observation_header` and then its values.
   BulkStepper(std::shared_ptr<Kernel> kernel, Bytes observation_header);
 
-  // Each takes one action a row for the next step, and changes no env. It throws
+  // Each takes one action per row for the next step, and changes no env. It throws
   // std::invalid_argument if an env that would step cannot take its action.
   void take_choices(const std::int64_t* actions, const Batch& batch);
   void take_reals(const double* actions, const Batch& batch);

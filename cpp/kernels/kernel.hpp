@@ -17,7 +17,7 @@ namespace fastenv::envs {
 // Those that this CPU can run, fastest first. They all give the same bits.
 std::vector<std::string_view> instruction_sets();
 
-// Arrays with one entry a row.
+// Arrays with one entry per row.
 struct Results {
   float* observations;
   double* rewards;

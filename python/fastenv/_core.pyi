@@ -43,7 +43,7 @@ class Observations:
 class Stepper:
     is_concurrent: bool
     def __init__(self, host: object, codec: Codec, first_env: int, env_count: int, /) -> None: ...
-    def seat(
+    def set_env(
         self,
         env_id: int,
         env: object,

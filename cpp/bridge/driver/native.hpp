@@ -7,7 +7,7 @@
 
 namespace fastenv {
 
-// `actions` is an array or a list, with one action a row. Throws unless all can be taken.
+// `actions` is an array or a list, with one action per row. Throws unless all can be taken.
 void take_actions(envs::BulkStepper& stepper, py::handle actions, const Batch& batch);
 
 }  // namespace fastenv

@@ -88,7 +88,7 @@ void PoolDriver::send(py::handle actions, const std::vector<std::int64_t>& env_i
     rows += batch_.rows_of(static_cast<std::size_t>(env_id));
   }
   if (!(PyList_Check(actions.ptr()) ? py::len(actions) == rows : fits_actions(actions, rows))) {
-    throw std::logic_error("a step needs one action a row");
+    throw std::logic_error("a step needs one action per row");
   }
   write_steps(actions, env_ids, commands.empty() ? nullptr : commands.ptr());
 }

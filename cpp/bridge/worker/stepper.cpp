@@ -49,28 +49,30 @@ Stepper::Stepper(py::object runner, std::shared_ptr<Codec> codec, std::uint32_t 
       warnings_(runner_.attr("pending_warnings")),
       codec_(std::move(codec)),
       first_env_(first_env),
-      seats_(env_count) {}
+      members_(env_count) {}
 
-Stepper::Seat& Stepper::seat_of(std::uint32_t env_id) { return seats_.at(env_id - first_env_); }
+Stepper::Member& Stepper::member_of(std::uint32_t env_id) {
+  return members_.at(env_id - first_env_);
+}
 
-void Stepper::seat(std::uint32_t env_id, py::object env, py::object transform_obs,
-                   py::object transform_reward) {
-  seat_of(env_id) = {.env = std::move(env),
-                     .transform_obs = std::move(transform_obs),
-                     .transform_reward = std::move(transform_reward),
-                     .last_objects = {}};
+void Stepper::set_env(std::uint32_t env_id, py::object env, py::object transform_obs,
+                      py::object transform_reward) {
+  member_of(env_id) = {.env = std::move(env),
+                       .transform_obs = std::move(transform_obs),
+                       .transform_reward = std::move(transform_reward),
+                       .last_objects = {}};
 }
 
 void Stepper::call_before_turns(std::uint32_t env_id, py::object hook) {
   if (!hook.is_none() || !turn_hooks_.empty()) {
-    turn_hooks_.resize(seats_.size(), py::none());
+    turn_hooks_.resize(members_.size(), py::none());
     turn_hooks_.at(env_id - first_env_) = std::move(hook);
   }
 }
 
 py::list Stepper::last_leaves(std::uint32_t env_id, std::uint32_t seat_index) {
   Writer encoded;
-  codec_->encode_again(encoded, last_objects(seat_of(env_id), seat_index));
+  codec_->encode_again(encoded, last_objects(member_of(env_id), seat_index));
   return observations().load_row(
       first_row(env_id) + seat_index,
       encoded.size() == 0 ? py::tuple() : py::tuple(codec_->decode(encoded.bytes())));
@@ -171,8 +173,8 @@ inline double Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& 
             .slot = slot,
             .activity = order == Command::kReset ? Activity::kReset : Activity::kStep};
   // In a large shard an env has left the caches since its last turn.
-  if (const std::size_t next = env_id - first_env_ + 1; next < seats_.size()) {
-    __builtin_prefetch(seats_[next].env.ptr());
+  if (const std::size_t next = env_id - first_env_ + 1; next < members_.size()) {
+    __builtin_prefetch(members_[next].env.ptr());
   }
   Reader after_value = request;
   py::object value;
@@ -195,91 +197,92 @@ inline double Stepper::advance_one(Reader& request, std::uint32_t slot, Writer& 
 }
 
 inline void Stepper::obey(Turn& turn, Command order, unsigned modifiers, const py::object& value) {
-  Seat& seat = seat_of(turn.env_id);
+  Member& member = member_of(turn.env_id);
   switch (order) {
     case Command::kKeep:
       if (value.is_none()) {
-        show_again(turn, seat);
+        show_again(turn, member);
       } else {
-        show(turn, seat, at(value, 0));
+        show(turn, member, at(value, 0));
       }
       return;
     case Command::kStep:
-      if (write_step(turn, seat, modifiers,
+      if (write_step(turn, member, modifiers,
                      (modifiers & modifier::kTruncate) != 0
                          ? last_step(runner_, turn.env_id, value)
-                         : call_method(step_name_, py::object(seat.env), value))) {
-        reset_at_once(turn, seat, modifiers);
+                         : call_method(step_name_, py::object(member.env), value))) {
+        reset_at_once(turn, member, modifiers);
       }
       return;
     case Command::kReset:
-      reset(turn, seat, value);
+      reset(turn, member, value);
       return;
     case Command::kAbort:
-      write_abort(turn, seat, modifiers, at(value, 0), at(value, 1));
-      reset_at_once(turn, seat, modifiers);
+      write_abort(turn, member, modifiers, at(value, 0), at(value, 1));
+      reset_at_once(turn, member, modifiers);
       return;
   }
   throw MalformedMessage();
 }
 
-void Stepper::reset(Turn& turn, Seat& seat, py::handle keywords) {
+void Stepper::reset(Turn& turn, Member& member, py::handle keywords) {
   const double began = seconds_now();
-  py::object result = keywords.is_none() ? call_method(reset_name_, py::object(seat.env))
+  py::object result = keywords.is_none() ? call_method(reset_name_, py::object(member.env))
                                          : call_function(runner_.attr("reset_with"),
                                                          py::make_tuple(turn.env_id, keywords));
   if (has_blocks_) {
     write_block_reset(turn, result);
   } else if (has_games()) {
-    write_game_reset(turn, seat, result);
+    write_game_reset(turn, member, result);
   } else {
-    write_reset(turn, seat, std::move(result));
+    write_reset(turn, member, std::move(result));
   }
   turn.reset_seconds = seconds_now() - began;
 }
 
-void Stepper::reset_at_once(Turn& turn, Seat& seat, unsigned modifiers) {
+void Stepper::reset_at_once(Turn& turn, Member& member, unsigned modifiers) {
   if ((modifiers & modifier::kThenReset) != 0) {
     turn.keep();
     turn.activity = Activity::kReset;
     announce(turn.env_id, turn.activity);
-    reset(turn, seat, py::none());
+    reset(turn, member, py::none());
   }
 }
 
-bool Stepper::write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result) {
+bool Stepper::write_step(Turn& turn, Member& member, unsigned modifiers, py::object result) {
   if (!is_result(result, 5)) {
     result = checked_result(runner_.attr("read_step_result")(result), 5);
   }
   const py::handle reward = item(result, 1);
-  if (seat.transform_reward.is_none()) {
+  if (member.transform_reward.is_none()) {
     turn.field(flag::kStepped, [&] { write_reward(turn, reward); });
   } else {
     // The transform may change a vector in place, so the env's own reward is read first.
     const py::object own = runner_.attr("reward_values")(turn.env_id, reward);
     turn.field(flag::kStepped,
-               [&] { write_reward(turn, transformed(seat.transform_reward, reward)); });
+               [&] { write_reward(turn, transformed(member.transform_reward, reward)); });
     turn.field(flag::kOwnReward, [&] { write_reward(turn, own); });
   }
-  return conclude(turn, seat, modifiers,
-                  {.observation = transformed(seat.transform_obs, item(result, 0)),
+  return conclude(turn, member, modifiers,
+                  {.observation = transformed(member.transform_obs, item(result, 0)),
                    .info = item(result, 4),
                    .terminated = is_true(item(result, 2), "terminated", runner_),
                    .truncated = is_true(item(result, 3), "truncated", runner_) ||
                                 (modifiers & modifier::kTruncate) != 0});
 }
 
-void Stepper::write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+void Stepper::write_abort(Turn& turn, Member& member, unsigned modifiers, py::handle observation,
                           py::handle info) {
   turn.field(flag::kStepped, [] {});
-  conclude(turn, seat, modifiers,
+  conclude(turn, member, modifiers,
            {.observation = py::reinterpret_borrow<py::object>(observation),
             .info = info.cast<py::dict>(),
             .terminated = false,
             .truncated = true});
 }
 
-inline bool Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome) {
+inline bool Stepper::conclude(Turn& turn, Member& member, unsigned modifiers,
+                              const Outcome& outcome) {
   if (outcome.terminated) {
     turn.draft.flags |= flag::kTerminated;
   }
@@ -295,17 +298,17 @@ inline bool Stepper::conclude(Turn& turn, Seat& seat, unsigned modifiers, const 
       return true;  // A reset fills the row. A game's row may have to wait for the others.
     }
   }
-  show(turn, seat, outcome.observation);
+  show(turn, member, outcome.observation);
   return has_ended;
 }
 
-void Stepper::write_reset(Turn& turn, Seat& seat, py::object result) {
+void Stepper::write_reset(Turn& turn, Member& member, py::object result) {
   if (!is_result(result, 2)) {
     result = checked_result(runner_.attr("read_reset_result")(turn.env_id, result), 2);
   }
   turn.draft.flags |= flag::kReset;
   write_info(turn, flag::kResetInfo, item(result, 1));
-  show(turn, seat, transformed(seat.transform_obs, item(result, 0)));
+  show(turn, member, transformed(member.transform_obs, item(result, 0)));
 }
 
 const Observations& Stepper::observations() const {
@@ -315,33 +318,33 @@ const Observations& Stepper::observations() const {
   return *observations_;
 }
 
-Codec::Frozen& Stepper::last_objects(Seat& seat, std::uint32_t index) {
-  if (index >= seat.last_objects.size()) {
-    seat.last_objects.resize(index + 1);
+Codec::Frozen& Stepper::last_objects(Member& member, std::uint32_t index) {
+  if (index >= member.last_objects.size()) {
+    member.last_objects.resize(index + 1);
   }
-  return seat.last_objects[index];
+  return member.last_objects[index];
 }
 
-void Stepper::show(Turn& turn, Seat& seat, py::handle observation) {
+void Stepper::show(Turn& turn, Member& member, py::handle observation) {
   const Observations& target = observations();
   target.store(turn.slot, turn.draft.row, observation, runner_);
   if (target.has_objects()) {
     const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
     turn.field(flag::kObjects, [&] {
-      // Moved aside, as Python code that runs meanwhile may free the seat.
-      Codec::Frozen frozen = std::exchange(last_objects(seat, index), {});
+      // Moved aside, as Python code that runs meanwhile may remove the env.
+      Codec::Frozen frozen = std::exchange(last_objects(member, index), {});
       codec_->encode_and_freeze(*turn.reply, target.objects(observation, runner_), frozen);
-      last_objects(seat, index) = std::move(frozen);
+      last_objects(member, index) = std::move(frozen);
     });
   }
 }
 
-void Stepper::show_again(Turn& turn, Seat& seat) {
+void Stepper::show_again(Turn& turn, Member& member) {
   observations().repeat(turn.slot, turn.draft.row);
   if (observations().has_objects()) {
     const std::uint32_t index = turn.draft.row - first_row(turn.env_id);
     turn.field(flag::kObjects,
-               [&] { codec_->encode_again(*turn.reply, last_objects(seat, index)); });
+               [&] { codec_->encode_again(*turn.reply, last_objects(member, index)); });
   }
 }
 

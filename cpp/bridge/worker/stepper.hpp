@@ -23,9 +23,9 @@ class Stepper {
   Stepper(py::object runner, std::shared_ptr<Codec> codec, std::uint32_t first_env,
           std::uint32_t env_count);
 
-  // A transform that is None is not applied. An env that is None frees its seat.
-  void seat(std::uint32_t env_id, py::object env, py::object transform_obs,
-            py::object transform_reward);
+  // A transform that is None is not applied. An env that is None is removed.
+  void set_env(std::uint32_t env_id, py::object env, py::object transform_obs,
+               py::object transform_reward);
   // `hook`, unless None, runs at the start of each of the env's turns, calls included.
   void call_before_turns(std::uint32_t env_id, py::object hook);
   void attach(std::shared_ptr<Observations> observations);
@@ -56,7 +56,8 @@ class Stepper {
   bool is_concurrent = false;
 
  private:
-  struct Seat {
+  // One env of the shard.
+  struct Member {
     py::object env = py::none();
     py::object transform_obs = py::none();
     py::object transform_reward = py::none();
@@ -70,7 +71,7 @@ class Stepper {
     bool truncated;
   };
 
-  Seat& seat_of(std::uint32_t env_id);
+  Member& member_of(std::uint32_t env_id);
   [[nodiscard]] bool has_games() const { return !first_rows_.empty(); }
   [[nodiscard]] std::uint32_t first_row(std::uint32_t env_id) const {
     return has_games() ? first_rows_.at(env_id) : env_id;
@@ -90,24 +91,24 @@ class Stepper {
   void obey_as_game(Turn& turn, Command order, unsigned modifiers, const py::object& value);
   template <typename Write>
   void for_each_row(Turn& turn, py::handle entries, const Write& write);
-  bool write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries);
-  void write_game_reset(Turn& turn, Seat& seat, py::handle entries);
+  bool write_game_step(Turn& turn, Member& member, unsigned modifiers, py::handle entries);
+  void write_game_reset(Turn& turn, Member& member, py::handle entries);
   void obey_as_block(Turn& turn, Command order, const py::object& value);
   void write_block_step(Turn& turn, py::handle block, py::object result);
   void write_block_reset(Turn& turn, py::handle result);
   void show_block(Turn& turn, py::handle shown, py::handle reset_mask);
-  void reset(Turn& turn, Seat& seat, py::handle keywords);
-  void reset_at_once(Turn& turn, Seat& seat, unsigned modifiers);
+  void reset(Turn& turn, Member& member, py::handle keywords);
+  void reset_at_once(Turn& turn, Member& member, unsigned modifiers);
 
   // Those that return a bool say whether the row's episode ended.
-  bool write_step(Turn& turn, Seat& seat, unsigned modifiers, py::object result);
-  void write_abort(Turn& turn, Seat& seat, unsigned modifiers, py::handle observation,
+  bool write_step(Turn& turn, Member& member, unsigned modifiers, py::object result);
+  void write_abort(Turn& turn, Member& member, unsigned modifiers, py::handle observation,
                    py::handle info);
-  bool conclude(Turn& turn, Seat& seat, unsigned modifiers, const Outcome& outcome);
-  void write_reset(Turn& turn, Seat& seat, py::object result);
-  void show(Turn& turn, Seat& seat, py::handle observation);
-  void show_again(Turn& turn, Seat& seat);
-  static Codec::Frozen& last_objects(Seat& seat, std::uint32_t index);
+  bool conclude(Turn& turn, Member& member, unsigned modifiers, const Outcome& outcome);
+  void write_reset(Turn& turn, Member& member, py::object result);
+  void show(Turn& turn, Member& member, py::handle observation);
+  void show_again(Turn& turn, Member& member);
+  static Codec::Frozen& last_objects(Member& member, std::uint32_t index);
   [[nodiscard]] const Observations& observations() const;
   void write_reward(Turn& turn, py::handle reward);
   void write_info(Turn& turn, std::uint16_t bit, py::handle info) {
@@ -126,7 +127,7 @@ class Stepper {
   std::shared_ptr<Codec> codec_;
   std::shared_ptr<Observations> observations_;
   std::uint32_t first_env_;
-  std::vector<Seat> seats_;
+  std::vector<Member> members_;
   std::vector<py::object> turn_hooks_;  // Empty until an env has one.
   std::vector<std::uint32_t> first_rows_;
   bool has_blocks_ = false;

@@ -45,15 +45,15 @@ void write_flags(Writer& reply, py::handle column, std::size_t rows) {
 }  // namespace
 
 void Stepper::obey_as_block(Turn& turn, Command order, const py::object& value) {
-  Seat& seat = seat_of(turn.env_id);
+  Member& member = member_of(turn.env_id);
   if (order == Command::kStep) {
-    const py::object block = seat.env;
+    const py::object block = member.env;
     write_block_step(turn, block, call_method(step_name_, block, value));
   } else if (order == Command::kAbort) {
-    write_block_step(turn, py::object(seat.env), value);
+    write_block_step(turn, py::object(member.env), value);
     turn.draft.flags |= flag::kTerminated;
   } else if (order == Command::kReset) {
-    reset(turn, seat, value);
+    reset(turn, member, value);
   } else {
     show_block(turn, value.is_none() ? py::object() : at(value, 0), py::none());
   }

@@ -23,62 +23,62 @@ void Stepper::for_each_row(Turn& turn, py::handle entries, const Write& write) {
 }
 
 void Stepper::obey_as_game(Turn& turn, Command order, unsigned modifiers, const py::object& value) {
-  Seat& seat = seat_of(turn.env_id);
+  Member& member = member_of(turn.env_id);
   bool is_over = true;
   if (order == Command::kReset) {
-    reset(turn, seat, value);
+    reset(turn, member, value);
     return;
   }
   if (order == Command::kKeep) {
     for_each_row(turn, value.is_none() ? value : at(value, 0), [&](py::handle shown, auto) {
-      value.is_none() ? show_again(turn, seat) : show(turn, seat, shown);
+      value.is_none() ? show_again(turn, member) : show(turn, member, shown);
     });
     return;
   }
   if (order == Command::kAbort) {  // A row whose info is None has no episode to end.
     for_each_row(turn, at(value, 0), [&](py::handle shown, std::uint32_t index) {
       if (const py::object info = at(at(value, 1), index); info.is_none()) {
-        show(turn, seat, shown);
+        show(turn, member, shown);
       } else {
-        write_abort(turn, seat, modifiers, shown, info);
+        write_abort(turn, member, modifiers, shown, info);
       }
     });
   } else {
     const py::tuple arguments = py::make_tuple(value, (modifiers & modifier::kTruncate) != 0);
-    is_over =
-        write_game_step(turn, seat, modifiers, call_function(seat.env.attr(step_name_), arguments));
+    is_over = write_game_step(turn, member, modifiers,
+                              call_function(member.env.attr(step_name_), arguments));
   }
   turn.field(flag::kStepped, [] {});
   if (is_over) {
     turn.draft.flags |= flag::kTerminated;
-    reset_at_once(turn, seat, modifiers);
+    reset_at_once(turn, member, modifiers);
   }
 }
 
 // Returns whether the game is over, which is when no row has an episode running.
-bool Stepper::write_game_step(Turn& turn, Seat& seat, unsigned modifiers, py::handle entries) {
+bool Stepper::write_game_step(Turn& turn, Member& member, unsigned modifiers, py::handle entries) {
   bool is_over = true;
   for_each_row(turn, entries, [&](py::object entry, auto) {
     const bool joins = is_result(entry, 2);
     if (entry.is_none() || (joins && (modifiers & modifier::kTruncate) != 0)) {
-      show_again(turn, seat);
+      show_again(turn, member);
     } else if (joins) {
-      write_reset(turn, seat, std::move(entry));
+      write_reset(turn, member, std::move(entry));
       is_over = false;
-    } else if (!write_step(turn, seat, modifiers, std::move(entry))) {
+    } else if (!write_step(turn, member, modifiers, std::move(entry))) {
       is_over = false;
     }
   });
   return is_over;
 }
 
-void Stepper::write_game_reset(Turn& turn, Seat& seat, py::handle entries) {
+void Stepper::write_game_reset(Turn& turn, Member& member, py::handle entries) {
   for_each_row(turn, entries, [&](py::object entry, auto) {
     if (py::len(entry) == 1) {
       turn.draft.flags |= flag::kAbsent;
       entry = py::make_tuple(at(entry, 0), py::dict());
     }
-    write_reset(turn, seat, std::move(entry));
+    write_reset(turn, member, std::move(entry));
   });
   turn.draft.flags |= flag::kReset;
 }

@@ -104,12 +104,12 @@ class EnvRunner:
             return HOSTED
         logs = (*log_files.find_logs(env), *files)
         if isinstance(env, Job):
-            self.stepper.seat(env_id, env, None, None)
+            self.stepper.set_env(env_id, env, None, None)
             return JOB._replace(log_files=logs)
         tell_index(env, env_id)
         self._owners[id(innermost(env))] = env_id
         self._fused[env_id] = fused = FusedEnv(env, is_enabled=recipe.fuse is not False)
-        self.stepper.seat(env_id, fused.fastest, recipe.transform_obs, recipe.transform_reward)
+        self.stepper.set_env(env_id, fused.fastest, recipe.transform_obs, recipe.transform_reward)
         space = env.observation_space
         if recipe.observation_space is not None:
             space = recipe.observation_space
@@ -170,7 +170,7 @@ class EnvRunner:
             return
         if isinstance(env, (gym.Env, Block)):
             self._owners.pop(id(innermost(env)), None)
-        self.stepper.seat(env_id, None, None, None)
+        self.stepper.set_env(env_id, None, None, None)
         try:
             if close := getattr(env, "close", None):
                 resolved(close())

@@ -32,7 +32,7 @@ class NativeRunner(EnvRunner):
 
     def build_row(self, env_id: int) -> Description:
         self.envs[env_id] = cast("gym.Env[Any, Any]", self._rows[env_id])
-        self.stepper.seat(env_id, self.envs[env_id], None, None)
+        self.stepper.set_env(env_id, self.envs[env_id], None, None)
         return self._description
 
     def remove(self, env_id: int) -> None:
