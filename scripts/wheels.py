@@ -22,12 +22,22 @@ def run(*arguments: str | Path, **variables: str) -> None:
         sys.exit(f"{arguments[0]} failed; its own message is above")
 
 
+def debian_headers(folder: Path) -> Path:
+    """Debian's Python includes MULTIARCH/python3.x/pyconfig.h, which is outside the sysroot."""
+    multiarch = f"{platform.machine()}-linux-gnu"
+    if not folder.exists():
+        folder.mkdir()
+        (folder / multiarch).symlink_to(Path("/usr/include", multiarch))
+    return folder
+
+
 def build_wheel(source: Path, python: Path, compiler: Path, folder: Path) -> None:
     variables = {
         "CXX": str(compiler),
         # The user's own flags are dropped: a -march=native would tie the wheel to this CPU.
         "CXXFLAGS": "",
         "LDFLAGS": "",
+        "CPLUS_INCLUDE_PATH": str(debian_headers(source.with_name("include"))),
         "SKBUILD_CMAKE_DEFINE": "FASTENV_SELF_CONTAINED=ON",
         # What does not depend on Python is compiled once, since its paths stay the same.
         "CMAKE_CXX_COMPILER_LAUNCHER": str(compiler.with_name("ccache")),
