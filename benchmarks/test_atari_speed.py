@@ -17,7 +17,7 @@ def test_against_engines(name, game, race, report):
     workload = WORKLOADS[name]._replace(make_env=partial(WORKLOADS[name].make_env, game))
     with workload.make_env() as env:
         engines, _ = batched.rows_for(env, None, [])
-    assert len(engines) == 2, "run: pip install -r requirements/benchmarks.txt"
+    assert len(engines) == 2, "run: make test-tools"
     batch_class = contenders.vector_env if name == "atari" else contenders.sb3_vec_env
     fused, unfused = batch_class({}), batch_class({"fuse": False})._replace(name="fuse=False")
     # Long enough for each env to play several episodes of Breakout.

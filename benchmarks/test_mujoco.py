@@ -14,7 +14,7 @@ pytestmark = pytest.mark.timeout(900)
 
 @pytest.mark.parametrize("name", ["HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid"])
 def test_mujoco(name, race, report):
-    assert batched.ENVPOOL.is_installed, "run: pip install -r requirements/benchmarks.txt"
+    assert batched.ENVPOOL.is_installed, "run: make test-tools"
     ours = contenders.vector_env({})
     unfused = contenders.vector_env({"fuse": False}, "unfused")
     workload = Workload(partial(gym.make, f"{name}-v5"), 16)

@@ -17,7 +17,7 @@ IDS = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCa
 @pytest.mark.parametrize("num_envs", [64, 4096])
 @pytest.mark.parametrize("env_id", IDS)
 def test_kernels(env_id, num_envs, race, report):
-    assert batched.ENVPOOL.is_installed, "run: pip install -r requirements/benchmarks.txt"
+    assert batched.ENVPOOL.is_installed, "run: make test-tools"
     peers = [batched.ENVPOOL, *([batched.GYMNASIUM] if gym.spec(env_id).vector_entry_point else [])]
     workload = Workload(partial(gym.make, env_id), num_envs)
     results = race(workload, [batched.NATIVE, *peers], rounds=30, seconds=0.05)
