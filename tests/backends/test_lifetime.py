@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -411,6 +412,24 @@ def test_a_dropped_batch_closes_though_its_factories_refer_to_its_owner(tmp_path
 
     Trainer()
     gc.collect()
+    assert len(logged(tmp_path / "log", "close")) == 2
+
+
+@pytest.mark.parametrize("context", ["fork", "forkserver"])
+def test_a_dropped_batch_closes_in_order_whatever_the_collector_meets_first(tmp_path, context):
+    cycle = []
+    cycle.append(cycle)
+    gc.collect()
+    known = {id(each) for each in gc.get_objects() if type(each) is socket.socket}
+    envs = batch(clocks(2, log=tmp_path / "log"), context=context)
+    cycle += [x for x in gc.get_objects() if type(x) is socket.socket and id(x) not in known]
+    holder = [envs]
+    gc.collect()
+    cycle.append(holder)
+    del envs, holder
+    gc.collect()  # Its sockets now come before it in the collector's order.
+    del cycle
+    gc.collect()  # A socket that is finalized first warns.
     assert len(logged(tmp_path / "log", "close")) == 2
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import UserDict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +31,9 @@ class InlineBackend(Backend):
         super().__init__(len(recipes), rules, codec)
         self.runner = EnvRunner(codec, range(self.count), in_worker=False)
         self._recipes = recipes
+        # A factory may refer to the batch, and the garbage collector cannot free a runner.
+        self._factories: UserDict[int, Any] = UserDict()
+        self.runner.factories = weakref.proxy(self._factories)
 
     def start(self) -> None:
         self.driver.connect(0, _core.LocalShard(self.runner.stepper))

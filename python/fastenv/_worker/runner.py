@@ -6,7 +6,7 @@ import contextlib
 import os
 import random
 import warnings
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,7 @@ class EnvRunner:
         self._replacements: dict[int, log_files.Replacement] = {}  # Until their first reset.
         self._entropy: dict[int, random.Random] = {}  # For their factories.
         self._scans_files = True  # It is slow, so it stops once a factory leaves none open.
-        self._factories: dict[int, Callable[[], Any]] = {}
+        self.factories: MutableMapping[int, Callable[[], Any]] = {}
         self._snapshot_notes: dict[Any, Any] = {}
         self.may_share_objects = not in_worker  # With other envs or the script, that may change.
         self._spaces: dict[bytes, gym.Space[Any]] = {}
@@ -85,7 +85,7 @@ class EnvRunner:
         if self.oversize is not None:
             return self.oversize
         self.remove(env_id)
-        self._factories[env_id] = recipe.factory
+        self.factories[env_id] = recipe.factory
         self._snapshot_notes.clear()
         files = log_files.open_for_writing() if self._scans_files else set()
         replacement, entropy = self._replacements.get(env_id), self._entropy.pop(env_id, None)
@@ -301,7 +301,7 @@ class EnvRunner:
         """``scope`` gives the last fields, which only the main process knows."""
         from fastenv._snapshot.state import Surroundings
 
-        own = self._factories[env_id], self.streams.get(env_id), not self._in_worker
+        own = self.factories[env_id], self.streams.get(env_id), not self._in_worker
         return Surroundings(self.envs, self._snapshot_notes, self.may_share_objects, *own, *scope)
 
     def commit_restore(self, env_id: int, first_reset: dict[str, Any] | None) -> None:
@@ -419,7 +419,6 @@ class EnvRunner:
             self.pending_warnings.clear()
         for env_id in list(self.envs):
             self.remove(env_id)
-        self._factories.clear()
         self.stepper.attach(None)
         # The loop holds this object where the garbage collector cannot see it.
         del self.stepper

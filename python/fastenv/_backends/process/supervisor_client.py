@@ -30,6 +30,8 @@ from fastenv._worker.script_streams import unseeded_generators
 _ANSWER_SECONDS = 10.0
 # Of a close's time limit, this much is kept for ending what is left by force.
 _FORCE_SECONDS = 0.6
+# So that the garbage collector cannot close a dropped batch's socket before the batch itself.
+_connected: set[SupervisorClient] = set()
 
 
 class Ending(NamedTuple):
@@ -130,6 +132,7 @@ class SupervisorClient:
         for end in (near_end, far_end):
             end.setblocking(True)  # Whatever socket.setdefaulttimeout() says.
         self._line = Line(near_end)
+        _connected.add(self)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             with far_end:
@@ -205,6 +208,7 @@ class SupervisorClient:
 
     def abandon(self) -> None:
         line, self._line = self._line, None
+        _connected.discard(self)
         if line is not None:
             line.socket.close()
 
