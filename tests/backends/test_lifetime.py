@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import re
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -18,6 +17,7 @@ import pytest
 from gymnasium.error import ClosedEnvironmentError, NoAsyncCallError, ResetNeeded
 
 import fastenv
+from fastenv._backends.process.supervisor_client import SupervisorClient
 from rigs import Clock, clocks, eventually, is_running, logged, run_script, start_script, zeros
 
 batch = partial(fastenv.VectorEnv, workers=2, context="fork")
@@ -420,13 +420,13 @@ def test_a_dropped_batch_closes_in_order_whatever_the_collector_meets_first(tmp_
     cycle = []
     cycle.append(cycle)
     gc.collect()
-    known = {id(each) for each in gc.get_objects() if type(each) is socket.socket}
     envs = batch(clocks(2, log=tmp_path / "log"), context=context)
-    cycle += [x for x in gc.get_objects() if type(x) is socket.socket and id(x) not in known]
+    clients = [x for x in gc.get_objects() if type(x) is SupervisorClient and x._line]
+    cycle += [clients[-1], clients[-1]._line.socket, clients[-1]._popen]
     holder = [envs]
     gc.collect()
     cycle.append(holder)
-    del envs, holder
+    del envs, holder, clients
     gc.collect()  # Its sockets now come before it in the collector's order.
     del cycle
     gc.collect()  # A socket that is finalized first warns.
