@@ -1,5 +1,7 @@
 """What the benchmarks share: their length, their way into pytest-benchmark, and the summary."""
 
+import signal
+
 import numpy as np
 import pytest
 from rich import box
@@ -8,6 +10,9 @@ from rich.table import Table
 
 from fastenv.cli.bench.comparison import Setup, compare
 from figures import spell
+
+# Under `nohup ... &` it is ignored, and the benchmark of Ctrl-C would wait in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _SUMMARY = pytest.StashKey[dict]()
 

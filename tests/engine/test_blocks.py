@@ -5,7 +5,6 @@ import os
 import signal
 from functools import partial
 
-import envpool
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -134,6 +133,8 @@ def test_same_step_by_mask_equals_masked_resets_by_hand(make):
 
 
 def test_envpool_goes_on_after_a_lost_life():
+    import envpool  # It is large, and would make every other test's forks slower.
+
     def make():
         keywords = {"episodic_life": True, "num_threads": 1}
         return envpool.make_gymnasium("Breakout-v5", num_envs=1, **keywords)
