@@ -57,7 +57,12 @@ def measure(benchmark):
         def one_round():
             _METER.seconds += function()
 
-        benchmark.pedantic(one_round, rounds=rounds)
+        try:
+            benchmark.pedantic(one_round, rounds=rounds)
+        except BaseException:
+            # After a timeout, pytest-benchmark would fail on the empty result and lose all others.
+            benchmark.has_error = True
+            raise
 
     return run
 
