@@ -139,13 +139,15 @@ class WorkerRunner(EnvRunner):
         super().set_innermost(env_id, name, value)
 
     def invoke(self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._receive(env_id, (args, kwargs))
+        if args or kwargs:  # MaskablePPO calls every env at every step, with neither.
+            self._receive(env_id, (args, kwargs))
         return super().invoke(env_id, name, args, kwargs)
 
     def get_or_invoke(
         self, env_id: int, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self._receive(env_id, (args, kwargs))
+        if args or kwargs:
+            self._receive(env_id, (args, kwargs))
         return super().get_or_invoke(env_id, name, args, kwargs)
 
     def prepare_restore(self, env_id: int, captured: bytes | None, *scope: bool) -> None:
