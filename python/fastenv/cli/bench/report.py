@@ -127,7 +127,7 @@ def row_name(row: dict[str, Any], report: Report) -> str:
 
 
 def _empty_table(first: str, others: Iterable[str]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 1))
     table.add_column(first, overflow="fold")
     for title in others:
         table.add_column(title, justify="right", overflow="fold")
@@ -138,6 +138,8 @@ def _table(report: Report) -> Table:
     has_batched = any(row["vs_fastest_batched"] for row in report["results"])
     titles = ["env steps/s", "spread", "vs fastest peer", "of limit"]
     table = _empty_table("stepper", [*titles, "vs fastest batched"] if has_batched else titles)
+    for column in table.columns[1:]:
+        column.max_width = len("inconclusive")  # So that no name is split at 80 columns.
     for row in report["results"]:
         name = row_name(row, report)
         if row["error"]:
