@@ -172,6 +172,15 @@ def test_changes_take_effect_at_once():
         twins.run_fused(12)
 
 
+@pytest.mark.parametrize("name", ["Hopper", "Walker2d", "HumanoidStandup"])
+def test_a_start_state_that_is_a_view_of_the_live_state(name):
+    with Twins(partial(make, f"{name}-v5", max_episode_steps=3)) as twins:
+        for env in twins.envs:
+            env.init_qpos, env.init_qvel = env.data.qpos, env.data.qvel
+        twins.run_fused(6)
+        assert twins.ours.envs[0].last[-1]["z_distance_from_origin"] == 0
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

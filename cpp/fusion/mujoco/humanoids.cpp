@@ -159,8 +159,7 @@ class Standup final : public HumanoidBase {
  protected:
   void prepare() override {
     read_observed_parts(is_v5());
-    const py::object start = attributes().vector("init_qpos"_name, simulation().qpos.size());
-    start_height_ = reinterpret_cast<const double*>(data_of(start))[2];
+    start_ = attributes().vector("init_qpos"_name, simulation().qpos.size());
   }
 
   [[nodiscard]] Noise noise() const override {
@@ -200,11 +199,12 @@ class Standup final : public HumanoidBase {
   }
 
   [[nodiscard]] Entry rise() const {
+    const double start_height = reinterpret_cast<const double*>(data_of(start_))[2];
     return {"z_distance_from_origin"_name,
-            numpy_float(simulation().qpos[2]) - numpy_float(start_height_)};
+            numpy_float(simulation().qpos[2]) - numpy_float(start_height)};
   }
 
-  double start_height_ = 0;
+  py::object start_;  // Read after the physics, since it may be a view of `qpos`.
 };
 
 }  // namespace

@@ -128,8 +128,7 @@ class Upright final : public Locomotion {
   void prepare() override {
     read_hidden_coordinates(1);
     if (is_v5()) {
-      const py::object start = attributes().vector("init_qpos"_name, simulation().qpos.size());
-      start_height_ = reinterpret_cast<const double*>(data_of(start))[1];
+      start_ = attributes().vector("init_qpos"_name, simulation().qpos.size());
     }
   }
 
@@ -176,7 +175,8 @@ class Upright final : public Locomotion {
 
  private:
   [[nodiscard]] Entry rise() const {
-    return {"z_distance_from_origin"_name, coordinate(1) - numpy_float(start_height_)};
+    const double start_height = reinterpret_cast<const double*>(data_of(start_))[1];
+    return {"z_distance_from_origin"_name, coordinate(1) - numpy_float(start_height)};
   }
 
   [[nodiscard]] Number survival_reward(bool is_healthy, bool ends_when_unhealthy,
@@ -189,7 +189,7 @@ class Upright final : public Locomotion {
   }
 
   bool is_hopper_;
-  double start_height_ = 0;
+  py::object start_;  // Read after the physics, since it may be a view of `qpos`.
 };
 
 class Ant final : public Locomotion {
