@@ -6,6 +6,7 @@ import gc
 import logging
 import pickle
 import weakref
+from types import ModuleType
 from unittest import mock
 
 import gymnasium as gym
@@ -128,6 +129,18 @@ def test_a_patched_function_of_the_envs_module():
         mock.patch.object(humanoid_v5, "mass_center", lambda model, data: data.qpos[:2].copy()),
     ):
         twins.run_in_python(3, "mass_center")
+
+
+def test_a_library_is_not_recognised_by_the_name_that_it_is_imported_under(monkeypatch):
+    """As in a copy of an env with ``import another_library as np``."""
+    single = ModuleType("single_precision")
+    vars(single).update(numpy=np, __getattr__=np.__getattribute__)
+    exec("def sum(array): return numpy.sum(array, dtype='f2')", vars(single))
+    for name in "clip", "concatenate", "logical_and", "square", "all":
+        exec(f"def {name}(*arguments): return numpy.{name}(*arguments)", vars(single))
+    monkeypatch.setattr(hopper_v5, "np", single)
+    with Twins(HopperEnv) as twins:
+        twins.run_in_python(3, "np is single_precision")
 
 
 def test_replaced_code(monkeypatch):

@@ -19,6 +19,8 @@ from fastenv._fusion.source import source_of
 
 T = TypeVar("T")
 _MISSING = object()
+# The modules that the compiled code stands in for, by their names in the checked code.
+_LIBRARIES = {"np": "numpy", "cv2": "cv2", "mujoco": "mujoco"}
 
 
 class NotFused(Exception):
@@ -174,6 +176,8 @@ class _Walk:
 
     def _library(self, value: object, path: str, attributes: list[str]) -> None:
         """Follows a dotted name for as long as it passes through modules."""
+        if isinstance(value, ModuleType) and _LIBRARIES.get(path, value.__name__) != value.__name__:
+            raise NotFused(f"its {path} is {value.__name__}, not {_LIBRARIES[path]}")
         for name in attributes:
             if not isinstance(value, ModuleType):
                 return
