@@ -8,6 +8,7 @@ import subprocess
 import sys
 import weakref
 import zipfile
+from collections import OrderedDict
 from functools import partial
 
 import numpy as np
@@ -240,12 +241,27 @@ def use_envs_and_policy(callback):
     callback.model.env.step(callback.model.predict(callback.model.env.reset())[0])
 
 
+def set_plain_weights(callback):
+    layer = callback.model.policy.action_net
+    weight = layer.weight.detach() + 0.1
+    del layer.weight
+    layer.weight = weight
+
+
 def stop_early(callback):
     return callback.n_calls < 11
 
 
 @pytest.mark.parametrize(
-    "meddle", [edit_locals, edit_model, read_distribution, use_envs_and_policy, stop_early]
+    "meddle",
+    [
+        edit_locals,
+        edit_model,
+        read_distribution,
+        use_envs_and_policy,
+        set_plain_weights,
+        stop_early,
+    ],
 )
 def test_a_callback_has_the_same_effect(meddle):
     assert_trains_alike(partial(build, Noise, lambda e: VecNormalize(stack(e)), in_process), meddle)
@@ -340,7 +356,21 @@ def double_first(function):
     return lambda first, *rest: function(first * 2, *rest)
 
 
+def replace_hooks(model, _):
+    model.policy.value_net._forward_hooks = OrderedDict()
+    model.policy.value_net.register_forward_hook(lambda *a: a[2] + 1)
+
+
 PATCHES = {
+    "new table of hooks": replace_hooks,
+    "layer built again": lambda model, _: model.policy.value_net.__init__(64, 1),
+    "network built again": lambda model, _: model.policy.mlp_extractor.__init__(5, [64], nn.ReLU),
+    "flatten's forward": lambda model, patch: patch(
+        model.policy.features_extractor.flatten, "forward", torch.sin
+    ),
+    "float64 log_std": lambda model, _: setattr(
+        model.policy.log_std, "data", torch.tensor(np.log([0.5, 0.4, 0.3]))
+    ),
     "hook": lambda model, _: model.policy.value_net.register_forward_hook(lambda *a: a[2] + 1),
     "new layer": lambda model, _: model.policy.mlp_extractor.policy_net.append(nn.ReLU()),
     "named layer": lambda model, _: model.policy.mlp_extractor.value_net.add_module("x", nn.ReLU()),
@@ -397,6 +427,30 @@ def test_a_normalizer_whose_unused_statistics_were_dropped():
         return envs
 
     assert_trains_alike(partial(build, wrap=wrap))
+
+
+def test_training_after_a_rollout_in_inference_mode():
+    def run(prepare):
+        model = prepare(build())
+        callback = model._setup_learn(24)[1]
+        with torch.inference_mode():
+            model.collect_rollouts(model.env, callback, model.rollout_buffer, model.n_steps)
+        return outcome(model)
+
+    assert_same(run(accelerate), run(lambda model: model))
+
+
+class ExtraAxis(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()[:, None]
+
+    def step_wait(self):
+        observations, *rest = self.venv.step_wait()
+        return observations[:, None], *rest
+
+
+def test_observations_with_an_axis_that_their_space_lacks():
+    assert_trains_alike(partial(build, wrap=ExtraAxis, n_envs=1))
 
 
 class OwnLoop(PPO):

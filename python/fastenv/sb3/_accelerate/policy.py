@@ -52,7 +52,7 @@ class _LeanPolicy:
             policy, "ActorCriticPolicy.forward", "ActorCriticPolicy._get_action_dist_from_latent"
         )
         checks.require_no_hooks(policy)
-        checks.watch(policy._modules, "mlp_extractor", "action_net", "value_net")
+        checks.watch_layers(policy, "mlp_extractor", "action_net", "value_net")
         extractor = policy.mlp_extractor
         checks.require(
             extractor,
@@ -61,7 +61,7 @@ class _LeanPolicy:
             "MlpExtractor.forward_critic",
         )
         checks.require_no_hooks(extractor)
-        checks.watch(extractor._modules, "policy_net", "value_net")
+        checks.watch_layers(extractor, "policy_net", "value_net")
         actor = _leaves(checks, extractor.policy_net, policy.action_net)
         critic = _leaves(checks, extractor.value_net, policy.value_net)
         if type(policy.action_net) is not nn.Linear:
@@ -83,7 +83,7 @@ class _LeanPolicy:
         self._critic_waits = self._is_confined or not has_threads
 
     def act(self, observations: Any) -> tuple[NDArray[Any], Scores]:
-        if self._takes_vectors:
+        if self._takes_vectors and observations.ndim == 2:
             for_actor = for_critic = observations.float()
         else:
             with torch.no_grad():
@@ -116,7 +116,7 @@ class _LeanPolicy:
 def _takes_vectors(policy: Any, checks: Checks) -> bool:
     """Whether the features are just the observations, as float32."""
     checks.watch(policy, "share_features_extractor")
-    checks.watch(policy._modules, "features_extractor")
+    checks.watch_layers(policy, "features_extractor")
     space, extractor = policy.observation_space, policy.features_extractor
     is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
     is_flat = type(extractor) is torch_layers.FlattenExtractor
@@ -128,8 +128,8 @@ def _takes_vectors(policy: Any, checks: Checks) -> bool:
         checks.require(policies, "policies.preprocess_obs")
         checks.require(extractor, "FlattenExtractor.forward")
         checks.require_no_hooks(extractor)
-        checks.watch(extractor._modules, "flatten")
-        checks.require_no_hooks(extractor.flatten)
+        checks.watch_layers(extractor, "flatten")
+        _require_own_forward(extractor.flatten, checks)
     except Unrecognised:
         return False
     # Another base class could come between the two halves of extract_features.
@@ -143,14 +143,11 @@ def _leaves(checks: Checks, *networks: Any) -> list[nn.Module]:
     layers = []
     for network in networks:
         kind = type(network)
-        checks.require_no_hooks(network)
+        _require_own_forward(network, checks)
         is_activation = kind.__module__ == nn.Tanh.__module__ and kind is not nn.RReLU
-        home = getattr(checks.method(network, "forward"), "__globals__", {}).get("__name__")
-        if home != kind.__module__:
-            raise Unrecognised(f"{kind.__name__}.forward is inherited or patched")
         if kind is nn.Sequential:
-            checks.watch(network._modules, *network._modules)
-            checks.watch_sizes(network._modules)
+            checks.watch_layers(network, *network._modules)
+            checks.watch_size(network._modules)
             layers += _leaves(checks, *network._modules.values())
         elif kind in (nn.Linear, nn.Identity) or is_activation:
             _require_torch_functions(network, checks)
@@ -160,8 +157,18 @@ def _leaves(checks: Checks, *networks: Any) -> list[nn.Module]:
     return layers
 
 
+def _require_own_forward(module: nn.Module, checks: Checks) -> None:
+    checks.require_no_hooks(module)
+    home = getattr(checks.method(module, "forward"), "__globals__", {}).get("__name__")
+    if home != type(module).__module__:
+        raise Unrecognised(f"{type(module).__name__}.forward is inherited or patched")
+
+
 def _function(layer: nn.Module, checks: Checks) -> Layer:
     if type(layer) is nn.Linear:
+        if not layer._parameters.keys() >= {"weight", "bias"}:
+            raise Unrecognised("the weight or bias of a linear layer is not a parameter")
+        checks.watch(layer, "_parameters")
         checks.watch(layer._parameters, "weight", "bias")
         linear, weight, bias = nn.functional.linear, layer.weight, layer.bias
         return lambda tensor: linear(tensor, weight, bias)

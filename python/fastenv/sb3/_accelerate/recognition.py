@@ -37,6 +37,7 @@ class Checks:
         self.left_to_sb3: list[str] = []
         self._attributes: tuple[list[Any], list[str], list[Any]] = [], [], []
         self._items: tuple[list[Any], list[str], list[Any]] = [], [], []
+        self._empty: tuple[list[Any], list[str]] = [], []
         self._sizes: tuple[list[Sized], list[int]] = [], []
 
     def still_hold(self) -> bool:
@@ -47,6 +48,7 @@ class Checks:
         return (
             all(map(is_, map(getattr, owners, names), attributes))
             and all(map(is_, map(dict.get, dicts, keys), items))
+            and not any(map(dict.get, *self._empty))
             and list(map(len, tables)) == sizes
         )
 
@@ -64,13 +66,16 @@ class Checks:
         for name in names:
             _append(self._items, entries, name, entries.get(name))
 
-    def watch_sizes(self, *tables: Sized) -> None:
-        """The plan is made again if one of them gains or loses an entry."""
-        watched, sizes = self._sizes
-        for table in tables:
-            if not any(table is old for old in watched):
-                watched.append(table)
-                sizes.append(len(table))
+    def watch_layers(self, module: nn.Module, *names: str) -> None:
+        """Calling a module's ``__init__`` again replaces the whole table of its layers."""
+        self.watch(module, "_modules")
+        self.watch(module._modules, *names)
+
+    def watch_size(self, table: Sized) -> None:
+        """The plan is made again if it gains or loses an entry."""
+        tables, sizes = self._sizes
+        tables.append(table)
+        sizes.append(len(table))
 
     def method(self, owner: object, name: str) -> object:
         """The function in the owner's class, or None if the owner hides it."""
@@ -92,17 +97,19 @@ class Checks:
 
     def require_no_hooks(self, module: nn.Module) -> None:
         """Nothing but ``forward`` runs when the module is called."""
-        tables = [
-            module._forward_hooks,
-            module._forward_pre_hooks,
-            torch_module._global_forward_hooks,
-            torch_module._global_forward_pre_hooks,
+        # By name, since programs clear hooks by replacing their table.
+        places = [
+            (vars(module), "_forward_hooks"),
+            (vars(module), "_forward_pre_hooks"),
+            (vars(module), "_compiled_call_impl"),
+            (vars(torch_module), "_global_forward_hooks"),
+            (vars(torch_module), "_global_forward_pre_hooks"),
         ]
         is_plain = type(module).__call__ is nn.Module.__call__
-        if any(tables) or module._compiled_call_impl is not None or not is_plain:
+        if any(entries.get(name) for entries, name in places) or not is_plain:
             raise Unrecognised(f"its {type(module).__name__} has hooks, or is compiled")
-        self.watch_sizes(*tables)
-        self.watch(module, "_compiled_call_impl")
+        for place in places:
+            _append(self._empty, *place)
         _append(self._attributes, module, "__class__", type(module))  # Parametrizing changes it.
 
     def of_class(self, owner: object, name: str) -> object:
@@ -113,7 +120,7 @@ class Checks:
         return function
 
 
-def _append(columns: tuple[list[Any], list[str], list[Any]], *fact: Any) -> None:
-    if not any(a is fact[0] and b == fact[1] for a, b, _ in zip(*columns, strict=True)):
+def _append(columns: tuple[list[Any], ...], *fact: Any) -> None:
+    if not any(a is fact[0] and b == fact[1] for a, b, *_ in zip(*columns, strict=True)):
         for column, value in zip(columns, fact, strict=True):
             column.append(value)

@@ -90,7 +90,8 @@ class _Collector:
         old = self._plan
         if old and old.suits(envs, buffer):
             return old
-        self._plan = plan = _Plan(self._model, envs, buffer)
+        with torch.inference_mode(False):  # Its tensors must stay writable after that mode ends.
+            self._plan = plan = _Plan(self._model, envs, buffer)
         reasons = plan.checks.left_to_sb3
         if reasons != (old.checks.left_to_sb3 if old else []):
             if not plan.is_lean:

@@ -27,7 +27,7 @@ from fastenv.sb3._accelerate.threads import on_one_thread
 
 # Actions, and a function that gives their log-probabilities.
 Draw = tuple[NDArray[Any], Callable[[], Tensor]]
-# Gives None, and draws nothing, for parameters that SB3 may refuse.
+# Gives None, and draws nothing, for parameters that SB3 may refuse or treat in another way.
 Sampler = Callable[[Tensor], Draw | None]
 
 _LOG_SQRT_TAU = np.float32(math.log(math.sqrt(math.tau)))
@@ -125,7 +125,9 @@ class _Gaussian:
     def __call__(self, parameters: Tensor) -> Draw | None:
         policy, means = self._policy, parameters.numpy()
         if (log_std := policy.log_std.detach().numpy().tobytes()) != self._log_std:
-            if (normal := _normal(policy, self._noise)) is None:
+            normal = _normal(policy, self._noise)
+            # A log_std set from NumPy may be float64, which the trials do not cover.
+            if normal is None or normal.scale.dtype != torch.float32:
                 return None
             self._log_std, self._template = log_std, normal
             self._scale, self._log_scale = normal.scale.numpy(), normal.scale.log().numpy()
