@@ -36,6 +36,19 @@ def test_the_split_leaves_out_what_came_before_and_between_the_turns(make_class)
     assert sum(found["shares"].values()) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_split_does_not_count_its_own_question_as_a_step(workers):
+    class Slow(Recorder):
+        def step(self, action):
+            time.sleep(0.02)
+            return super().step(action)
+
+    with contextlib.closing(contenders.vector_env({"workers": workers}).build(Slow, 1)) as stepper:
+        start = split.times_so_far(stepper)
+        stepper.run_calls(1)
+        assert sum(split.split_since(start, stepper)["seconds"].values()) >= 0.02
+
+
 @pytest.mark.parametrize(
     ("length", "reset_seconds", "expected"),
     [(50, 20, (50, True)), (50, 0.001, (None, False)), (10**6, 10**4, (None, True))],
@@ -68,6 +81,32 @@ def test_a_profile_gives_each_layers_own_time(length, reset_seconds, expected, m
     assert [layer.name for layer in profile.layers] == ["Costing", "Costing", "Recorder"]
     assert [layer.step_seconds for layer in profile.layers] == pytest.approx([1, 3, 0])
     assert [layer.reset_seconds for layer in profile.layers] == pytest.approx([0, reset_seconds, 0])
+
+
+def test_a_profile_counts_once_a_layer_that_calls_itself_or_skips_another(monkeypatch):
+    now = 0
+
+    class Lander(Recorder):
+        def step(self, action):
+            nonlocal now
+            now += 1
+            return super().step(action)
+
+        def reset(self, **keywords):
+            result = super().reset(**keywords)
+            self.step(self.action_space.sample())
+            return result
+
+    class Bypass(gym.Wrapper):
+        def step(self, action):
+            return self.unwrapped.step(action)
+
+    with monkeypatch.context() as patch:
+        for clock in ("perf_counter", "process_time"):
+            patch.setattr(time, clock, lambda: now)
+        profile = profile_env(Bypass(gym.Wrapper(Lander(5))), 1, 1, 10, 100)
+    assert profile.layers == [("Bypass", 0, 0), ("Wrapper", 0, 0), ("Lander", 1, 1)]
+    assert (profile.step_seconds, profile.reset_seconds) == (1, 1)
 
 
 def test_no_whisker_reaches_a_negative_speed():

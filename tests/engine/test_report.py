@@ -85,7 +85,20 @@ def test_it_names_what_is_fused():
     assert "step the envs first" in text
 
 
-LOCK_STEP = Setup(workers=4, cpus=4, is_pool=False, has_spares=False, is_native=False)
+def test_envs_that_wait_in_turn_are_advised_a_worker_each():
+    with fastenv.VectorEnv([partial(Slow, 0.1)] * 4, workers=1) as envs:
+        envs.reset()
+        assert envs.report()["advice"]["reason"] == "step the envs first."
+        envs.step([0] * 4)
+        report = envs.report()
+    assert (
+        "the envs mostly wait. Unless they are async, pass workers=4." in report["advice"]["reason"]
+    )
+
+
+LOCK_STEP = Setup(
+    workers=4, cpus=4, is_pool=False, has_spares=False, is_native=False, envs=16, cpu_share=1
+)
 BALANCED = Times(1, 0.1, 8, 31.6, 7.9, 0, 7.95, 7.95, 1000)
 
 
@@ -101,6 +114,11 @@ BALANCED = Times(1, 0.1, 8, 31.6, 7.9, 0, 7.95, 7.95, 1000)
         ({"own": 5}, {}, "more envs"),
         ({"own": 20, "total_work": 2, "mean_work": 0.5, "slowest": 1}, {}, "workers=0"),
         ({"total_work": 8}, {"workers": 0}, "workers"),
+        ({"total_work": 7.9}, {"workers": 1}, "workers"),
+        ({"total_work": 7.9}, {"workers": 1, "cpu_share": None}, None),
+        ({"total_work": 7.9}, {"workers": 1, "cpu_share": 0.02}, None),
+        ({"user": 0, "mean_work": 4, "total_work": 64}, {"workers": 16, "cpu_share": 0.5}, None),
+        ({"user": 0, "mean_work": 4, "total_work": 64}, {"workers": 16, "cpu_share": 0.02}, "pool"),
         ({"total_work": 8, "rounds": 10**6}, {"workers": 0}, None),
     ],
 )

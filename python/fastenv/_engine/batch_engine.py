@@ -18,7 +18,7 @@ from fastenv._engine.episodes import Episodes
 from fastenv._engine.last_observations import LastObservations
 from fastenv._engine.rebuilder import Rebuilder
 from fastenv._engine.record import Records
-from fastenv._engine.report import Report, Setup, Times, advise, split
+from fastenv._engine.report import Report, Setup, Times, WorkerClocks, advise, split
 from fastenv._engine.resets import ResetPlanner
 from fastenv._engine.scheduler import Scheduler
 from fastenv._engine.setup import ApiConfig, build_envs, checked_factories
@@ -59,6 +59,8 @@ class BatchEngine(Engine):
             )
             self._note_logs([description.log_files for description in built.descriptions])
         self.driver.clear_times()
+        is_remote = options.get("cluster") is not None
+        self._worker_clocks = WorkerClocks([] if is_remote else backend.worker_pids())
         self._restarts = self.rebuilder.restarts
         self._plans_steps = self._restarts or self.resets.plans_autoresets
 
@@ -82,15 +84,18 @@ class BatchEngine(Engine):
             is_pool=isinstance(self.driver, _core.PoolDriver),
             has_spares=self.resets.spares is not None,
             is_native=isinstance(backend, NativeBackend),
+            envs=self.count,
+            cpu_share=self._worker_clocks.share_of(times.total_work, backend.worker_pids()),
         )
         report = Report(
             steps=self.ledger.total_steps,
             seconds=split(times),
             placement=backend.placement(),
             fusion=self.call(Call("fusion", range(self.count), (), "report")),
-            advice=advise(times, setup),
+            advice=advise(times, setup, has_steps=self.ledger.total_steps > 0),
         )
         report.times, report.setup = times, setup
+        report.times_after = Times(*self.driver.times())
         return report
 
     def submit_may_block(self) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from fastenv._common.errors import name_envs
@@ -19,6 +20,7 @@ PARTS = {
 _LEAST_SAVING = 0.1  # Of the whole time. A smaller one is not worth a change.
 _LEARNERS_SHARE = 2 / 3
 _ROUND_TRIP_SECONDS = 50e-6  # Roughly what workers add to a step, beside a learner.
+_WAITING_CPU_SHARE = 0.25  # Envs that compute seldom get less, even on a loaded machine.
 
 
 class Times(NamedTuple):
@@ -41,12 +43,45 @@ class Setup(NamedTuple):
     is_pool: bool
     has_spares: bool
     is_native: bool
+    envs: int
+    cpu_share: float | None  # Of the workers' work, what ran on this machine's CPUs, if known.
+
+    @property
+    def playing(self) -> int:
+        """The workers that hold no spares."""
+        return self.workers // 2 if self.has_spares else self.workers
+
+    @property
+    def envs_wait(self) -> bool:
+        return self.cpu_share is not None and self.cpu_share < _WAITING_CPU_SHARE
+
+
+class WorkerClocks:
+    """The CPU time of local workers from now on, which tells envs that wait from busy ones."""
+
+    def __init__(self, pids: Iterable[int]) -> None:
+        self._began = _cpu_seconds(pids)
+
+    def share_of(self, work: float, pids: Iterable[int]) -> float | None:
+        """None if a worker has been replaced, since its time went with it."""
+        if not (self._began and work) or (now := _cpu_seconds(pids)).keys() != self._began.keys():
+            return None
+        return min((sum(now.values()) - sum(self._began.values())) / work, 1.0)
+
+
+def _cpu_seconds(pids: Iterable[int]) -> dict[int, float]:
+    try:
+        # The id that Linux's clock_getcpuclockid gives. /proc counts only whole ticks.
+        return {pid: time.clock_gettime(~pid << 3 | 2) for pid in pids}
+    except OSError:
+        return {}
 
 
 class Report(dict[str, Any]):
     """Plain data that prints as a table. It was worked out from ``times`` and ``setup``."""
 
     times: Times
+    times_after: Times  # With the round in which the report itself asked the envs.
     setup: Setup
 
     def __str__(self) -> str:
@@ -106,11 +141,14 @@ def split(times: Times) -> dict[str, float]:
     }
 
 
-def advise(times: Times, setup: Setup) -> dict[str, str | None]:
+def advise(times: Times, setup: Setup, *, has_steps: bool = True) -> dict[str, str | None]:
     whole = times.user + times.own + times.waiting
-    if not times.rounds or not whole:
+    if not (has_steps and times.rounds and whole):
         return {"change": None, "reason": "step the envs first."}
     saving, change, how = max(_savings(times, setup), default=(0.0, "", ""))
+    if setup.workers > setup.cpus and setup.cpu_share:
+        # Workers that queue for a CPU look uneven, but no change ends their work sooner.
+        saving = min(saving, whole - setup.cpu_share * times.total_work / setup.cpus)
     user = times.user / whole
     if user < _LEARNERS_SHARE and saving >= _LEAST_SAVING * whole:
         return {"change": change, "reason": f"{how} It may save up to {saving / whole:.0%}."}
@@ -120,10 +158,13 @@ def advise(times: Times, setup: Setup) -> dict[str, str | None]:
             "reason": f"your learner is the bottleneck; envs that took no time would save only "
             f"{1 - user:.0%}.",
         }
-    return {
-        "change": None,
-        "reason": "the envs' own work takes the time, so only more CPUs or a faster env will help.",
-    }
+    if not setup.envs_wait:
+        reason = "the envs' own work takes the time, so only more CPUs or a faster env will help."
+    elif setup.playing < setup.envs:
+        reason = f"the envs mostly wait. Unless they are async, pass workers={setup.envs}."
+    else:
+        reason = "the envs mostly wait, so speed up what they wait for, or run more of them."
+    return {"change": None, "reason": reason}
 
 
 def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
@@ -137,6 +178,9 @@ def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
     inline = "pass workers=0, as the envs' steps cost less than reaching a worker does."
     # Part of fastenv's own time goes to waking workers and reading replies. Half is a guess.
     yield times.own / 2 + times.waiting - times.total_work, "workers=0", inline
+    if setup.cpu_share is not None and not setup.envs_wait and setup.playing < setup.cpus:
+        saving = min(times.mean_work, times.waiting) * (1 - setup.playing / setup.cpus)
+        yield saving, "workers", f"pass workers={setup.cpus}, to use every CPU."
     more = "use more envs, which share the fixed cost of each step."
     if setup.is_pool:
         yield max(times.waiting - times.mean_work, 0.0), "more envs", more

@@ -40,11 +40,15 @@ class Profile(NamedTuple):
 
 
 class _LayerTimers:
-    """Sums the seconds inside each layer. The steps that a reset takes count as the reset."""
+    """Sums each layer's own seconds. The steps that a reset takes count as the reset.
+
+    A layer may call any other, or itself, as LunarLander's ``reset`` calls its ``step``.
+    """
 
     def __init__(self, layers: list[Any]) -> None:
         self.in_steps, self.in_resets = [0.0] * len(layers), [0.0] * len(layers)
         self.current = self.in_steps
+        self._counted = 0.0
         for index, layer in enumerate(layers):
             layer.step, layer.reset = (
                 self._timed(each, index) for each in (layer.step, layer.reset)
@@ -52,9 +56,11 @@ class _LayerTimers:
 
     def _timed(self, method: Callable[..., Any], index: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            began = time.perf_counter()
+            counted, began = self._counted, time.perf_counter()
             result = method(*args, **kwargs)
-            self.current[index] += time.perf_counter() - began
+            own = time.perf_counter() - began - (self._counted - counted)
+            self.current[index] += own
+            self._counted += own
             return result
 
         return call
@@ -86,20 +92,15 @@ def profile_env(
         # In lock step, one env's reset holds up all the envs that would be stepping beside it.
         mostly_waits = time.process_time() - cpu_began < elapsed / 2
         held_up = num_envs if mostly_waits else min(cpus, num_envs)
-        matter = timers.in_resets[0] * held_up > _SHARE_THAT_MATTERS * timers.in_steps[0]
+        matter = sum(timers.in_resets) * held_up > _SHARE_THAT_MATTERS * sum(timers.in_steps)
         if not matter or ended >= _FEWEST_EPISODES or elapsed >= most_seconds:
             break
-    names = [type(layer).__name__ for layer in layers]
-    own = zip(names, _own(timers.in_steps, steps), _own(timers.in_resets, resets), strict=True)
+    own = zip(layers, timers.in_steps, timers.in_resets, strict=True)
     return Profile(
-        timers.in_steps[0] / steps,
-        timers.in_resets[0] / resets,
+        sum(timers.in_steps) / steps,
+        sum(timers.in_resets) / resets,
         steps_of_ended / ended if ended else None,
         matter,
         mostly_waits,
-        list(itertools.starmap(Layer, own)),
+        [Layer(type(layer).__name__, step / steps, reset / resets) for layer, step, reset in own],
     )
-
-
-def _own(totals: list[float], calls: int) -> list[float]:
-    return [max(outer - inner, 0) / calls for outer, inner in itertools.pairwise([*totals, 0])]

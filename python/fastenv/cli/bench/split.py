@@ -12,7 +12,7 @@ PARTS = ("steps", "resets", "waiting", "fastenv", "policy")
 
 
 def times_so_far(stepper: Stepper) -> Times:
-    times: Times = stepper.envs.report().times
+    times: Times = stepper.envs.report().times_after
     return times
 
 
