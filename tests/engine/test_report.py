@@ -91,13 +91,41 @@ def test_envs_that_wait_in_turn_are_advised_a_worker_each():
         assert envs.report()["advice"]["reason"] == "step the envs first."
         envs.step([0] * 4)
         report = envs.report()
-    assert (
-        "the envs mostly wait. Unless they are async, pass workers=4." in report["advice"]["reason"]
-    )
+    assert "take turns at it; pass workers=4." in report["advice"]["reason"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_async_envs_are_not_advised_more_workers(workers):
+    class Waits(Looker):
+        async def step(self, action):
+            await asyncio.sleep(0.2)
+            return super().step(action)
+
+    with fastenv.VectorEnv([Waits] * 4, workers=workers) as envs:
+        envs.reset()
+        envs.step([0] * 4)
+        assert "speed up what they wait for" in envs.report()["advice"]["reason"]
+
+
+def test_a_slow_first_reset_is_counted_but_is_no_reason_for_spares():
+    with fastenv.VectorEnv([partial(Slow, 0.05, 0.5)] * 2, workers=2) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        assert envs.report()["seconds"]["resets"] > 0.25
+        assert envs.report()["advice"]["change"] != "spares"
+        envs.step([0, 0])
+        assert envs.report()["advice"]["change"] == "spares"
 
 
 LOCK_STEP = Setup(
-    workers=4, cpus=4, is_pool=False, has_spares=False, is_native=False, envs=16, cpu_share=1
+    workers=4,
+    cpus=4,
+    is_pool=False,
+    has_spares=False,
+    is_native=False,
+    envs=16,
+    cpu_share=1,
+    is_async=False,
 )
 BALANCED = Times(1, 0.1, 8, 31.6, 7.9, 0, 7.95, 7.95, 1000)
 

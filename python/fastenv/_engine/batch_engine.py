@@ -59,6 +59,7 @@ class BatchEngine(Engine):
             )
             self._note_logs([description.log_files for description in built.descriptions])
         self.driver.clear_times()
+        self._start_up = Times(*self.driver.times())  # No advice can shorten it.
         is_remote = options.get("cluster") is not None
         self._worker_clocks = WorkerClocks([] if is_remote else backend.worker_pids())
         self._restarts = self.rebuilder.restarts
@@ -86,13 +87,16 @@ class BatchEngine(Engine):
             is_native=isinstance(backend, NativeBackend),
             envs=self.count,
             cpu_share=self._worker_clocks.share_of(times.total_work, backend.worker_pids()),
+            is_async=any(each.is_async for each in self.descriptions),
         )
         report = Report(
             steps=self.ledger.total_steps,
             seconds=split(times),
             placement=backend.placement(),
             fusion=self.call(Call("fusion", range(self.count), (), "report")),
-            advice=advise(times, setup, has_steps=self.ledger.total_steps > 0),
+            advice=advise(
+                times.since(self._start_up), setup, has_steps=self.ledger.total_steps > 0
+            ),
         )
         report.times, report.setup = times, setup
         report.times_after = Times(*self.driver.times())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import operator
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -36,6 +37,9 @@ class Times(NamedTuple):
     slowest_steps: float
     rounds: int
 
+    def since(self, earlier: Times) -> Times:
+        return Times(*map(operator.sub, self, earlier))
+
 
 class Setup(NamedTuple):
     workers: int
@@ -45,6 +49,7 @@ class Setup(NamedTuple):
     is_native: bool
     envs: int
     cpu_share: float | None  # Of the workers' work, what ran on this machine's CPUs, if known.
+    is_async: bool  # Whether the envs of one process wait at the same time.
 
     @property
     def playing(self) -> int:
@@ -53,7 +58,7 @@ class Setup(NamedTuple):
 
     @property
     def envs_wait(self) -> bool:
-        return self.cpu_share is not None and self.cpu_share < _WAITING_CPU_SHARE
+        return self.is_async if self.cpu_share is None else self.cpu_share < _WAITING_CPU_SHARE
 
 
 class WorkerClocks:
@@ -160,8 +165,8 @@ def advise(times: Times, setup: Setup, *, has_steps: bool = True) -> dict[str, s
         }
     if not setup.envs_wait:
         reason = "the envs' own work takes the time, so only more CPUs or a faster env will help."
-    elif setup.playing < setup.envs:
-        reason = f"the envs mostly wait. Unless they are async, pass workers={setup.envs}."
+    elif setup.playing < setup.envs and not setup.is_async:
+        reason = f"the envs mostly wait, and take turns at it; pass workers={setup.envs}."
     else:
         reason = "the envs mostly wait, so speed up what they wait for, or run more of them."
     return {"change": None, "reason": reason}
@@ -169,7 +174,7 @@ def advise(times: Times, setup: Setup, *, has_steps: bool = True) -> dict[str, s
 
 def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
     """Each change that applies, with the seconds that it could have saved."""
-    if setup.is_native:
+    if setup.is_native or (setup.is_async and not setup.workers):
         return
     if not setup.workers:
         parallel = times.total_work / setup.cpus + times.rounds * _ROUND_TRIP_SECONDS

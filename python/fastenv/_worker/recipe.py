@@ -40,6 +40,7 @@ class Description(NamedTuple):
     agents: tuple[Any, ...] = (None,)  # Whose each of its rows is.
     log_files: tuple[str, ...] = ()
     block: BlockTraits | None = None
+    is_async: bool = False
 
 
 HOSTED = Description(Space(), Space(), {}, None)

@@ -118,7 +118,15 @@ class EnvRunner:
         is_first = not self._spaces
         spaces = self._to_send(space), self._to_send(env.action_space)
         metadata, traits = dict(env.metadata or {}), env.traits if isinstance(env, Block) else None
-        description = Description(*spaces, metadata, env.render_mode, _agents(env), logs, traits)
+        description = Description(
+            *spaces,
+            metadata,
+            env.render_mode,
+            _agents(env),
+            logs,
+            traits,
+            self.stepper.is_concurrent,
+        )
         if is_first and recipe.max_row_bytes and Layout(space).row_bytes > recipe.max_row_bytes:
             self.oversize = description
         return description

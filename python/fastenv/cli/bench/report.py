@@ -160,7 +160,7 @@ def _table(report: Report) -> Table:
 def _profile_heading(profile: dict[str, Any]) -> str:
     length = profile["episode_length"]
     return "One env alone, in Python" + (
-        f", with episodes of {length:,.0f} steps" if length else ""
+        f", with episodes of {count(round(length), 'step')}" if length else ""
     )
 
 

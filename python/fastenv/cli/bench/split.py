@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 from fastenv._engine.report import Times, advise, split
@@ -19,7 +18,7 @@ def times_so_far(stepper: Stepper) -> Times:
 def split_since(earlier: Times, stepper: Stepper) -> dict[str, Any]:
     """The seconds are those of the mean call of ``step``."""
     report = stepper.envs.report()
-    times = Times(*map(operator.sub, report.times, earlier))
+    times = report.times.since(earlier)
     # The rest of the user's time was the other rows' turns.
     times = times._replace(user=times.rounds * stepper.pause_seconds)
     totals = split(times)
