@@ -1,5 +1,6 @@
 """Ctrl-C at any line of a step or a recv loses no episode and no row."""
 
+import gc
 import itertools
 import signal
 import sys
@@ -34,6 +35,7 @@ def interrupted_at(line, function):
         return trace
 
     seen = {}
+    gc.disable()  # Python drops an interrupt that lands in an earlier batch's __del__.
     sys.settrace(trace)
     try:
         return False, function()
@@ -41,6 +43,7 @@ def interrupted_at(line, function):
         return True, None
     finally:
         sys.settrace(None)
+        gc.enable()
 
 
 @pytest.mark.parametrize("where", [{"workers": 0}, ONE_WORKER], ids=str)
