@@ -472,6 +472,31 @@ def without_masks():
     return env
 
 
+class StillPending(Walks):
+    """Its masked reset leaves the autoreset pending."""
+
+    def reset(self, *, seed=None, options=None):
+        ended = self.ended.copy()
+        result = super().reset(seed=seed, options=options)
+        self.ended |= ended
+        return result
+
+
+class Sparse(Walks):
+    """It keeps its last flags in an array that no reset clears, and gives no rewards."""
+
+    def step(self, actions):
+        observations, rewards, self.terminated, self.truncated, infos = super().step(actions)
+        self.is_alive = np.ones(self.num_envs, bool)
+        return observations, 0 * rewards, self.terminated, self.truncated, infos
+
+
+def test_flags_that_are_only_results_are_not_taken_for_an_autoreset():
+    with batch(Sparse, "SameStep", own_mode="NextStep") as envs:
+        list(play(envs, 100, "SameStep"))
+        assert envs.episode_counts.min() >= 16
+
+
 def changed(change):
     return lambda: Changed(cartpoles(8), change)
 
@@ -481,6 +506,7 @@ def changed(change):
     [
         (misdeclared, "NextStep", "declares next-step autoreset, but gave a reward"),
         (without_masks, "SameStep", "does not honour .*reset_mask"),
+        (partial(StillPending, 3), "SameStep", r"leaves self.ended .*ended\[mask\] = False"),
         (changed(lambda o, *rest: (o[:1], *rest)), "NextStep", r"has shape \(1, 4\)"),
         (changed(lambda o, r, *rest: (o, 1.0, *rest)), "NextStep", "gave rewards .* shape"),
         (changed(lambda *all: all[:4]), "NextStep", "must return 5 values"),

@@ -56,6 +56,9 @@ class Block:
         self._resets_by_mask = autoreset == "SAME_STEP" != traits.autoreset
         self._checks_left = _CHECKED_AUTORESETS if autoreset == "NEXT_STEP" else 0
         self._ended = np.zeros(self.rows, np.bool_)  # Kept only for those checks.
+        has_own_autoreset = self._resets_by_mask and traits.autoreset == "NEXT_STEP"
+        self._mask_checks_left = _CHECKED_AUTORESETS if has_own_autoreset else 0
+        self._kept_flags: dict[str, NDArray[np.bool_]] = {}  # Those that a masked reset left set.
         self._last: Any = None  # Its own latest observations.
         self._old: Any = None  # Those of the block that it replaces.
         self._shows_old = np.zeros(self.rows, np.bool_)
@@ -116,19 +119,45 @@ class Block:
     def _reset_ended(self, actions: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """Turns a step into one with same-step autoreset."""
         observations, rewards, terminated, truncated, infos = result
+        if self._kept_flags:
+            self._check_kept_flags(rewards)
         if not (ended := terminated | truncated).any():
             everyone = Part(infos, self.rows, slice(None), slice(None))
             return *result[:4], join_infos([everyone], self.rows)
         rows, others = np.flatnonzero(ended), np.flatnonzero(~ended)
         # Both are copies, as the reset may write into the env's arrays.
         last, own = copy.deepcopy((self._leaves(observations), infos))
+        flags = self._flags_within(ended) if self._mask_checks_left else {}
         observations, fresh = self._reset_rows(ended, last, None, None, actions)
+        if self._mask_checks_left:
+            self._mask_checks_left -= 1
+            self._kept_flags = flags if self._flags_within(ended).keys() >= flags.keys() else {}
         parts = Part(own, self.rows, others, others), Part(fresh, self.rows, rows, rows)
         infos = join_infos(parts, self.rows)
         finals = [self._layout.row(last, row) for row in rows.tolist()]
         last_infos = join_infos([Part(own, self.rows, rows, rows)], self.rows)
         add_final(infos, rows, finals, last_infos, self.rows)
         return observations, rewards, terminated, truncated, infos
+
+    def _flags_within(self, rows: NDArray[np.bool_]) -> dict[str, NDArray[np.bool_]]:
+        """The env's arrays of a flag per row that are set for some of these rows, and no other."""
+        return {
+            name: value == 1
+            for name, value in getattr(self.unwrapped, "__dict__", {}).items()
+            if type(value) is np.ndarray and value.shape == rows.shape and value.dtype.kind in "biu"
+            if value.max() == 1 and not value[~rows].any()
+        }
+
+    def _check_kept_flags(self, rewards: Any) -> None:
+        """A flag that the reset left, and that a step without reward clears, is an autoreset."""
+        kept, self._kept_flags = self._kept_flags, {}
+        for name, rows in kept.items():
+            if not (rewards[rows].any() or np.asarray(getattr(self.unwrapped, name))[rows].any()):
+                raise ValueError(
+                    f"{self.traits.name}.reset() leaves self.{name} set for the rows in "
+                    'options["reset_mask"], so its next step seems to reset them again; have it '
+                    f"do self.{name}[mask] = False"
+                )
 
     def reset(
         self,
@@ -143,6 +172,7 @@ class Block:
         A block that replaces another must be reset whole, whatever the ``mask``. ``others`` then
         has the old one's observations, which the other rows show until they are reset too.
         """
+        self._kept_flags = {}
         if mask is None or others is not None:
             result = self.env.reset(seed=seed, options=options)
             observations, infos = self._unpacked("reset", result, 2)
