@@ -15,6 +15,7 @@ import numpy as np
 import pandas
 import pytest
 import torch
+from stable_baselines3 import PPO
 
 import fastenv
 from fastenv import SnapshotError
@@ -107,6 +108,35 @@ def test_a_global_network_with_other_weights_is_refused():
     assert resumed(snapshot, factory) == expected
     OPPONENT.bias.data += 1
     pytest.raises(SnapshotError, resumed, snapshot, factory).match("OPPONENT, which differs")
+
+
+MODEL = None
+
+
+def test_a_global_sb3_opponent_with_other_weights_is_refused(tmp_path, monkeypatch):
+    def load(seed):
+        PPO("MlpPolicy", "Pendulum-v1", seed=seed).save(tmp_path / "model")
+        monkeypatch.setattr(HERE, "MODEL", PPO.load(tmp_path / "model"))
+
+    factory = scoring(lambda self: MODEL.predict(np.ones(3), deterministic=True)[0].item())
+    load(1)
+    snapshot, expected = saved(factory)
+    load(1)
+    assert resumed(snapshot, factory) == expected
+    load(2)
+    pytest.raises(SnapshotError, resumed, snapshot, factory).match("MODEL, which differs")
+
+
+def test_an_env_that_plays_the_learner_is_restored_before_that_is_loaded(monkeypatch):
+    factory = scoring(lambda self: MODEL.predict(np.ones(3), deterministic=True)[0].item())
+    learner = PPO("MlpPolicy", "Pendulum-v1")
+    monkeypatch.setattr(HERE, "MODEL", learner)
+    snapshot, expected = saved(factory)
+    monkeypatch.setattr(HERE, "MODEL", None)
+    with batch(factory) as envs:
+        envs.restore(snapshot)
+        monkeypatch.setattr(HERE, "MODEL", learner)
+        assert rewards(envs) == expected
 
 
 class Rules:

@@ -78,7 +78,7 @@ def _walk(survey: Survey, outside: Outside, texts: list[str]) -> list[Constant]:
             is_divided = id(part) in holders or _holds_jobs(survey, id(part))
             is_divided = is_divided or bool(_named_parts(survey, id(part), outside))
             limit = _MAX_BYTES if is_own(path[0][1]) else _MAX_PACKAGE_BYTES
-            if is_own(path[0][1]) and inherits(part, "torch", "Module", "Tensor"):
+            if is_own(path[0][1]) and _is_network(part):
                 found.append(((*path, step), is_changed, "digest", _digest(part)))
             elif not is_divided and (stored := _stored(part, texts, limit)):
                 found.append(((*path, step), is_changed, *stored))
@@ -88,6 +88,13 @@ def _walk(survey: Survey, outside: Outside, texts: list[str]) -> list[Constant]:
                 is_changed |= survey.is_users(module) and not is_own(module)
                 pending.append(((*path, step), id(part), is_changed))
     return found
+
+
+def _is_network(value: Any) -> bool:
+    """An SB3 model with envs is the script's learner, which it loads only after the restore."""
+    if inherits(value, "stable_baselines3", "BaseAlgorithm"):
+        return value.env is None
+    return inherits(value, "torch", "Module", "Tensor")
 
 
 def _holds_jobs(survey: Survey, key: int, depth: int = 0) -> bool:
@@ -155,6 +162,8 @@ def _sample(value: Any, depth: int = 0) -> Any:
         return value.name
     if inherits(value, "pandas", "DataFrame", "Series"):
         return value.shape, _sample(value.iloc[:: len(value) // _SAMPLES**2 + 1].to_numpy())
+    if inherits(value, "stable_baselines3", "BaseAlgorithm"):
+        return _sample(value.policy)
     if inherits(value, "torch", "Module"):
         return list(map(_sample, value.state_dict().values()))
     if inherits(value, "torch", "Tensor") and not inherits(
