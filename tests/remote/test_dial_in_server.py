@@ -299,6 +299,9 @@ def test_random_comings_and_goings_never_mix_envs_up(episodes):
 @pytest.mark.slow
 def test_a_script_may_fork_and_may_end_without_closing(tmp_path):
     script = """
+        import atexit
+        # Runs after the server closes. Any later, gRPC's __del__ may wait for a frozen thread.
+        atexit.register(lambda: delattr(puppet, "call"))
         import sys, fastenv.remote
         assert "grpc" not in sys.modules
         import multiprocessing
