@@ -169,7 +169,7 @@ class LibraryCalls:
             if len(seen) > _MAX_OBJECTS:
                 program.doubt(f"gives {name} too many objects to check")
                 break
-            each = replace(pending.pop(), depth=0, label=None)
+            each = pending.pop().at(0)
             held, inner, itself = each.value, NOTHING, frozenset([each])
             if isinstance(held, (EnvSpec, WrapperSpec)) or each.kind is Kind.IMMUTABLE:
                 has_id, inner = True, self._registered(held)
@@ -233,7 +233,7 @@ def functions_among(references: References) -> References:
 
 
 def _at_any_depth(references: References) -> References:
-    return frozenset(replace(each, depth=0, label=None) for each in references)
+    return frozenset(each.at(0) for each in references)
 
 
 def _array_result(dotted: str, arguments: Arguments) -> References:

@@ -73,9 +73,9 @@ class Kind(enum.Enum):
 _CODE = (Kind.IMMUTABLE, Kind.SLICE, Kind.MODULE, Kind.CLASS, Kind.FUNCTION)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)  # A frozen one takes several times as long to make.
 class Reference:
-    """A shared object, or one of the env's own containers that holds it."""
+    """A shared object, or one of the env's own containers that holds it. It is never changed."""
 
     key: int
     value: Any = field(compare=False)
@@ -98,6 +98,11 @@ class Reference:
 
     def part(self, rank: int | None = None) -> Reference:
         return replace(self, is_part=True, rank=rank)
+
+    def at(self, depth: int, label: str | None = None) -> Reference:
+        """As ``replace`` would give it, which took a quarter of an inspection's time."""
+        rest = self.is_part, self.rank, self.is_rest, self.is_partial
+        return Reference(self.key, self.value, self.kind, self.name, depth, label, *rest)
 
 
 References = frozenset[Reference]
@@ -250,9 +255,7 @@ def _shape(value: Any, depth: int = 0) -> object:
 def inside(references: References, levels: int = 1, label: Any = None) -> References:
     """As held by a new container, under the key ``label`` if that is text."""
     label = label if isinstance(label, str) else None
-    return frozenset(
-        replace(each, depth=min(each.depth + levels, MAX_DEPTH), label=label) for each in references
-    )
+    return frozenset(each.at(min(each.depth + levels, MAX_DEPTH), label) for each in references)
 
 
 def copied(references: References) -> References:
@@ -276,9 +279,9 @@ def elements(references: References, key: Any = None, *, dimensions: int = 1) ->
         value = each.value
         if each.depth:
             if key is None or each.label in (None, key):
-                found.add(replace(each, depth=each.depth - 1, label=None))
+                found.add(each.at(each.depth - 1))
                 if each.depth == MAX_DEPTH:
-                    found.add(replace(each, label=None))
+                    found.add(each.at(each.depth))
         elif each.rank is not None:
             if dimensions < each.rank:
                 found.add(each.part(each.rank - dimensions))
