@@ -59,7 +59,7 @@ class BatchEngine(Engine):
             )
             self._note_logs([description.log_files for description in built.descriptions])
         self.driver.clear_times()
-        self._start_up = Times(*self.driver.times())  # No advice can shorten it.
+        self._start_up_times = self._times()  # The advice leaves them out.
         is_remote = options.get("cluster") is not None
         self._worker_clocks = WorkerClocks([] if is_remote else backend.worker_pids())
         self._restarts = self.rebuilder.restarts
@@ -77,8 +77,11 @@ class BatchEngine(Engine):
         if self.resets.spares is not None:
             self.resets.spares.separate_logs(shared)
 
+    def _times(self) -> Times:
+        return Times(*self.driver.times())
+
     def report(self) -> Report:
-        backend, times = self.backend, Times(*self.driver.times())
+        backend, times = self.backend, self._times()
         setup = Setup(
             workers=len(backend.worker_pids()),
             cpus=min(usable_cpus(), self.count),
@@ -95,11 +98,11 @@ class BatchEngine(Engine):
             placement=backend.placement(),
             fusion=self.call(Call("fusion", range(self.count), (), "report")),
             advice=advise(
-                times.since(self._start_up), setup, has_steps=self.ledger.total_steps > 0
+                times.since(self._start_up_times), setup, has_steps=self.ledger.total_steps > 0
             ),
         )
         report.times, report.setup = times, setup
-        report.times_after = Times(*self.driver.times())
+        report.times_after = self._times()
         return report
 
     def submit_may_block(self) -> bool:

@@ -16,7 +16,6 @@ from fastenv._core import Autoreset, Command
 from fastenv._engine.batch_engine import BatchEngine
 from fastenv._engine.engine import BLOCKING, CALL, REQUEST_NAMES, STEP, Abandon, Result
 from fastenv._engine.record import Keywords
-from fastenv._engine.report import Times
 from fastenv._engine.scheduler import Commands, Event
 from fastenv._engine.setup import ApiConfig
 
@@ -119,7 +118,7 @@ class LockStepEngine(BatchEngine):
             if timeout is not None or driver.wait(SLICE_SECONDS) or self._must_complete:
                 self._complete(kind, timeout)
             if kind != STEP and not self.ledger.total_steps:
-                self._start_up = Times(*driver.times())
+                self._start_up_times = self._times()
             return collect()
         except BaseException as error:
             self._after_exception(error)

@@ -52,7 +52,7 @@ class Setup(NamedTuple):
     is_async: bool  # Whether the envs of one process wait at the same time.
 
     @property
-    def playing(self) -> int:
+    def stepping_workers(self) -> int:
         """The workers that hold no spares."""
         return self.workers // 2 if self.has_spares else self.workers
 
@@ -165,7 +165,7 @@ def advise(times: Times, setup: Setup, *, has_steps: bool = True) -> dict[str, s
         }
     if not setup.envs_wait:
         reason = "the envs' own work takes the time, so only more CPUs or a faster env will help."
-    elif setup.playing < setup.envs and not setup.is_async:
+    elif setup.stepping_workers < setup.envs and not setup.is_async:
         reason = f"the envs mostly wait, and take turns at it; pass workers={setup.envs}."
     else:
         reason = "the envs mostly wait, so speed up what they wait for, or run more of them."
@@ -183,8 +183,9 @@ def _savings(times: Times, setup: Setup) -> Iterator[tuple[float, str, str]]:
     inline = "pass workers=0, as the envs' steps cost less than reaching a worker does."
     # Part of fastenv's own time goes to waking workers and reading replies. Half is a guess.
     yield times.own / 2 + times.waiting - times.total_work, "workers=0", inline
-    if setup.cpu_share is not None and not setup.envs_wait and setup.playing < setup.cpus:
-        saving = min(times.mean_work, times.waiting) * (1 - setup.playing / setup.cpus)
+    has_idle_cpus = setup.stepping_workers < setup.cpus
+    if setup.cpu_share is not None and not setup.envs_wait and has_idle_cpus:
+        saving = min(times.mean_work, times.waiting) * (1 - setup.stepping_workers / setup.cpus)
         yield saving, "workers", f"pass workers={setup.cpus}, to use every CPU."
     more = "use more envs, which share the fixed cost of each step."
     if setup.is_pool:

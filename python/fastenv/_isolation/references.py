@@ -100,7 +100,7 @@ class Reference:
         return replace(self, is_part=True, rank=rank)
 
     def at(self, depth: int, label: str | None = None) -> Reference:
-        """As ``replace`` would give it, which took a quarter of an inspection's time."""
+        """A copy with this depth and label. ``replace`` is too slow for the inner loops."""
         rest = self.is_part, self.rank, self.is_rest, self.is_partial
         return Reference(self.key, self.value, self.kind, self.name, depth, label, *rest)
 

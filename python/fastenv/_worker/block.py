@@ -58,7 +58,8 @@ class Block:
         self._ended = np.zeros(self.rows, np.bool_)  # Kept only for those checks.
         has_own_autoreset = self._resets_by_mask and traits.autoreset == "NEXT_STEP"
         self._mask_checks_left = _CHECKED_AUTORESETS if has_own_autoreset else 0
-        self._kept_flags: dict[str, NDArray[np.bool_]] = {}  # Those that a masked reset left set.
+        # The env's flag arrays that the last masked reset left set: perhaps a pending autoreset.
+        self._uncleared_flags: dict[str, NDArray[np.bool_]] = {}
         self._last: Any = None  # Its own latest observations.
         self._old: Any = None  # Those of the block that it replaces.
         self._shows_old = np.zeros(self.rows, np.bool_)
@@ -119,8 +120,8 @@ class Block:
     def _reset_ended(self, actions: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
         """Turns a step into one with same-step autoreset."""
         observations, rewards, terminated, truncated, infos = result
-        if self._kept_flags:
-            self._check_kept_flags(rewards)
+        if self._uncleared_flags:
+            self._check_uncleared_flags(rewards)
         if not (ended := terminated | truncated).any():
             everyone = Part(infos, self.rows, slice(None), slice(None))
             return *result[:4], join_infos([everyone], self.rows)
@@ -131,7 +132,8 @@ class Block:
         observations, fresh = self._reset_rows(ended, last, None, None, actions)
         if self._mask_checks_left:
             self._mask_checks_left -= 1
-            self._kept_flags = flags if self._flags_within(ended).keys() >= flags.keys() else {}
+            none_cleared = self._flags_within(ended).keys() >= flags.keys()
+            self._uncleared_flags = flags if none_cleared else {}
         parts = Part(own, self.rows, others, others), Part(fresh, self.rows, rows, rows)
         infos = join_infos(parts, self.rows)
         finals = [self._layout.row(last, row) for row in rows.tolist()]
@@ -148,10 +150,10 @@ class Block:
             if value.max() == 1 and not value[~rows].any()
         }
 
-    def _check_kept_flags(self, rewards: Any) -> None:
+    def _check_uncleared_flags(self, rewards: Any) -> None:
         """A flag that the reset left, and that a step without reward clears, is an autoreset."""
-        kept, self._kept_flags = self._kept_flags, {}
-        for name, rows in kept.items():
+        uncleared, self._uncleared_flags = self._uncleared_flags, {}
+        for name, rows in uncleared.items():
             if not (rewards[rows].any() or np.asarray(getattr(self.unwrapped, name))[rows].any()):
                 raise ValueError(
                     f"{self.traits.name}.reset() leaves self.{name} set for the rows in "
@@ -172,7 +174,7 @@ class Block:
         A block that replaces another must be reset whole, whatever the ``mask``. ``others`` then
         has the old one's observations, which the other rows show until they are reset too.
         """
-        self._kept_flags = {}
+        self._uncleared_flags = {}
         if mask is None or others is not None:
             result = self.env.reset(seed=seed, options=options)
             observations, infos = self._unpacked("reset", result, 2)
