@@ -28,6 +28,7 @@ logger = logging.getLogger("fastenv")
 MOST_PER_ACTOR = 32
 # For Ray to free the CPUs of an actor that has ended, or to move those of a lost node.
 _SETTLE_SECONDS = 3.0
+_PLACING_SECONDS = 0.5
 _RETURN_SECONDS = 2.0  # On a busy cluster, others take the resources first.
 _SHARING = "no CPUs are free for the restarted workers, so they will share"
 
@@ -86,7 +87,11 @@ class Grouper:
         if reservation is not None and session() == self._session:
             with contextlib.suppress(RayError):
                 # Removed while Ray is still placing it, it would keep its CPUs for good.
-                is_placed = reservation.wait(0.5)
+                # Its own wait() rounds the time down to whole seconds.
+                is_placed = any(
+                    placement_group_table(reservation)["state"] == "CREATED"
+                    for _ in resources.polling(_PLACING_SECONDS)
+                )
                 free = ray.available_resources()
                 remove_placement_group(reservation)
                 if is_placed:
