@@ -10,7 +10,6 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from compare import assert_same
@@ -18,6 +17,7 @@ from fastenv import VectorEnv
 from fastenv.sb3 import VecEnv
 from placements import in_main_and_slowly_in_workers, in_main_and_workers
 from scripted import Script, ScriptedEnv, Tally, fixed
+from word_space import Word
 
 PAIR = spaces.Box(-9, 9, (2,))
 Point = namedtuple("Point", ["x", "y"])
@@ -109,20 +109,6 @@ def test_tensor_observations_under_sb3(where):
     factories = [fixed(first=torch.arange(3.0))] * 3
     expected = observations(DummyVecEnv(factories))
     assert_same(observations(VecEnv(factories, **where)), expected)
-
-
-class Word(spaces.Text):
-    """A space with its own way of batching: as one string."""
-
-
-class Sentence(spaces.Text):
-    pass
-
-
-batch_space.register(Word, lambda space, n=1: Sentence(99))
-create_empty_array.register(Word, lambda space, n=1, fn=None: None)
-concatenate.register(Word, lambda space, items, out: " ".join(items))
-iterate.register(Sentence, lambda space, items: iter(items.split()))
 
 
 @in_main_and_workers
