@@ -26,6 +26,11 @@ CMAKE := cmake -S . -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None
 BUILD := MAKEFLAGS= nice cmake --build
 FIND_PYTHON := -DPython_EXECUTABLE=$(PY) -Dpybind11_DIR=$$($(PY) -m pybind11 --cmakedir)
 OLD_GYMS := 0.23.1 0.26.2
+PYTEST := $(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile --no-loadscope-reorder
+# These fork often, which costs far more once other files have imported torch. So they run apart.
+FORKING := lifetime restarts failures starting pool run_episodes vector_env derived_seeds aio \
+  aio_model outside_state fault_injection placement
+FORKING_FILES := $(wildcard $(FORKING:%=tests/*/test_%.py))
 
 # What only packaging needs is kept apart, and installed when first used.
 TOOLS := $(abspath $(VENV))/packaging
@@ -66,7 +71,8 @@ test: test-python test-cpp test-bridge
 
 test-python: $(VENV)/.test-tools install
 	scripts/need.sh ip iproute2
-	$(PY) -m pytest --numprocesses=$(TEST_WORKERS) --dist=loadfile
+	$(PYTEST) $(FORKING_FILES)
+	$(PYTEST) $(FORKING_FILES:%=--ignore=%)
 
 # In a network namespace, so that neither Ray nor any trainer can reach another host.
 test-trainers: $(VENV)/trainers/.installed $(VENV)/rllib/.installed

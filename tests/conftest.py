@@ -31,6 +31,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file goes first. Once gRPC has started, batches are spawned, so it goes last."""
+
+    def turn(item):
+        starts_grpc = item.path.name.startswith(("test_dial_in_", "test_clusters_page"))
+        return starts_grpc, item.path.name != "test_ray.py"
+
+    items.sort(key=turn)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every collection, and many tests force one, would walk all of torch.
 
