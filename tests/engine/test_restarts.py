@@ -4,6 +4,7 @@ import logging
 import mmap
 import os
 import signal
+import subprocess
 from functools import partial
 
 import numpy as np
@@ -168,7 +169,8 @@ class Server(Clock):
 
     def __init__(self):
         super().__init__()
-        self.server_pid = os.posix_spawnp("sleep", ["sleep", "1000"], os.environ, setsid=True)
+        self.server = subprocess.Popen(["sleep", "1000"], start_new_session=True)
+        self.server_pid = self.server.pid
 
 
 def test_a_dead_workers_simulators_are_ended_before_it_is_replaced():
