@@ -71,8 +71,7 @@ test: test-python test-cpp test-bridge
 
 test-python: $(VENV)/.test-tools install
 	scripts/need.sh ip iproute2
-	$(PYTEST) $(FORKING_FILES)
-	$(PYTEST) $(FORKING_FILES:%=--ignore=%)
+	$(PYTEST) $(FORKING_FILES); first=$$?; $(PYTEST) $(FORKING_FILES:%=--ignore=%) && exit $$first
 
 # In a network namespace, so that neither Ray nor any trainer can reach another host.
 test-trainers: $(VENV)/trainers/.installed $(VENV)/rllib/.installed
