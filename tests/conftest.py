@@ -32,13 +32,16 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest file goes first. Once gRPC has started, batches are spawned, so it goes last."""
+    """Ray's tests take longest, so they go first.
 
-    def turn(item):
+    gRPC's go last, as a process that has started gRPC spawns its workers instead of forking them.
+    """
+
+    def rank(item):
         starts_grpc = item.path.name.startswith(("test_dial_in_", "test_clusters_page"))
         return starts_grpc, item.path.name != "test_ray.py"
 
-    items.sort(key=turn)
+    items.sort(key=rank)
 
 
 def pytest_collection_finish():

@@ -28,7 +28,7 @@ logger = logging.getLogger("fastenv")
 MOST_PER_ACTOR = 32
 # For Ray to free the CPUs of an actor that has ended, or to move those of a lost node.
 _SETTLE_SECONDS = 3.0
-_PLACING_SECONDS = 0.5
+_PLACING_SECONDS = 0.5  # For Ray to finish placing a reservation that is about to be removed.
 _RETURN_SECONDS = 2.0  # On a busy cluster, others take the resources first.
 _SHARING = "no CPUs are free for the restarted workers, so they will share"
 
@@ -87,7 +87,7 @@ class Grouper:
         if reservation is not None and session() == self._session:
             with contextlib.suppress(RayError):
                 # Removed while Ray is still placing it, it would keep its CPUs for good.
-                # Its own wait() rounds the time down to whole seconds.
+                # PlacementGroup.wait would round the timeout down to whole seconds.
                 is_placed = any(
                     placement_group_table(reservation)["state"] == "CREATED"
                     for _ in resources.polling(_PLACING_SECONDS)
